@@ -1,0 +1,56 @@
+// Bookkeeping for the KV caches in one arena of token rows. The memory itself is torch's.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace lown {
+
+// Misuse throws std::invalid_argument and changes nothing. A null `stop` is the view's end.
+class KVArena {
+ public:
+  using Stop = std::optional<int64_t>;
+
+  explicit KVArena(int64_t capacity);
+
+  bool can_allocate(int64_t full_length, int64_t text_length) const;
+  int64_t allocate(int64_t full_length, int64_t text_length);
+  void release(int64_t handle);
+  int64_t free_tokens() const;
+
+  // The view's first row in the arena, and its length.
+  std::pair<int64_t, int64_t> span(int64_t handle, const std::string& view);
+
+  void mark_written(int64_t handle, const std::string& view, int64_t start, Stop stop);
+  void invalidate(int64_t handle, const std::string& view, int64_t start, Stop stop);
+  // Writes to the view since the oldest of these rows was written; null if one is unwritten.
+  std::optional<int64_t> age(int64_t handle, const std::string& view, int64_t start, Stop stop);
+  bool needs_refresh(int64_t handle, const std::string& view, int64_t interval, int64_t start,
+                     Stop stop);
+
+ private:
+  struct View {
+    int64_t offset;
+    std::vector<int64_t> written_at;  // by row: the number of its last write, or 0
+    int64_t writes = 0;
+  };
+  struct Slot { View full, text; };
+  using Ranges = std::map<int64_t, int64_t>;
+  using Rows = std::pair<std::vector<int64_t>::iterator, std::vector<int64_t>::iterator>;
+
+  Ranges::const_iterator best_fit(int64_t full_length, int64_t text_length) const;
+  Slot& find_slot(int64_t handle);
+  View& find_view(int64_t handle, const std::string& view);
+  static Rows rows(View& view, int64_t start, Stop stop);
+
+  Ranges free_;  // offset to length; no two ranges touch
+  std::unordered_map<int64_t, Slot> slots_;
+  int64_t next_handle_ = 0;  // never reused, so a stale handle cannot reach another request
+};
+
+}  // namespace lown

@@ -1,0 +1,79 @@
+// Shares rows of logits among threads, on the instruction set chosen at run time.
+#include "predict.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "predict_row.h"
+
+namespace lown {
+namespace {
+
+// Below this many logits, waking a thread costs more than it saves.
+constexpr int64_t kLogitsWorthThreads = 1 << 16;
+
+using RowScan = Prediction (*)(const LogitRow&);
+
+RowScan find_scan(const std::string& name) {
+  const auto& usable = instruction_sets();
+  if (std::find(usable.begin(), usable.end(), name) == usable.end()) {
+    throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
+  }
+#ifdef LOWN_X86
+  if (name == "avx512") return avx512::predict_row;
+  if (name == "avx2") return avx2::predict_row;
+#endif
+  return portable::predict_row;
+}
+
+}  // namespace
+
+const std::vector<std::string>& instruction_sets() {
+  static const std::vector<std::string> usable = [] {
+    std::vector<std::string> names;
+#ifdef LOWN_X86
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq")) {
+      names.push_back("avx512");
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
+#endif
+    names.push_back("portable");
+    return names;
+  }();
+  return usable;
+}
+
+void predict(PredictArgs args, const std::string& instruction_set, int threads) {
+  const RowScan scan = find_scan(instruction_set);
+  auto& banned = args.banned;
+  const auto outside = [&](int64_t id) { return id < 0 || id >= args.vocab; };
+  banned.erase(std::remove_if(banned.begin(), banned.end(), outside), banned.end());
+  std::sort(banned.begin(), banned.end());
+
+  const int64_t rows = args.outer * args.inner;
+  const int64_t item_bytes = args.logits.dtype == DType::kFloat32 ? 4 : 2;
+  if (rows * args.vocab < kLogitsWorthThreads) threads = 1;
+  parallel_ranges(rows, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t start =
+          row / args.inner * args.outer_stride + row % args.inner * args.logits.row_stride;
+      const Prediction best = scan({
+          static_cast<const char*>(args.logits.data) + start * item_bytes,
+          args.logits.dtype,
+          args.logits.column_stride,
+          args.vocab,
+          banned.data(),
+          static_cast<int64_t>(banned.size()),
+          args.temperature[row],
+          static_cast<uint64_t>(args.seed[row]),
+          static_cast<uint64_t>(args.offset_is_row ? row : args.offset[row]),
+          args.log_confidence != nullptr,
+      });
+      args.tokens[row] = best.token;
+      if (args.log_confidence != nullptr) args.log_confidence[row] = best.log_confidence;
+    }
+  });
+}
+
+}  // namespace lown

@@ -1,0 +1,151 @@
+// Argmax, sample and log-confidence of one row of logits, reading its memory once: each block
+// is scanned for its maximum, then summed while it is still in the first-level cache.
+#include "predict_row.h"
+
+#include "gumbel.h"
+#include "simd.h"
+
+namespace lown::LOWN_ISA {
+namespace {
+
+constexpr int kBlock = 1024;
+constexpr int kStep = 4 * kLanes;  // four independent chains hide the latency
+constexpr float kLowest = -__builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+// Terms are summed times 2^64, so that ones below float32's range still add up.
+constexpr int kShift = 64;
+
+template <typename T>
+float largest(const T* block, int count) {
+  Floats best[4] = {splat(kLowest), splat(kLowest), splat(kLowest), splat(kLowest)};
+  for (int at = 0; at < count; at += kStep) {
+    for (int i = 0; i < 4; ++i) best[i] = larger(load(block + at + i * kLanes), best[i]);
+  }
+  const Floats merged = larger(larger(best[0], best[1]), larger(best[2], best[3]));
+  return fold(merged, [](float a, float b) { return a > b ? a : b; });
+}
+
+// The sum of 2^kShift * exp(x - base), for x <= base. NaN if any x is.
+template <typename T>
+float sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
+  constexpr float kBias = 127 + kShift;
+  // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + kBias;
+  Floats sums[4] = {};
+  for (int at = 0; at < count; at += kStep) {
+    for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(upcoming + at * sizeof(T) + line));
+    }
+    for (int i = 0; i < 4; ++i) {
+      const Floats x = larger(splat(-kBias / kLog2E), load(block + at + i * kLanes) - base);
+      const Floats rounded = x * kLog2E + kRounder;
+      const Floats f = x * kLog2E - (rounded - kRounder);
+      // 2^f on [-1/2, 1/2], within 3e-7.
+      const Floats power =
+          1.0f + f * (0.69314697f +
+                      f * (0.24022242f + f * (0.05550733f + f * (0.00967151f + f * 0.00132647f))));
+      sums[i] += power * (Floats)((Words)rounded << 23);
+    }
+  }
+  return fold(sums[0] + sums[1] + sums[2] + sums[3], [](float a, float b) { return a + b; });
+}
+
+struct Sample {
+  float score = kLowest, logit = kLowest;
+  int64_t token = 0;
+
+  // Draws noise only for tokens that the largest possible noise could make the winner.
+  void update(const LogitRow& row, const float* block, int count, int64_t start) {
+    for (int at = 0; at < count; at += 4) {
+      const float needed = score - row.temperature * kLargestGumbel;
+      if (!(block[at] >= needed || block[at + 1] >= needed || block[at + 2] >= needed ||
+            block[at + 3] >= needed)) {
+        continue;
+      }
+      const RandomWords random = philox(row.seed, row.offset, uint32_t((start + at) / 4));
+      for (int i = 0; i < 4; ++i) {
+        const float value = block[at + i];
+        if (!(value + row.temperature * gumbel_ceiling(random.word[i]) > score)) continue;
+        const float noisy = value + row.temperature * gumbel(random.word[i]);
+        if (noisy > score) *this = {noisy, value, start + at + i};
+      }
+    }
+  }
+};
+
+// Writes `count` logits to `buffer` as float32, padded with -inf to a whole step.
+template <typename T>
+int copy_block(const T* source, int64_t stride, int count, float* buffer) {
+  int at = 0;
+  for (; stride == 1 && at + kLanes <= count; at += kLanes) {
+    const Floats vector = load(source + at);
+    memcpy(buffer + at, &vector, sizeof vector);
+  }
+  for (; at < count; at += kLanes) {
+    T gathered[kLanes] = {};
+    for (int i = 0; i < kLanes && at + i < count; ++i) gathered[i] = source[(at + i) * stride];
+    const Floats vector = load(gathered);
+    memcpy(buffer + at, &vector, sizeof vector);
+  }
+  const int padded = (count + kStep - 1) / kStep * kStep;
+  for (at = count; at < padded; ++at) buffer[at] = kLowest;
+  return padded;
+}
+
+template <typename T>
+Prediction scan(const LogitRow& row) {
+  alignas(64) float buffer[kBlock];
+  const bool sampling = row.temperature > 0;
+  float top = kLowest;
+  int64_t top_token = 0, next_ban = 0;
+  double others = 0;  // over every token but top_token, relative to top
+  Sample sample;
+
+  for (int64_t start = 0; start < row.vocab; start += kBlock) {
+    const T* source = static_cast<const T*>(row.data) + start * row.stride;
+    const uintptr_t upcoming = reinterpret_cast<uintptr_t>(source) + 2 * kBlock * sizeof(T);
+    const int count = row.vocab - start < kBlock ? int(row.vocab - start) : kBlock;
+    const auto ban_here = [&] {
+      return next_ban < row.banned_count && row.banned[next_ban] < start + count;
+    };
+    // Most blocks hold nothing special, and are read where they lie.
+    if (!sampling && row.stride == 1 && count == kBlock && top > kLowest && !ban_here() &&
+        largest(source, kBlock) <= top) {
+      if (row.confidence) others += sum_exp(source, kBlock, top, upcoming);
+      continue;
+    }
+
+    const int padded = copy_block(source, row.stride, count, buffer);
+    while (ban_here()) buffer[row.banned[next_ban++] - start] = kLowest;
+    const float block_top = largest(buffer, padded);
+    if (sampling && block_top + row.temperature * kLargestGumbel > sample.score) {
+      sample.update(row, buffer, padded, start);
+    }
+    if (block_top > top) {
+      int at = 0;
+      while (buffer[at] != block_top) ++at;
+      buffer[at] = kLowest;
+      others = (others + 0x1p64) * __builtin_exp(double(top) - block_top);
+      top = block_top;
+      top_token = start + at;
+    }
+    if (row.confidence) others += sum_exp(buffer, padded, top > kLowest ? top : 0.0f, upcoming);
+  }
+
+  const double below_top = sampling ? double(sample.logit) - top : 0.0;
+  const double log_confidence = below_top - __builtin_log1p(others * 0x1p-64);
+  return {sampling ? sample.token : top_token,
+          __builtin_isfinite(top) ? float(log_confidence) : __builtin_nanf("")};
+}
+
+}  // namespace
+
+Prediction predict_row(const LogitRow& row) {
+  switch (row.dtype) {
+    case DType::kBFloat16: return scan<BFloat16>(row);
+    case DType::kFloat16: return scan<Float16>(row);
+    default: return scan<float>(row);
+  }
+}
+
+}  // namespace lown::LOWN_ISA

@@ -1,0 +1,67 @@
+"""Checks that the ops share, and the decision to go through torch's dispatcher."""
+
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+INTEGERS = (torch.int64, torch.int32)
+FLAGS = (torch.bool,)
+library = torch.library.Library("lown", "FRAGMENT")
+
+
+def is_traced(tensor: object) -> bool:
+    """Whether something watches the call. If not, skipping the dispatcher halves a small op."""
+    return (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or (type(tensor) is not Tensor and isinstance(tensor, Tensor))
+    )
+
+
+def check_tensor(
+    name: str, tensor: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(f"{name} must be a dense tensor")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
+
+
+def per_row(
+    name: str,
+    tensor: Tensor,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int],
+    device: torch.device,
+) -> Tensor:
+    """Check an option given as a tensor, and return it with one entry for each row."""
+    check_tensor(name, tensor, dtypes, device)
+    rows = 1
+    for size in shape:
+        rows *= size
+    if tensor.dim() == 0:
+        return tensor.expand(rows)
+    if tensor.shape == (rows,):
+        return tensor
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+    return tensor.reshape(rows)
+
+
+def integer(name: str, value: object, lowest: int, highest: int = 2**63 - 1) -> int:
+    if type(value) is not int and not isinstance(value, torch.SymInt):
+        if not isinstance(value, numbers.Integral):
+            raise ValueError(f"{name} must be an integer, not {value!r}")
+        value = int(value)
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be at least {lowest} and at most {highest}, not {value}")
+    return value  # type: ignore[return-value]
+
+

@@ -1,0 +1,64 @@
+"""Which implementation runs an op."""
+
+import functools
+import importlib
+import warnings
+from types import ModuleType
+
+import torch
+
+from lown_kernels import extension
+
+BACKENDS = ("triton", "cpp", "reference")
+
+
+class BackendError(ValueError):
+    """A backend that was asked for cannot run."""
+
+
+@functools.cache
+def _import_triton_kernels() -> tuple[ModuleType | None, str | None]:
+    # On first use: importing Triton is slow, and fixes whether it interprets or compiles.
+    try:
+        return importlib.import_module("lown_kernels.gpu"), None
+    except ImportError as error:
+        return None, f"Triton cannot be imported ({error}); it is published for Linux only"
+
+
+def triton_kernels() -> ModuleType:
+    kernels, problem = _import_triton_kernels()
+    if kernels is None:
+        raise BackendError(problem)
+    return kernels
+
+
+def backend_problem(backend: str, device: torch.device) -> str | None:
+    """Why `backend` cannot take tensors on `device`, or `None` if it can."""
+    if backend == "cpp":
+        return extension.problem if device.type == "cpu" else f"it takes CPU tensors, not {device}"
+    if backend == "triton":
+        kernels, problem = _import_triton_kernels()
+        if kernels is None or device.type == "cuda" or (device.type == "cpu" and kernels.INTERPRETED):
+            return problem
+        return f"it takes GPU tensors, not {device} (or CPU tensors, under TRITON_INTERPRET=1)"
+    return None
+
+
+@functools.cache
+def resolve_backend(backend: str | None, device: torch.device) -> str:
+    """Check a named backend, or choose one. Cached, so a fallback warns only once."""
+    if backend is None:
+        backend = {"cuda": "triton", "cpu": "cpp"}.get(device.type, "reference")
+        if problem := backend_problem(backend, device):
+            warnings.warn(f"lown is running its slower reference backend: {problem}", stacklevel=2)
+            return "reference"
+    elif backend not in BACKENDS:
+        raise BackendError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    elif problem := backend_problem(backend, device):
+        raise BackendError(f"backend {backend!r} cannot run: {problem}")
+    return backend
+
+
+def default_backend(device: torch.device | str) -> str:
+    """The backend that the ops use for tensors on `device` when none is named."""
+    return resolve_backend(None, torch.device(device))

@@ -1,0 +1,169 @@
+"""`certify_and_select` in one launch, one program a row.
+
+Each candidate gets one int64 key that holds its whole place in the order. The certified prefix is
+then every key above the largest that fails, and the top n every key from the n-th largest up, so
+only `return_order` pays for a sort.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lown_kernels.gpu.launching import jit, launch, option_arguments, read_option
+
+# A key is: disagreement (1 bit), score (32 bits), inverted position (13 bits).
+POSITION_BITS = tl.constexpr(13)
+LAST_POSITION = tl.constexpr(2**13 - 1)
+KEY_BITS = tl.constexpr(46)
+# Confidences are read as integers, of which these are infinity.
+_AS_BITS = {
+    torch.float16: (torch.int16, 0x7C00),
+    torch.bfloat16: (torch.int16, 0x7F80),
+    torch.float32: (torch.int32, 0x7F800000),
+    torch.float64: (torch.int64, 0x7FF0000000000000),
+}
+
+
+@triton.jit
+def _scores(pointers: tl.tensor, mask: tl.tensor, INFINITY: tl.constexpr) -> tl.tensor:
+    """Integers in the order of the floats: -0 equal to +0, then NaN, then masked positions."""
+    bits = tl.load(pointers, mask, other=0)
+    if INFINITY < 2**15:
+        magnitude = bits.to(tl.int32) & 0x7FFF
+    elif INFINITY < 2**31:
+        magnitude = bits & 0x7FFFFFFF
+    else:
+        magnitude = bits & 0x7FFFFFFFFFFFFFFF
+    score = tl.where(magnitude > INFINITY, -INFINITY - 1, tl.where(bits < 0, -magnitude, magnitude))
+    return tl.where(mask, score, -INFINITY - 2)
+
+
+@triton.jit
+def _nth_largest(keys: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """Of distinct keys; above every key if n is 0."""
+    top = tl.full((), 1, tl.int64) << KEY_BITS
+    bound = top
+    if n <= KEY_BITS:
+        left = n
+        while left > 0:
+            bound = tl.max(tl.where(keys < bound, keys, -1), 0)
+            left -= 1
+    else:
+        bound = top - top
+        bit = top >> 1
+        while bit > 0:
+            enough = tl.sum((keys >= bound + bit).to(tl.int32), 0) >= n
+            bound = tl.where(enough, bound + bit, bound)
+            bit = bit >> 1
+    return bound
+
+
+@jit()
+def selection_kernel(
+    text: tl.tensor, text_row: tl.tensor, text_step: tl.tensor,
+    anchor: tl.tensor, anchor_row: tl.tensor, anchor_step: tl.tensor,
+    confidence: tl.tensor, confidence_row: tl.tensor, confidence_step: tl.tensor,
+    response: tl.tensor, response_row: tl.tensor, response_step: tl.tensor,
+    candidates: tl.tensor, candidates_row: tl.tensor, candidates_step: tl.tensor,
+    k: tl.tensor, k_step: tl.tensor,
+    fresh: tl.tensor, fresh_step: tl.tensor,
+    whole_prefix: tl.tensor, whole_prefix_step: tl.tensor,
+    disagreement_first: tl.tensor, disagreement_first_step: tl.tensor,
+    also_top: tl.tensor, also_top_step: tl.tensor,
+    repeatable: tl.tensor, repeatable_step: tl.tensor,
+    unmask_out: tl.tensor, needs_full_out: tl.tensor, certified_out: tl.tensor, order_out: tl.tensor,
+    length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    text += row * text_row
+    anchor += row * anchor_row
+    confidence += row * confidence_row
+    response += row * response_row
+    candidates += row * candidates_row
+    position = tl.arange(0, BLOCK)
+    at = position.to(tl.int64)
+    inside = position < length
+
+    is_candidate = tl.load(candidates + at * candidates_step, inside, other=0) != 0
+    token = tl.load(anchor + at * anchor_step, inside, other=-1)
+    disagrees = tl.load(text + at * text_step, inside, other=-1) != token
+    score = _scores(confidence + at * confidence_step, is_candidate, INFINITY)
+
+    repeats = position < 0
+    for side in tl.static_range(2):
+        beside = at + (2 * side - 1)
+        exists = inside & (beside >= 0) & (beside < length)
+        rival = tl.load(candidates + beside * candidates_step, exists, other=0) != 0
+        rival_score = _scores(confidence + beside * confidence_step, rival, INFINITY)
+        passed = rival & (rival_score + (1 - side) > score)  # a tie goes to the left
+        written = tl.where(
+            passed,
+            tl.load(anchor + beside * anchor_step, exists, other=-1),
+            tl.load(response + beside * response_step, exists, other=-1),
+        )
+        repeats = repeats | (written == token)
+    fails = disagrees | (token < 0) | (repeats & (token != read_option(repeatable, repeatable_step, row)))
+
+    if INFINITY >= 2**31:
+        # float64 does not fit in a key: stand in for it the count of lower scores.
+        lower = tl.zeros((BLOCK,), tl.int32)
+        other = row - row
+        while other < length:
+            counts = tl.load(candidates + other * candidates_step) != 0
+            lower += (_scores(confidence + other * confidence_step, counts, INFINITY) < score).to(tl.int32)
+            other += 1
+        unsigned = lower.to(tl.int64)
+    else:
+        unsigned = score.to(tl.int64) + (INFINITY + 2)
+    key = tl.where(is_candidate, (unsigned << POSITION_BITS) + (LAST_POSITION - at), -1)
+
+    in_prefix = key > tl.max(tl.where(fails, key, -1), 0)
+    certified = tl.sum(in_prefix.to(tl.int32), 0)
+    count = tl.sum(is_candidate.to(tl.int32), 0)
+    need = tl.minimum(tl.maximum(read_option(k, k_step, row), 1), count)
+    is_fresh = read_option(fresh, fresh_step, row) != 0
+    enough = certified >= need
+
+    unmask = in_prefix & enough
+    if is_fresh:
+        promote = read_option(disagreement_first, disagreement_first_step, row) != 0
+        promoted = key + ((is_candidate & disagrees & promote).to(tl.int64) << (KEY_BITS - 1))
+        extra = tl.minimum(tl.maximum(read_option(also_top, also_top_step, row), 0), count)
+        unmask = (promoted >= _nth_largest(promoted, need)) | (key >= _nth_largest(key, extra))
+    elif enough & (read_option(whole_prefix, whole_prefix_step, row) == 0):
+        unmask = key >= _nth_largest(key, need)
+
+    tl.store(unmask_out + row * length + at, unmask, inside)
+    tl.store(needs_full_out + row, (is_fresh == 0) & (certified < need))
+    tl.store(certified_out + row, certified)
+    if order_out is not None:
+        ordered = tl.sort(key, descending=True)
+        order = tl.where(ordered < 0, -1, LAST_POSITION - (ordered & LAST_POSITION))
+        tl.store(order_out + row * length + at, order, inside)
+
+
+def launch_selection(
+    tensors: Sequence[Tensor], options: Sequence[Tensor | int], outputs: Sequence[Tensor | None]
+) -> None:
+    text, anchor, confidence, response, candidates = tensors
+    batch, length = text.shape
+    if batch == 0:
+        return
+    bits, infinity = _AS_BITS[confidence.dtype]
+    inputs = (text, anchor, confidence.detach().view(bits), response, candidates)
+    block = max(triton.next_power_of_2(length), 32)
+    launch(
+        selection_kernel,
+        (batch,),
+        text.device,
+        *(argument for tensor in inputs for argument in (tensor, *tensor.stride())),
+        *(argument for option in options for argument in option_arguments(option)),
+        *outputs,
+        length,
+        INFINITY=infinity,
+        BLOCK=block,
+        num_warps=min(max(block // 128, 1), 16),
+    )

@@ -1,0 +1,165 @@
+"""`predict`: checks, registration and dispatch."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lown_kernels import extension
+from lown_kernels.arguments import INTEGERS, check_tensor, integer, is_traced, library, per_row
+from lown_kernels.backends import resolve_backend, triton_kernels
+from lown_kernels.extension import describe, describe_option
+from lown_kernels.reference import prediction as reference
+
+MAX_VOCAB = 2**24
+_LOGITS = (torch.float32, torch.float16, torch.bfloat16)
+_LARGEST_TEMPERATURE = 1e30  # times the noise, it must stay inside float32
+
+
+def predict(
+    logits: Tensor,
+    *,
+    banned: Sequence[int] | Tensor | None = None,
+    temperature: float | Tensor = 0.0,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor | None = None,
+    confidence: bool = True,
+    backend: str | None = None,
+) -> tuple[Tensor, Any]:
+    """Each row's token and log-probability, in one pass over the logits and with no softmax.
+
+    Args:
+        logits: [..., vocab] in float32, float16 or bfloat16, with any strides.
+        banned: token ids whose logit counts as -inf: a sequence, or (for graph capture) a 1-D
+            int64 or int32 tensor, in which ids outside the vocabulary are padding.
+        temperature: 0 takes the argmax, the lower id among equals; above 0, a Gumbel-max sample.
+            This and the next two are each one value, or a tensor with one for each row.
+        seed: the noise's key. By default, drawn from torch's generator for the logits' device.
+        offset: the noise's stream; by default the row's index. Noise depends on the seed, the
+            offset and the token id alone, and is the same on every backend.
+        confidence: if false, skip the log-probability and return `None` for it.
+        backend: "triton", "cpp" or "reference". By default the logits' device chooses.
+
+    Returns:
+        int64 tokens and their un-noised float32 log-probabilities, both of shape [...]. These
+        keep their relative accuracy near zero. A row with NaN, +inf or no token allowed gives NaN.
+
+    Example:
+        >>> logits = torch.tensor([[0.0, 9.0, 1.0, 0.0], [40.0, 0.0, 0.0, 0.0]])
+        >>> tokens, log_confidence = predict(logits, banned=[1])
+        >>> tokens.tolist(), [f"{value:.2e}" for value in log_confidence.tolist()]
+        ([2, 0], ['-5.51e-01', '-8.50e-18'])
+    """
+    if not is_traced(logits):
+        return _run(logits, banned, temperature, seed, offset, confidence, backend)
+    banned, *options = _checked(logits, banned, temperature, seed, offset)
+    tokens, log_confidence = torch.ops.lown.predict(
+        logits.detach(),
+        banned,
+        [option if isinstance(option, Tensor) else None for option in options],
+        *(None if isinstance(option, Tensor) else option for option in options),
+        confidence,
+        backend,
+    )
+    return tokens, log_confidence if confidence else None
+
+
+def _checked(
+    logits: Tensor, banned: Any, temperature: Any, seed: Any, offset: Any
+) -> tuple[Any, Any, Any, Any]:
+    """Refuse what a kernel could misread; return the options as numbers and 1-D tensors."""
+    check_tensor("logits", logits, _LOGITS)
+    if logits.dim() == 0 or not 1 <= logits.shape[-1] <= MAX_VOCAB:
+        raise ValueError(f"logits must be [..., vocab] with vocab from 1 to {MAX_VOCAB}, not {list(logits.shape)}")
+    shape, vocab, device = logits.shape[:-1], logits.shape[-1], logits.device
+
+    if isinstance(banned, Tensor):
+        check_tensor("banned", banned, INTEGERS, device)
+        if banned.dim() != 1:
+            raise ValueError(f"banned must have one dimension, not shape {list(banned.shape)}")
+    elif banned is not None:
+        if not hasattr(banned, "__iter__"):
+            raise ValueError(f"banned must be a sequence or a tensor of token ids, not {banned!r}")
+        ids = [integer("each id in banned", token, 0, vocab - 1) for token in banned]
+        banned = torch.tensor(ids, device="cpu").to(device, non_blocking=True) if ids else None
+
+    if isinstance(temperature, Tensor):
+        temperature = per_row("temperature", temperature, (torch.float32, torch.float64), shape, device)
+    elif isinstance(temperature, (float, numbers.Real)) and 0 <= temperature <= _LARGEST_TEMPERATURE:
+        temperature = float(temperature)
+    else:
+        raise ValueError(f"temperature must be a finite number, at least 0, not {temperature!r}")
+
+    def int64_option(name: str, option: Any) -> Any:
+        if isinstance(option, Tensor):
+            return per_row(name, option, INTEGERS, shape, device)
+        return None if option is None else integer(name, option, -(2**63))
+
+    if seed is None and (isinstance(temperature, Tensor) or temperature > 0):
+        seed = torch.randint(2**62, (), device=device)
+    return banned, temperature, int64_option("seed", 0 if seed is None else seed), int64_option("offset", offset)
+
+
+def _empty_outputs(logits: Tensor, confidence: bool) -> tuple[Tensor, Tensor | None]:
+    shape = logits.shape[:-1]
+    tokens = logits.new_empty(shape, dtype=torch.int64)
+    return tokens, logits.new_empty(shape, dtype=torch.float32) if confidence else None
+
+
+def _run(
+    logits: Tensor, banned: Any, temperature: Any, seed: Any, offset: Any, confidence: bool, backend: str | None
+) -> tuple[Tensor, Tensor | None]:
+    banned, temperature, seed, offset = _checked(logits, banned, temperature, seed, offset)
+    backend = resolve_backend(backend, logits.device)
+    shape, vocab = logits.shape[:-1], logits.shape[-1]
+    if backend == "reference":
+        rows = logits.detach().reshape(-1, vocab)
+        tokens, scores = reference.predict(rows, banned, temperature, seed, offset, confidence)
+        return tokens.view(shape), None if scores is None else scores.view(shape)
+
+    tokens, scores = _empty_outputs(logits, confidence)
+    if tokens.numel() == 0:
+        return tokens, scores
+    # Two leading strides let a block slice, logits[:, a:b], be read where it lies.
+    cube = logits.flatten(0, -3) if logits.dim() >= 3 else logits.view(1, -1, vocab)
+    if backend == "triton":
+        triton_kernels().launch_prediction(cube, banned, temperature, seed, offset, tokens, scores)
+    else:
+        extension.native.predict(
+            describe(cube[0]),
+            cube.stride(0),
+            *cube.shape,
+            *((0, 0) if banned is None else (describe_option(banned), len(banned))),
+            *map(describe_option, (temperature, seed, offset)),
+            tokens.data_ptr(),
+            0 if scores is None else scores.data_ptr(),
+            extension.instruction_set,
+            torch.get_num_threads(),
+        )
+    return tokens, scores
+
+
+def _as_outputs(tokens: Tensor, scores: Tensor | None) -> tuple[Tensor, Tensor]:
+    # A registered op always returns tensors.
+    return tokens, tokens.new_empty(0, dtype=torch.float32) if scores is None else scores
+
+
+def _registered(logits: Tensor, banned: Tensor | None, per_row_options: list, *args: Any) -> tuple[Tensor, Tensor]:
+    *scalars, confidence, backend = args
+    pairs = zip(per_row_options, scalars, strict=True)
+    temperature, seed, offset = (scalar if tensor is None else tensor for tensor, scalar in pairs)
+    return _as_outputs(*_run(logits, banned, temperature, seed, offset, confidence, backend))
+
+
+def _fake(logits: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return _as_outputs(*_empty_outputs(logits, confidence=args[-2]))
+
+
+library.define(
+    "predict(Tensor logits, Tensor? banned, Tensor?[] per_row_options, float? temperature, "
+    "SymInt? seed, SymInt? offset, bool confidence, str? backend) -> (Tensor, Tensor)"
+)
+library.impl("predict", _registered, "CompositeExplicitAutograd")
+torch.library.register_fake("lown::predict", _fake, lib=library)

@@ -1,0 +1,50 @@
+"""The definition of `predict`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lown_kernels.reference.noise import gumbel
+
+# Terms are summed times e^44, so that ones below float32's range still add up.
+_SHIFT = 44.0
+
+
+def predict(
+    logits: Tensor,
+    banned: Tensor | None,
+    temperature: Tensor | float,
+    seed: Tensor | int,
+    offset: Tensor | int | None,
+    confidence: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [rows, vocab] logits, and options that are numbers or [rows] tensors."""
+    rows, vocab = logits.shape
+    device = logits.device
+
+    def column(option: Tensor | float, dtype: torch.dtype) -> Tensor:
+        if isinstance(option, Tensor):
+            return option.to(dtype)[:, None]
+        return torch.full((rows, 1), option, dtype=dtype, device=device)
+
+    logits = logits.float()
+    if banned is not None:
+        # Ids outside the vocabulary land on a spare entry.
+        slots = torch.where((banned >= 0) & (banned < vocab), banned, vocab).long()
+        is_banned = torch.zeros(vocab + 1, dtype=torch.bool, device=device).index_fill(0, slots, True)
+        logits = logits.masked_fill(is_banned[:vocab], -math.inf)
+    ranked = logits.masked_fill(logits.isnan(), -math.inf)
+    tokens = top_token = ranked.argmax(1, keepdim=True)
+    if isinstance(temperature, Tensor) or temperature > 0:
+        offset = torch.arange(rows, device=device) if offset is None else offset
+        noise = gumbel(column(seed, torch.int64), column(offset, torch.int64), vocab)
+        scale = column(temperature, torch.float32)
+        tokens = torch.where(scale > 0, ranked + scale * noise, ranked).argmax(1, keepdim=True)
+    if not confidence:
+        return tokens[:, 0], None
+
+    top = ranked.gather(1, top_token)
+    others = (logits - top).add_(_SHIFT).exp_().scatter_(1, top_token, 0.0).sum(1, keepdim=True)
+    log_confidence = ranked.gather(1, tokens) - top - torch.log1p(others * math.exp(-_SHIFT))
+    return tokens[:, 0], log_confidence[:, 0]

@@ -1,0 +1,194 @@
+"""`certify_and_select`: checks, registration and dispatch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lown_kernels import extension
+from lown_kernels.arguments import FLAGS, INTEGERS, check_tensor, integer, is_traced, library, per_row
+from lown_kernels.backends import resolve_backend, triton_kernels
+from lown_kernels.extension import describe, describe_option
+from lown_kernels.reference import selection as reference
+
+MAX_LENGTH = 8192
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_TENSORS = (
+    ("text_tokens", INTEGERS),
+    ("anchor_tokens", INTEGERS),
+    ("anchor_confidence", _FLOATS),
+    ("response", INTEGERS),
+    ("candidates", FLAGS),
+)
+# Name, dtypes as a tensor, and range as a number.
+_OPTIONS = (
+    ("k", INTEGERS, 1, 2**63 - 1),
+    ("fresh", FLAGS, 0, 1),
+    ("whole_prefix", FLAGS, 0, 1),
+    ("disagreement_first", FLAGS, 0, 1),
+    ("also_top", INTEGERS, 0, 2**63 - 1),
+    ("repeatable_token", INTEGERS, -1, 2**63 - 1),
+)
+
+
+@dataclass(slots=True)
+class Decision:
+    """What one step does for each row."""
+
+    unmask: Tensor  # bool [batch, length]: write the anchor's token here
+    needs_full: Tensor  # bool [batch]: not fresh, and too few candidates were certified
+    certified: Tensor  # int32 [batch]: the certified prefix's length
+    order: Tensor | None = None  # int64 [batch, length]: candidates by confidence, then -1
+
+
+def certify_and_select(
+    text_tokens: Tensor,
+    anchor_tokens: Tensor,
+    anchor_confidence: Tensor,
+    response: Tensor,
+    candidates: Tensor,
+    k: int | Tensor,
+    *,
+    fresh: bool | Tensor = False,
+    whole_prefix: bool | Tensor = True,
+    disagreement_first: bool | Tensor = True,
+    also_top: int | Tensor = 0,
+    repeatable_token: int | Tensor | None = None,
+    return_order: bool = False,
+    backend: str | None = None,
+) -> Decision:
+    """One step of LOWN (arXiv:2610.36671) for a batch, in one launch and with no host read.
+
+    Candidates are walked by falling confidence, the lower position first among equals. The walk
+    stops before one whose text-only token differs from the anchor's, or whose token would repeat
+    a neighbour's. With `need = min(k, candidates)`, a row unmasks the walked prefix if that holds
+    `need` positions, and otherwise asks for a FULL forward. A fresh row unmasks `need` positions,
+    disagreements first.
+
+    Args:
+        text_tokens: int64 or int32 [batch, length], the TEXT-ONLY predictions. Any strides;
+            length up to 8192.
+        anchor_tokens: the same, from the last FULL forward; -1 where there is no anchor.
+        anchor_confidence: [batch, length] of any float dtype; higher first, NaN last.
+        response: int64 or int32 [batch, length], holding the mask id where masked.
+        candidates: bool [batch, length], the positions that may be unmasked.
+        k: at least 1. This and the next five are each one value or a [batch] tensor. A tensor's
+            values are not read on the host, so a `k` below 1 in one counts as 1.
+        fresh: the anchor was computed on this very state.
+        whole_prefix: if false, a certified row unmasks only the prefix's first `need`.
+        disagreement_first: if false, a fresh row unmasks its `need` most confident.
+        also_top: a fresh row also unmasks this many most confident.
+        repeatable_token: a token that may repeat its neighbour; -1 in a tensor names none.
+        return_order: also sort the candidates.
+        backend: "triton", "cpp" or "reference". By default the tensors' device chooses.
+
+    Example:
+        >>> response = torch.tensor([[7, 0, 0, 0, 0, 0]])  # 0 is the mask
+        >>> anchor = torch.tensor([[7, 4, 9, 9, 5, 3]])
+        >>> confidence = torch.tensor([[0.0, 0.9, 0.8, 0.7, 0.6, 0.95]])
+        >>> text = torch.tensor([[7, 4, 9, 9, 8, 3]])
+        >>> step = certify_and_select(text, anchor, confidence, response, response == 0, k=2)
+        >>> torch.where(step.unmask, anchor, response).tolist(), step.needs_full.tolist()
+        ([[7, 4, 9, 0, 0, 3]], [False])
+    """
+    tensors = (text_tokens, anchor_tokens, anchor_confidence, response, candidates)
+    repeatable = -1 if repeatable_token is None else repeatable_token
+    options = [k, fresh, whole_prefix, disagreement_first, also_top, repeatable]
+    if not is_traced(text_tokens):
+        return _run(tensors, options, return_order, backend)
+    options = _checked(tensors, options)
+    unmask, needs_full, certified, order = torch.ops.lown.certify_and_select(
+        *(tensor.detach() for tensor in tensors),
+        [option if isinstance(option, Tensor) else None for option in options],
+        [0 if isinstance(option, Tensor) else option for option in options],
+        return_order,
+        backend,
+    )
+    return Decision(unmask, needs_full, certified, order if return_order else None)
+
+
+def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Any]:
+    """Refuse what a kernel could misread; return the options as ints and [batch] tensors."""
+    first = tensors[0]
+    check_tensor("text_tokens", first, INTEGERS)
+    shape, device = first.shape, first.device
+    if len(shape) != 2 or shape[1] > MAX_LENGTH:
+        raise ValueError(
+            f"text_tokens must be [batch, length] with length at most {MAX_LENGTH}, not {list(shape)}"
+        )
+    for (name, dtypes), tensor in zip(_TENSORS[1:], tensors[1:], strict=True):
+        check_tensor(name, tensor, dtypes, device)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+    return [
+        per_row(name, option, dtypes, shape[:1], device)
+        if isinstance(option, Tensor)
+        else integer(name, option, lowest, highest)
+        for (name, dtypes, lowest, highest), option in zip(_OPTIONS, options, strict=True)
+    ]
+
+
+def _empty_decision(like: Tensor, return_order: bool) -> Decision:
+    batch, length = like.shape
+    device = like.device
+    return Decision(
+        torch.empty(batch, length, dtype=torch.bool, device=device),
+        torch.empty(batch, dtype=torch.bool, device=device),
+        torch.empty(batch, dtype=torch.int32, device=device),
+        torch.empty(batch, length, dtype=torch.int64, device=device) if return_order else None,
+    )
+
+
+def _run(
+    tensors: Sequence[Tensor], options: Sequence[Any], return_order: bool, backend: str | None
+) -> Decision:
+    options = _checked(tensors, options)
+    first = tensors[0]
+    backend = resolve_backend(backend, first.device)
+    if backend == "reference":
+        return Decision(*reference.certify_and_select(tensors, options, return_order))
+    out = _empty_decision(first, return_order)
+    if backend == "triton":
+        outputs = (out.unmask, out.needs_full, out.certified, out.order)
+        triton_kernels().launch_selection(tensors, options, outputs)
+    else:
+        extension.native.certify_and_select(
+            *first.shape,
+            *map(describe, tensors),
+            [*map(describe_option, options)],
+            out.unmask.data_ptr(),
+            out.needs_full.data_ptr(),
+            out.certified.data_ptr(),
+            0 if out.order is None else out.order.data_ptr(),
+            torch.get_num_threads(),
+        )
+    return out
+
+
+def _as_outputs(decision: Decision) -> tuple[Tensor, ...]:
+    order = decision.order
+    if order is None:  # a registered op always returns tensors
+        order = decision.certified.new_empty(0, dtype=torch.int64)
+    return decision.unmask, decision.needs_full, decision.certified, order
+
+
+def _registered(*args: Any) -> tuple[Tensor, ...]:
+    *tensors, per_row_options, scalars, return_order, backend = args
+    pairs = zip(per_row_options, scalars, strict=True)
+    options = [scalar if tensor is None else tensor for tensor, scalar in pairs]
+    return _as_outputs(_run(tensors, options, return_order, backend))
+
+
+def _fake(text_tokens: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return _as_outputs(_empty_decision(text_tokens, return_order=args[-2]))
+
+
+library.define(
+    "certify_and_select(Tensor text_tokens, Tensor anchor_tokens, Tensor anchor_confidence, "
+    "Tensor response, Tensor candidates, Tensor?[] per_row_options, SymInt[] scalar_options, "
+    "bool return_order, str? backend) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+library.impl("certify_and_select", _registered, "CompositeExplicitAutograd")
+torch.library.register_fake("lown::certify_and_select", _fake, lib=library)

@@ -1,0 +1,184 @@
+import math
+import random
+
+import pytest
+import torch
+
+from lown_kernels import MAX_LENGTH, certify_and_select
+from tests.backends import BACKENDS, device_of, on
+from tests.kernels.walk import walk
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+MASK = 99
+AWKWARD = [0.0, -0.0, 1e-45, -1e-45, 6e-8, math.inf, -math.inf, math.nan, -math.nan, 1.0, -1.0]
+
+
+def random_row(rng, length):
+    """Few distinct tokens and scores, so that ties and repetitions are common."""
+    tokens = rng.choice([2, 5, 90])
+    scores = rng.choice([[0.5], [0.1, 0.2, 0.3], AWKWARD, [rng.gauss(0, 1) for _ in range(length + 1)]])
+    masked, disagreeing = rng.choice([0, 0.3, 0.8, 1, 1]), rng.choice([0, 0, 0.05, 0.5, 1])
+    start, end = rng.choice([(0, length), sorted(rng.randint(0, length) for _ in range(2))])
+    response = [MASK if rng.random() < masked else rng.randrange(tokens) for _ in range(length)]
+    anchor = [rng.randrange(tokens) for _ in range(length)] if rng.random() < 0.85 else [-1] * length
+    text = [token + (rng.random() < disagreeing) for token in anchor]
+    candidates = [token == MASK and start <= i < end for i, token in enumerate(response)]
+    return text, anchor, rng.choices(scores, k=length), response, candidates
+
+
+def random_batch(seed, batch, length, dtype=torch.float32):
+    rng = random.Random(seed)
+    rows = [random_row(rng, length) for _ in range(batch)]
+    dtypes = (torch.int64, torch.int64, dtype, torch.int64, torch.bool)
+    tensors = [
+        torch.tensor([row[i] for row in rows], dtype=kind).view(batch, length)
+        for i, kind in enumerate(dtypes)
+    ]
+    choices = {
+        "k": [-1, 0, 1, 1, 2, 2, 3, 9, 60, length + 5],
+        "fresh": [False, True],
+        "whole_prefix": [False, True],
+        "disagreement_first": [False, True, True],
+        "also_top": [0, 0, 1, 4, 50, length + 1],
+        "repeatable_token": [-1, 0, 1],
+    }
+    return tensors, {
+        name: torch.tensor(rng.choices(values, k=batch), dtype=torch.tensor(values).dtype)
+        for name, values in choices.items()
+    }
+
+
+def check(backend, tensors, options, return_order=False):
+    moved = [on(backend, tensor) for tensor in tensors]
+    decision = certify_and_select(
+        *moved,
+        **{name: on(backend, value) for name, value in options.items()},
+        return_order=return_order,
+        backend=backend,
+    )
+    batch, length = tensors[0].shape
+    assert (decision.unmask.dtype, decision.unmask.shape) == (torch.bool, (batch, length))
+    assert (decision.needs_full.dtype, decision.needs_full.shape) == (torch.bool, (batch,))
+    assert (decision.certified.dtype, decision.certified.shape) == (torch.int32, (batch,))
+    assert (decision.order is not None) == return_order
+    for row in range(batch):
+        settings = {name: torch.as_tensor(v).expand(batch)[row].item() for name, v in options.items()}
+        unmask, needs_full, certified, order = walk(*(t[row].tolist() for t in tensors), **settings)
+        assert decision.unmask[row].nonzero()[:, 0].tolist() == unmask
+        assert decision.needs_full[row].item() == needs_full
+        assert decision.certified[row].item() == certified
+        if return_order:
+            assert decision.order[row].tolist() == order + [-1] * (length - len(order))
+    return decision
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 7, 31, 32, 33, 127, 129])
+def test_rows_in_different_states_match_the_walk(backend, length):
+    check(backend, *random_batch(length, 40 if backend == "triton" else 400, length))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("length", [0, 1, 20, 33])
+def test_order_matches_the_walk_in_every_dtype(backend, length, dtype):
+    tensors, options = random_batch(length, 6 if backend == "triton" else 200, length, dtype)
+    check(backend, tensors, options, return_order=True)
+
+
+@pytest.mark.parametrize("length", [1025, 4096, MAX_LENGTH])
+def test_long_rows(backend, length):
+    check(backend, *random_batch(length, 5, length))
+
+
+def test_float64_scores_are_not_rounded(backend):
+    tokens = torch.arange(3)[None]
+    confidence = 1 - torch.tensor([[3e-12, 1e-12, 2e-12]], dtype=torch.float64)
+    tensors = [tokens, tokens, confidence, torch.full((1, 3), MASK), tokens >= 0]
+    assert check(backend, tensors, {"k": 1, "fresh": True}, True).order.tolist() == [[1, 2, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "unmasked"),
+    [
+        ({"k": 2}, [1, 2, 5]),
+        ({"k": 3}, [1, 2, 5]),
+        ({"k": 4}, []),
+        ({"k": 4, "repeatable_token": 9}, [1, 2, 3, 5]),
+        ({"k": 2, "whole_prefix": False}, [1, 5]),
+        ({"k": 2, "fresh": True}, [4, 5]),
+        ({"k": 2, "fresh": True, "disagreement_first": False}, [1, 5]),
+        ({"k": 1, "fresh": True, "also_top": 2}, [1, 4, 5]),
+        ({"k": torch.tensor(2)}, [1, 2, 5]),
+    ],
+)
+def test_worked_example(backend, options, unmasked):
+    response = torch.tensor([[7] + [MASK] * 5])
+    text, anchor = torch.tensor([[0, 4, 9, 9, 8, 3]]), torch.tensor([[1, 4, 9, 9, 5, 3]])
+    confidence = torch.tensor([[1.0, 0.9, 0.8, 0.7, 0.6, 0.95]])
+    decision = check(backend, [text, anchor, confidence, response, response == MASK], options)
+    assert decision.unmask[0].nonzero()[:, 0].tolist() == unmasked
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda t: torch.cat([t, t, t], 1)[:, t.shape[1] : 2 * t.shape[1]],
+        lambda t: t.T.contiguous().T,
+        lambda t: t[:1].expand_as(t),
+        lambda t: t.repeat_interleave(2, 1)[:, 1::2],
+        lambda t: t.int() if t.dtype == torch.int64 else t,
+    ],
+    ids=["block slice", "transposed", "stride 0", "every other", "int32"],
+)
+def test_layouts(backend, layout):
+    tensors, options = random_batch(5, 12, 19)
+    tensors = [layout(tensor) for tensor in tensors]
+    options = {name: layout(value[:, None])[:, 0] for name, value in options.items()}
+    before = [tensor.clone() for tensor in tensors]
+    check(backend, tensors, options)
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_empty_batch(backend):
+    check(backend, *random_batch(0, 0, 8), return_order=True)
+
+
+def test_threads_share_the_rows(backend, two_threads):
+    check(backend, *random_batch(1, 9, 1024))
+
+
+def test_row_offsets_past_32_bits(backend):
+    tensors, options = random_batch(3, 3, 16)
+    storage = torch.empty(2**31 + 16, dtype=torch.bool, device=device_of(backend))
+    far_apart = storage.as_strided((3, 16), (2**30, 1)).copy_(tensors[4])
+    moved = {name: on(backend, value) for name, value in options.items()}
+    decision = certify_and_select(*(on(backend, t) for t in tensors[:4]), far_apart, **moved, backend=backend)
+    assert torch.equal(decision.unmask, check(backend, tensors, options).unmask)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("text_tokens", torch.zeros(4, dtype=torch.int64)),
+        ("text_tokens", torch.zeros(2, MAX_LENGTH + 1, dtype=torch.int64)),
+        ("text_tokens", [[1, 2]]),
+        ("anchor_tokens", torch.zeros(2, 4)),
+        ("anchor_confidence", torch.zeros(2, 4, dtype=torch.int64)),
+        ("anchor_confidence", torch.zeros(2, 4).to_sparse()),
+        ("response", torch.zeros(2, 5, dtype=torch.int64)),
+        ("response", torch.zeros(2, 4, dtype=torch.int64, device="meta")),
+        ("candidates", torch.zeros(2, 4, dtype=torch.uint8)),
+        ("k", 0),
+        ("k", 1.5),
+        ("k", torch.ones(3, dtype=torch.int64)),
+        ("k", torch.ones(2, dtype=torch.int64, device="meta")),
+        ("fresh", torch.ones(2)),
+        ("fresh", "yes"),
+        ("also_top", -1),
+        ("repeatable_token", 2**63),
+    ],
+)
+def test_bad_arguments_are_named(backend, name, value):
+    names = ["text_tokens", "anchor_tokens", "anchor_confidence", "response", "candidates"]
+    arguments = dict(zip(names, random_batch(0, 2, 4)[0], strict=True), k=1) | {name: value}
+    with pytest.raises(ValueError, match=f"^{name} "):
+        certify_and_select(**arguments, backend=backend)

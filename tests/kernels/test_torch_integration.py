@@ -1,0 +1,139 @@
+import doctest
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lown_kernels import (
+    BackendError, KVViews, backends, certify_and_select, extension, kv_views, predict, prediction, selection,
+)
+from tests.backends import BACKENDS, needs_triton, on
+from tests.kernels.test_selection import random_batch
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("module", [prediction, selection, kv_views])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted > 0 and failed == 0
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("everything", [False, True])
+def test_opcheck(backend, everything):
+    tensors, options = random_batch(0, 2, 6)
+    tensors[2] = torch.rand(6, 2).T
+    per_row = [on(backend, option) if everything else None for option in options.values()]
+    arguments = (*(on(backend, t) for t in tensors), per_row, [2, 0, 1, 1, 0, -1], everything, backend)
+    checks = torch.library.opcheck(torch.ops.lown.certify_and_select.default, arguments)
+    assert set(checks.values()) == {"SUCCESS"}
+
+    logits, banned = on(backend, torch.randn(2, 3, 40)), on(backend, torch.tensor([3]))
+    per_row = [None, on(backend, torch.arange(6)), None]
+    arguments = (logits, banned if everything else None, per_row, float(everything), None, None, everything, backend)
+    checks = torch.library.opcheck(torch.ops.lown.predict.default, arguments)
+    assert set(checks.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_graph_serves_every_size(backend):
+    def step(logits, text, response, k):
+        anchor, scores = predict(logits, banned=[0, 3], temperature=0.5, seed=4, backend=backend)
+        decision = certify_and_select(
+            text, anchor, scores, response, response == 0, k, fresh=True, return_order=True, backend=backend
+        )
+        return torch.where(decision.unmask, anchor, response), decision.order
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for batch, length, k in [(2, 9, 3), (3, 12, 2), (5, 16, 7)]:
+            shape = (batch, length)
+            inputs = (torch.randn(*shape, 20), torch.randint(20, shape), torch.randint(2, shape))
+            inputs = [on(backend, tensor) for tensor in inputs]
+            torch.testing.assert_close(compiled(*inputs, k), step(*inputs, k))
+
+
+def test_the_registered_ops_check_their_arguments_too():
+    tensors, _ = random_batch(0, 2, 6)
+    with pytest.raises(ValueError, match="candidates must have shape"):
+        torch.ops.lown.certify_and_select(*tensors[:4], tensors[4][:1], [None] * 6, [1] * 6, False, "cpp")
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_triton)])
+def test_launches_and_no_host_read(backend, monkeypatch):
+    """Meta tensors hold no data, so any read of one raises."""
+    launches = []
+    for module in (selection, prediction):
+        monkeypatch.setattr(module, "resolve_backend", lambda *_: backend)
+        monkeypatch.setattr(module, "is_traced", lambda _: False)  # record what the op dispatches
+        if backend == "triton":
+            launcher = getattr(backends.triton_kernels(), module.__name__.rpartition(".")[2])
+            monkeypatch.setattr(launcher, "launch", lambda kernel, *_, **__: launches.append(kernel))
+    tensors, options = random_batch(0, 4, 20)
+    tensors, options = [t.to("meta") for t in tensors], {n: t.to("meta") for n, t in options.items()}
+    logits, banned, temperature = tensors[2], options["k"], torch.ones(4, device="meta")
+    with Recorder() as recorder:
+        assert certify_and_select(*tensors, **options, return_order=True).order.shape == (4, 20)
+        selection_launches = len(launches)
+        assert predict(logits, banned=banned, temperature=temperature, seed=1)[1].shape == (4,)
+    if backend == "triton":
+        assert (selection_launches, len(launches)) == (1, 3)
+        assert all(op.is_view or "empty" in op.name() for op in recorder.ops), recorder.ops
+
+
+@needs_triton
+def test_a_missing_c_compiler_is_named():
+    from lown_kernels.gpu.launching import launch
+
+    def kernel():
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+    with pytest.raises(BackendError, match=r"C compiler and Python's headers.*reference"):
+        launch({(1,): kernel}, (1,), torch.device("cpu"))
+
+
+def test_a_named_backend_never_switches():
+    for backend in ("cpp", "triton"):
+        with pytest.raises(BackendError, match=f"backend '{backend}' cannot run"):
+            predict(torch.zeros(1, 4, device="meta"), backend=backend)
+
+
+def test_without_the_extension(without_extension):
+    with pytest.warns(UserWarning, match="reference backend.*no compiler") as warned:
+        for _ in range(2):
+            assert predict(torch.tensor([0.0, 1.0]))[0] == 1
+    assert len(warned) == 1
+    with pytest.raises(BackendError, match="no compiler"):
+        predict(torch.zeros(2), backend="cpp")
+    with pytest.raises(BackendError, match="no compiler"):
+        KVViews(1, 1, 1, 1, dtype=torch.float32, device="cpu")
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setattr(extension, "instruction_set", "mmx")
+    with pytest.raises(ValueError, match="'mmx'"):
+        predict(torch.zeros(2))
+
+
+def test_imports_stay_light():
+    program = (
+        "import sys, torch; before = set(sys.modules); import lown_kernels\n"
+        "new = {name.split('.')[0] for name in set(sys.modules) - before}\n"
+        "assert new - sys.stdlib_module_names <= {'lown_kernels', 'torch'}, new\n"
+        "import lown; lown.decode(lambda ids, _: torch.eye(4), mask_id=3, gen_length=4, device='cpu')\n"
+        "assert 'transformers' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
