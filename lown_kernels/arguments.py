@@ -63,5 +63,3 @@ def integer(name: str, value: object, lowest: int, highest: int = 2**63 - 1) -> 
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be at least {lowest} and at most {highest}, not {value}")
     return value  # type: ignore[return-value]
-
-

@@ -14,7 +14,15 @@ HOW_TO_BUILD = (
 )
 
 # The order of csrc/strided.h's DType.
-_DTYPES = (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_DTYPES = (
+    torch.bool,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
@@ -29,7 +37,9 @@ def _load() -> tuple[Any, str | None]:
 
 native, problem = _load()
 # The fastest that the processor has, unless the environment names another.
-instruction_set: str = os.environ.get("LOWN_CPU_ISA") or (native.instruction_sets()[0] if native else "")
+instruction_set: str = os.environ.get("LOWN_CPU_ISA") or (
+    native.instruction_sets()[0] if native else ""
+)
 
 
 def describe(matrix: Tensor) -> tuple[int, int, tuple[int, ...]]:

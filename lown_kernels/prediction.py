@@ -15,6 +15,7 @@ from lown_kernels.reference import prediction as reference
 
 MAX_VOCAB = 2**24
 _LOGITS = (torch.float32, torch.float16, torch.bfloat16)
+_NUMBERS: Any = (float, numbers.Real)
 _LARGEST_TEMPERATURE = 1e30  # times the noise, it must stay inside float32
 
 
@@ -72,7 +73,10 @@ def _checked(
     """Refuse what a kernel could misread; return the options as numbers and 1-D tensors."""
     check_tensor("logits", logits, _LOGITS)
     if logits.dim() == 0 or not 1 <= logits.shape[-1] <= MAX_VOCAB:
-        raise ValueError(f"logits must be [..., vocab] with vocab from 1 to {MAX_VOCAB}, not {list(logits.shape)}")
+        raise ValueError(
+            f"logits must be [..., vocab] with vocab from 1 to {MAX_VOCAB}, not "
+            f"{list(logits.shape)}"
+        )
     shape, vocab, device = logits.shape[:-1], logits.shape[-1], logits.device
 
     if isinstance(banned, Tensor):
@@ -86,8 +90,10 @@ def _checked(
         banned = torch.tensor(ids, device="cpu").to(device, non_blocking=True) if ids else None
 
     if isinstance(temperature, Tensor):
-        temperature = per_row("temperature", temperature, (torch.float32, torch.float64), shape, device)
-    elif isinstance(temperature, (float, numbers.Real)) and 0 <= temperature <= _LARGEST_TEMPERATURE:
+        temperature = per_row(
+            "temperature", temperature, (torch.float32, torch.float64), shape, device
+        )
+    elif isinstance(temperature, _NUMBERS) and 0 <= temperature <= _LARGEST_TEMPERATURE:
         temperature = float(temperature)
     else:
         raise ValueError(f"temperature must be a finite number, at least 0, not {temperature!r}")
@@ -99,7 +105,12 @@ def _checked(
 
     if seed is None and (isinstance(temperature, Tensor) or temperature > 0):
         seed = torch.randint(2**62, (), device=device)
-    return banned, temperature, int64_option("seed", 0 if seed is None else seed), int64_option("offset", offset)
+    return (
+        banned,
+        temperature,
+        int64_option("seed", 0 if seed is None else seed),
+        int64_option("offset", offset),
+    )
 
 
 def _empty_outputs(logits: Tensor, confidence: bool) -> tuple[Tensor, Tensor | None]:
@@ -109,7 +120,13 @@ def _empty_outputs(logits: Tensor, confidence: bool) -> tuple[Tensor, Tensor | N
 
 
 def _run(
-    logits: Tensor, banned: Any, temperature: Any, seed: Any, offset: Any, confidence: bool, backend: str | None
+    logits: Tensor,
+    banned: Any,
+    temperature: Any,
+    seed: Any,
+    offset: Any,
+    confidence: bool,
+    backend: str | None,
 ) -> tuple[Tensor, Tensor | None]:
     banned, temperature, seed, offset = _checked(logits, banned, temperature, seed, offset)
     backend = resolve_backend(backend, logits.device)
@@ -146,7 +163,9 @@ def _as_outputs(tokens: Tensor, scores: Tensor | None) -> tuple[Tensor, Tensor]:
     return tokens, tokens.new_empty(0, dtype=torch.float32) if scores is None else scores
 
 
-def _registered(logits: Tensor, banned: Tensor | None, per_row_options: list, *args: Any) -> tuple[Tensor, Tensor]:
+def _registered(
+    logits: Tensor, banned: Tensor | None, per_row_options: list, *args: Any
+) -> tuple[Tensor, Tensor]:
     *scalars, confidence, backend = args
     pairs = zip(per_row_options, scalars, strict=True)
     temperature, seed, offset = (scalar if tensor is None else tensor for tensor, scalar in pairs)

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from lown_kernels import extension
-from lown_kernels.arguments import FLAGS, INTEGERS, check_tensor, integer, is_traced, library, per_row
+from lown_kernels.arguments import (
+    FLAGS,
+    INTEGERS,
+    check_tensor,
+    integer,
+    is_traced,
+    library,
+    per_row,
+)
 from lown_kernels.backends import resolve_backend, triton_kernels
 from lown_kernels.extension import describe, describe_option
 from lown_kernels.reference import selection as reference
@@ -116,7 +124,8 @@ def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Any]:
     shape, device = first.shape, first.device
     if len(shape) != 2 or shape[1] > MAX_LENGTH:
         raise ValueError(
-            f"text_tokens must be [batch, length] with length at most {MAX_LENGTH}, not {list(shape)}"
+            f"text_tokens must be [batch, length] with length at most {MAX_LENGTH}, not "
+            f"{list(shape)}"
         )
     for (name, dtypes), tensor in zip(_TENSORS[1:], tensors[1:], strict=True):
         check_tensor(name, tensor, dtypes, device)

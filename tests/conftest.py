@@ -1,9 +1,12 @@
+import functools
 import os
 
 import pytest
 import torch
 
+import lown
 from lown_kernels import backends, extension
+from tests import checkpoints
 
 # Must precede Triton's first import. Tests that compile kernels do so in another process.
 if not torch.cuda.is_available():
@@ -35,3 +38,33 @@ def without_extension(monkeypatch):
     backends.resolve_backend.cache_clear()
     yield
     backends.resolve_backend.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def demo():
+    return lown.load("demo", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """The folder of a family's conformance checkpoint."""
+
+    @functools.cache
+    def folder(family):
+        config, tensors = checkpoints.read(family, "config"), checkpoints.make_tensors(family)
+        return checkpoints.write_checkpoint(
+            tmp_path_factory.mktemp("tiny"), config, tensors, shards=3
+        )
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    """A family's conformance model."""
+
+    @functools.cache
+    def load(family, device="cpu", backend=None):
+        return lown.load(tiny_folder(family), device, "float32", backend)
+
+    return load

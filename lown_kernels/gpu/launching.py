@@ -42,7 +42,9 @@ def read_option(option: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tens
 INTERPRETED = not isinstance(read_option, triton.JITFunction)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **kwargs: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **kwargs: Any
+) -> None:
     """Triton launches on the current device's current stream, so make that the tensors' own."""
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():

@@ -35,7 +35,9 @@ def _gumbel(seed: tl.tensor, offset: tl.tensor, start: tl.tensor, TILE: tl.const
     """The noise of reference/noise.py."""
     group = (start // 4 + tl.arange(0, TILE // 4)).to(tl.uint32)
     zero = group * 0
-    w0, w1, w2, w3 = tl.philox(seed, group, zero, zero + offset.to(tl.uint32), zero + (offset >> 32).to(tl.uint32))
+    w0, w1, w2, w3 = tl.philox(
+        seed, group, zero, zero + offset.to(tl.uint32), zero + (offset >> 32).to(tl.uint32)
+    )
     words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
     return -tl.log(-tl.log(((words >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)))
 
@@ -70,7 +72,13 @@ def tile_kernel(
     record = records + (row * tl.num_programs(1) + tl.program_id(1)) * FIELDS
     if CONFIDENCE:
         tl.store(record, top)
-        tl.store(record + 1, tl.sum(tl.where((index == top_place) & (values == values), 0.0, _exp(values, top, SHIFT)), 0))
+        tl.store(
+            record + 1,
+            tl.sum(
+                tl.where((index == top_place) & (values == values), 0.0, _exp(values, top, SHIFT)),
+                0,
+            ),
+        )
 
     score, logit, place_chosen = top, top, top_place
     if temperature is not None:
@@ -103,7 +111,9 @@ def merge_kernel(
         top, top_tile = _first_max(tops, tile)
         sums = tl.load(records + tile * FIELDS + 1, inside, other=0.0) * (1.0 / 2.0**SHIFT)
         # Relative to its own top, a tile sums to 1 + sums. The top tile's 1 is left out.
-        beside_top = tl.where(tile == top_tile, sums * 2.0**SHIFT, (1 + sums) * _exp(tops, top, SHIFT))
+        beside_top = tl.where(
+            tile == top_tile, sums * 2.0**SHIFT, (1 + sums) * _exp(tops, top, SHIFT)
+        )
         others = tl.sum(beside_top, 0) * (1.0 / 2.0**SHIFT)
         series = others * (1 - others * (0.5 - others * (1.0 / 3)))
         log_total = tl.where(others < 0.01, series, tl.log(1 + others))
@@ -145,4 +155,15 @@ def launch_prediction(
         num_warps=max(tile // 512, 1),
     )
     block = max(triton.next_power_of_2(tiles), 32)
-    launch(merge_kernel, (rows,), device, records, tiles, tokens, log_confidence, TILE=tile, BLOCK=block, num_warps=1)
+    launch(
+        merge_kernel,
+        (rows,),
+        device,
+        records,
+        tiles,
+        tokens,
+        log_confidence,
+        TILE=tile,
+        BLOCK=block,
+        num_warps=1,
+    )

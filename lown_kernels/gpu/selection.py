@@ -74,8 +74,8 @@ def selection_kernel(
     disagreement_first: tl.tensor, disagreement_first_step: tl.tensor,
     also_top: tl.tensor, also_top_step: tl.tensor,
     repeatable: tl.tensor, repeatable_step: tl.tensor,
-    unmask_out: tl.tensor, needs_full_out: tl.tensor, certified_out: tl.tensor, order_out: tl.tensor,
-    length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
+    unmask_out: tl.tensor, needs_full_out: tl.tensor, certified_out: tl.tensor,
+    order_out: tl.tensor, length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     text += row * text_row
@@ -105,7 +105,11 @@ def selection_kernel(
             tl.load(response + beside * response_step, exists, other=-1),
         )
         repeats = repeats | (written == token)
-    fails = disagrees | (token < 0) | (repeats & (token != read_option(repeatable, repeatable_step, row)))
+    fails = (
+        disagrees
+        | (token < 0)
+        | (repeats & (token != read_option(repeatable, repeatable_step, row)))
+    )
 
     if INFINITY >= 2**31:
         # float64 does not fit in a key: stand in for it the count of lower scores.
@@ -113,7 +117,9 @@ def selection_kernel(
         other = row - row
         while other < length:
             counts = tl.load(candidates + other * candidates_step) != 0
-            lower += (_scores(confidence + other * confidence_step, counts, INFINITY) < score).to(tl.int32)
+            lower += (_scores(confidence + other * confidence_step, counts, INFINITY) < score).to(
+                tl.int32
+            )
             other += 1
         unsigned = lower.to(tl.int64)
     else:

@@ -32,7 +32,9 @@ def predict(
     if banned is not None:
         # Ids outside the vocabulary land on a spare entry.
         slots = torch.where((banned >= 0) & (banned < vocab), banned, vocab).long()
-        is_banned = torch.zeros(vocab + 1, dtype=torch.bool, device=device).index_fill(0, slots, True)
+        is_banned = torch.zeros(vocab + 1, dtype=torch.bool, device=device).index_fill(
+            0, slots, True
+        )
         logits = logits.masked_fill(is_banned[:vocab], -math.inf)
     ranked = logits.masked_fill(logits.isnan(), -math.inf)
     tokens = top_token = ranked.argmax(1, keepdim=True)

@@ -13,7 +13,9 @@ def certify_and_select(
     text, anchor, confidence, response, candidates = (tensor.contiguous() for tensor in tensors)
     batch, length = text.shape
     k, fresh, whole_prefix, disagreement_first, also_top, repeatable = (
-        option[:, None] if isinstance(option, Tensor) else torch.full((batch, 1), option, device=text.device)
+        option[:, None]
+        if isinstance(option, Tensor)
+        else torch.full((batch, 1), option, device=text.device)
         for option in options
     )
     count = candidates.sum(1, keepdim=True)

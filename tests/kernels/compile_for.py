@@ -55,7 +55,9 @@ def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False):
 
 CASES = {
     "select 16": lambda: select(1, 16),
-    "select 65 to 128": lambda: [select(b, n, k) for b, n, k in [(1, 128, 1), (16, 65, 16), (3, 96, 7)]],
+    "select 65 to 128": lambda: [
+        select(b, n, k) for b, n, k in [(1, 128, 1), (16, 65, 16), (3, 96, 7)]
+    ],
     "select 1024": lambda: select(64, 1024, per_row=True),
     "select 128, bfloat16, sorted": lambda: select(32, 128, dtype=torch.bfloat16, order=True),
     "select 1024, sorted": lambda: select(32, 1024, order=True),

@@ -41,7 +41,9 @@ def test_against_a_simple_model(seed):
         elif live:
             handle, view = rng.choice(list(live)), rng.choice(["full", "text"])
             rows = live[handle][view]
-            start, stop = rng.choice([(0, len(rows)), sorted(rng.randint(0, len(rows)) for _ in "ab")])
+            start, stop = rng.choice(
+                [(0, len(rows)), sorted(rng.randint(0, len(rows)) for _ in "ab")]
+            )
             if action == "release":
                 views.release(handle)
                 released.append(handle)
@@ -67,7 +69,9 @@ def test_against_a_simple_model(seed):
             start, interval = rng.randint(0, len(rows)), rng.randint(1, 4)
             age = None if None in rows[start:] else max((row[1] for row in rows[start:]), default=0)
             assert views.age(handle, view, start) == age
-            assert views.needs_refresh(handle, view, interval, start) == (age is None or age + 1 >= interval)
+            assert views.needs_refresh(handle, view, interval, start) == (
+                age is None or age + 1 >= interval
+            )
         if released:
             with pytest.raises(ValueError, match="released"):
                 views.view(rng.choice(released), "full", 0)

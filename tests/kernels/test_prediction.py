@@ -143,11 +143,15 @@ def test_each_row_samples_its_own_stream(backend):
     temperature = torch.tensor([0.0, 0.3, 1, 1, 2, 9, 1, 1])
     seed = torch.tensor([1, 2, 3, 3, 2**40 + 5, -7, 0, 2**63 - 1])
     offset = torch.tensor([0, 1, 2, 3, 2**33, 5, -1, 7])
-    tokens, scores = run(backend, logits, banned=[9], temperature=temperature, seed=seed, offset=offset)
+    tokens, scores = run(
+        backend, logits, banned=[9], temperature=temperature, seed=seed, offset=offset
+    )
     expected = log_probabilities(logits, [9])
     noisy = expected + temperature[:, None] * gumbel(seed[:, None], offset[:, None], 5003)
     assert torch.equal(tokens, noisy.argmax(-1))
-    torch.testing.assert_close(scores.double(), expected.gather(1, tokens[:, None])[:, 0], rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        scores.double(), expected.gather(1, tokens[:, None])[:, 0], rtol=1e-4, atol=0
+    )
     for row in (2, 4, 5):
         options = {"temperature": temperature[row].item(), "seed": seed[row].item()}
         alone, _ = run(backend, logits[row], banned=[9], offset=offset[row].item(), **options)
@@ -174,7 +178,9 @@ def test_without_a_seed_torch_decides(backend):
 def test_samples_follow_the_tempered_softmax():
     logits = torch.tensor([0.0, 1.0, 2.0, -1.0, 0.5])
     tokens, _ = predict(logits.expand(100_000, 5), temperature=2.0, seed=0)
-    torch.testing.assert_close(tokens.bincount() / 100_000, (logits / 2).softmax(0), atol=0.006, rtol=0)
+    torch.testing.assert_close(
+        tokens.bincount() / 100_000, (logits / 2).softmax(0), atol=0.006, rtol=0
+    )
 
 
 @pytest.mark.parametrize(

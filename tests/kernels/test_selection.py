@@ -16,11 +16,15 @@ AWKWARD = [0.0, -0.0, 1e-45, -1e-45, 6e-8, math.inf, -math.inf, math.nan, -math.
 def random_row(rng, length):
     """Few distinct tokens and scores, so that ties and repetitions are common."""
     tokens = rng.choice([2, 5, 90])
-    scores = rng.choice([[0.5], [0.1, 0.2, 0.3], AWKWARD, [rng.gauss(0, 1) for _ in range(length + 1)]])
+    scores = rng.choice(
+        [[0.5], [0.1, 0.2, 0.3], AWKWARD, [rng.gauss(0, 1) for _ in range(length + 1)]]
+    )
     masked, disagreeing = rng.choice([0, 0.3, 0.8, 1, 1]), rng.choice([0, 0, 0.05, 0.5, 1])
     start, end = rng.choice([(0, length), sorted(rng.randint(0, length) for _ in range(2))])
     response = [MASK if rng.random() < masked else rng.randrange(tokens) for _ in range(length)]
-    anchor = [rng.randrange(tokens) for _ in range(length)] if rng.random() < 0.85 else [-1] * length
+    anchor = (
+        [rng.randrange(tokens) for _ in range(length)] if rng.random() < 0.85 else [-1] * length
+    )
     text = [token + (rng.random() < disagreeing) for token in anchor]
     candidates = [token == MASK and start <= i < end for i, token in enumerate(response)]
     return text, anchor, rng.choices(scores, k=length), response, candidates
@@ -62,7 +66,9 @@ def check(backend, tensors, options, return_order=False):
     assert (decision.certified.dtype, decision.certified.shape) == (torch.int32, (batch,))
     assert (decision.order is not None) == return_order
     for row in range(batch):
-        settings = {name: torch.as_tensor(v).expand(batch)[row].item() for name, v in options.items()}
+        settings = {
+            name: torch.as_tensor(v).expand(batch)[row].item() for name, v in options.items()
+        }
         unmask, needs_full, certified, order = walk(*(t[row].tolist() for t in tensors), **settings)
         assert decision.unmask[row].nonzero()[:, 0].tolist() == unmask
         assert decision.needs_full[row].item() == needs_full
@@ -151,7 +157,9 @@ def test_row_offsets_past_32_bits(backend):
     storage = torch.empty(2**31 + 16, dtype=torch.bool, device=device_of(backend))
     far_apart = storage.as_strided((3, 16), (2**30, 1)).copy_(tensors[4])
     moved = {name: on(backend, value) for name, value in options.items()}
-    decision = certify_and_select(*(on(backend, t) for t in tensors[:4]), far_apart, **moved, backend=backend)
+    decision = certify_and_select(
+        *(on(backend, t) for t in tensors[:4]), far_apart, **moved, backend=backend
+    )
     assert torch.equal(decision.unmask, check(backend, tensors, options).unmask)
 
 

@@ -7,7 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lown_kernels import (
-    BackendError, KVViews, backends, certify_and_select, extension, kv_views, predict, prediction, selection,
+    BackendError,
+    KVViews,
+    backends,
+    certify_and_select,
+    extension,
+    kv_views,
+    predict,
+    prediction,
+    selection,
 )
 from tests.backends import BACKENDS, needs_triton, on
 from tests.kernels.test_selection import random_batch
@@ -35,13 +43,28 @@ def test_opcheck(backend, everything):
     tensors, options = random_batch(0, 2, 6)
     tensors[2] = torch.rand(6, 2).T
     per_row = [on(backend, option) if everything else None for option in options.values()]
-    arguments = (*(on(backend, t) for t in tensors), per_row, [2, 0, 1, 1, 0, -1], everything, backend)
+    arguments = (
+        *(on(backend, t) for t in tensors),
+        per_row,
+        [2, 0, 1, 1, 0, -1],
+        everything,
+        backend,
+    )
     checks = torch.library.opcheck(torch.ops.lown.certify_and_select.default, arguments)
     assert set(checks.values()) == {"SUCCESS"}
 
     logits, banned = on(backend, torch.randn(2, 3, 40)), on(backend, torch.tensor([3]))
     per_row = [None, on(backend, torch.arange(6)), None]
-    arguments = (logits, banned if everything else None, per_row, float(everything), None, None, everything, backend)
+    arguments = (
+        logits,
+        banned if everything else None,
+        per_row,
+        float(everything),
+        None,
+        None,
+        everything,
+        backend,
+    )
     checks = torch.library.opcheck(torch.ops.lown.predict.default, arguments)
     assert set(checks.values()) == {"SUCCESS"}
 
@@ -51,7 +74,15 @@ def test_one_graph_serves_every_size(backend):
     def step(logits, text, response, k):
         anchor, scores = predict(logits, banned=[0, 3], temperature=0.5, seed=4, backend=backend)
         decision = certify_and_select(
-            text, anchor, scores, response, response == 0, k, fresh=True, return_order=True, backend=backend
+            text,
+            anchor,
+            scores,
+            response,
+            response == 0,
+            k,
+            fresh=True,
+            return_order=True,
+            backend=backend,
         )
         return torch.where(decision.unmask, anchor, response), decision.order
 
@@ -68,7 +99,9 @@ def test_one_graph_serves_every_size(backend):
 def test_the_registered_ops_check_their_arguments_too():
     tensors, _ = random_batch(0, 2, 6)
     with pytest.raises(ValueError, match="candidates must have shape"):
-        torch.ops.lown.certify_and_select(*tensors[:4], tensors[4][:1], [None] * 6, [1] * 6, False, "cpp")
+        torch.ops.lown.certify_and_select(
+            *tensors[:4], tensors[4][:1], [None] * 6, [1] * 6, False, "cpp"
+        )
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_triton)])
@@ -80,9 +113,14 @@ def test_launches_and_no_host_read(backend, monkeypatch):
         monkeypatch.setattr(module, "is_traced", lambda _: False)  # record what the op dispatches
         if backend == "triton":
             launcher = getattr(backends.triton_kernels(), module.__name__.rpartition(".")[2])
-            monkeypatch.setattr(launcher, "launch", lambda kernel, *_, **__: launches.append(kernel))
+            monkeypatch.setattr(
+                launcher, "launch", lambda kernel, *_, **__: launches.append(kernel)
+            )
     tensors, options = random_batch(0, 4, 20)
-    tensors, options = [t.to("meta") for t in tensors], {n: t.to("meta") for n, t in options.items()}
+    tensors, options = (
+        [t.to("meta") for t in tensors],
+        {n: t.to("meta") for n, t in options.items()},
+    )
     logits, banned, temperature = tensors[2], options["k"], torch.ones(4, device="meta")
     with Recorder() as recorder:
         assert certify_and_select(*tensors, **options, return_order=True).order.shape == (4, 20)
@@ -132,8 +170,8 @@ def test_imports_stay_light():
         "import sys, torch; before = set(sys.modules); import lown_kernels\n"
         "new = {name.split('.')[0] for name in set(sys.modules) - before}\n"
         "assert new - sys.stdlib_module_names <= {'lown_kernels', 'torch'}, new\n"
-        "import lown; lown.decode(lambda ids, _: torch.eye(4), mask_id=3, gen_length=4, device='cpu')\n"
-        "assert 'transformers' not in sys.modules"
+        "import lown; lown.decode(lambda ids, _: torch.eye(4), mask_id=3, gen_length=4, "
+        "device='cpu')\nassert 'transformers' not in sys.modules"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,0 +1,111 @@
+"""`lown.decode`: the loop around someone else's model."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lown.decoding.loop import Forward, iterate
+from lown.decoding.result import Result
+from lown.decoding.settings import make_settings
+from lown.decoding.state import State
+from lown.devices import choose_device
+from lown.errors import check_ids, check_integer, explain_out_of_memory
+
+
+class _FunctionRunner:
+    def __init__(
+        self,
+        function: Callable[[Tensor, bool], Tensor],
+        mask_id: int,
+        banned: Sequence[int],
+        device: torch.device,
+        backend: str | None,
+    ) -> None:
+        self.function, self.device, self.backend = function, device, backend
+        self.banned = torch.tensor([mask_id, *banned], device=device)
+        self.highest_ban = max(banned, default=-1)
+
+    def pack(self, states: Sequence[State]) -> tuple[dict[str, np.ndarray], Forward]:
+        (state,) = states
+
+        def forward(batch: Mapping[str, Tensor]) -> Tensor:
+            logits = self.function(batch["ids"], state.view == "full")
+            length = len(state.response)
+            if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != length:
+                got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+                raise ValueError(
+                    f"forward must return logits of shape [{length}, vocab], not {got}"
+                )
+            if self.highest_ban >= logits.shape[1]:
+                raise ValueError(
+                    f"banned id {self.highest_ban} is outside the {logits.shape[1]} logits"
+                )
+            if logits.dtype == torch.float64:
+                logits = logits.float()
+            return logits.to(self.device).index_select(0, batch["rows"])
+
+        return {"ids": state.response, "rows": state.candidates}, forward
+
+
+def decode(
+    forward: Callable[[Tensor, bool], Tensor],
+    *,
+    mask_id: int,
+    gen_length: int = 128,
+    steps: int | None = None,
+    block_length: int | None = None,
+    banned: Sequence[int] | Tensor | None = None,
+    temperature: float = 0.0,
+    seed: int | None = None,
+    stop: Sequence[Sequence[int]] | None = None,
+    draft: Sequence[int] | None = None,
+    schedule: str | None = None,
+    policy: str = "lown",
+    parallel: str | None = None,
+    repeatable_token: int | None = None,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+) -> Result:
+    """Decode with any masked-diffusion model.
+
+    `forward(response_ids, with_image)` takes int64 [gen_length] ids on `device` and returns
+    logits [gen_length, vocab]. When `with_image` is false it must leave the visual tokens out and
+    keep every other token's position id. The mask token is always banned. The other options are
+    those of `Request`, in token ids.
+
+    Example:
+        >>> answer = torch.tensor([3, 1, 2])
+        >>> def forward(response_ids, with_image):
+        ...     return torch.nn.functional.one_hot(answer, 5).float()
+        >>> result = decode(forward, mask_id=4, gen_length=3, device="cpu")
+        >>> result.tokens, result.cost.full_forwards
+        ([3, 1, 2], 1)
+    """
+    if repeatable_token is not None:
+        repeatable_token = check_integer("repeatable_token", repeatable_token, 0)
+    settings = make_settings(
+        mask_id=check_integer("mask_id", mask_id, 0),
+        has_image=True,
+        gen_length=gen_length,
+        steps=steps,
+        block_length=block_length,
+        temperature=temperature,
+        seed=seed,
+        stop=() if stop is None else stop,
+        draft=draft,
+        schedule=schedule,
+        policy=policy,
+        parallel=parallel,
+        repeatable_token=repeatable_token,
+    )
+    bans = () if banned is None else check_ids("banned", banned)
+    runner = _FunctionRunner(forward, settings.mask_id, bans, choose_device(device), backend)
+    state = State(settings)
+    with torch.no_grad(), explain_out_of_memory("lower gen_length or the image's size"):
+        while not state.done:
+            iterate([state], runner)
+    if state.error:
+        raise state.error
+    return state.result()

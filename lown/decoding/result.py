@@ -1,0 +1,33 @@
+"""What a decode returns."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lown.decoding.cost import Cost
+from lown.decoding.policies import View
+
+
+@dataclass
+class Step:
+    """One step of a decode."""
+
+    route: View  # "full" if the step looked at the image
+    positions: list[int]  # ascending, from the start of the response
+    tokens: list[int]
+    confidences: list[float]  # probabilities, from the forward that predicted the tokens
+    block: int
+    need: int
+    anchor_age: int  # steps since that forward
+    cached: bool  # the step's last forward reused keys and values
+
+
+@dataclass
+class Result:
+    text: str | None  # None without a tokenizer
+    tokens: list[int]  # the response, cut before the stop, then the suffix
+    trace: list[Step]
+    cost: Cost
+    seed: int | None = None  # as given, or as drawn for a decode that needed one
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,143 @@
+"""One request's progress. The host owns all of it; nothing stays on the device between steps."""
+
+import random
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lown.decoding.cost import Cost
+from lown.decoding.policies import View
+from lown.decoding.result import Result, Step
+from lown.decoding.settings import Settings
+
+NO_TOKEN = -1
+
+
+class State:
+    def __init__(self, settings: Settings, cost: Cost | None = None) -> None:
+        length = settings.gen_length
+        self.settings = settings
+        self.cost = cost or Cost()
+        self.trace: list[Step] = []
+        self.error: ValueError | None = None
+        self.response = np.full(length, settings.mask_id, np.int64)
+        self.response[: len(settings.draft)] = settings.draft
+        self.text = np.full(length, NO_TOKEN, np.int64)
+        self.anchor = np.full(length, NO_TOKEN, np.int64)
+        self.log_confidence = np.zeros(length, np.float32)
+        self.stop_at = length
+        self.block = -1
+        self.candidates = np.empty(0, np.int64)  # ascending positions
+        self.view: View = "full"  # the forward that is due
+        # Of the forward in flight. A runner that knows better sets them.
+        self.rows_run = 1
+        self.cached = False
+
+        self._rng = random.Random(settings.seed or 0)
+        self._anchor_step: int | None = None
+        self._counts: list[int] = []
+        self._block_first_step = 0
+        self._open_step()
+
+    @property
+    def done(self) -> bool:
+        return self.error is not None or len(self.candidates) == 0
+
+    @property
+    def block_span(self) -> tuple[int, int]:
+        length = self.settings.block_length
+        return self.block * length, (self.block + 1) * length
+
+    @property
+    def fresh(self) -> bool:
+        """Whether the due forward replaces the anchor, rather than tests it."""
+        return self.view == "full" or not self.settings.policy.certifies
+
+    @property
+    def k(self) -> int:
+        settings = self.settings
+        if settings.parallel and self.view == "full" and not settings.policy.certifies:
+            return 1  # the parallel rule stands in for the schedule
+        step = len(self.trace) - self._block_first_step
+        return self._counts[min(step, len(self._counts) - 1)]
+
+    def noise_offsets(self) -> np.ndarray:
+        """A certificate needs the same noise in both views and all steps; others draw anew."""
+        step = 0 if self.settings.policy.certifies else len(self.trace)
+        return step * self.settings.gen_length + self.candidates
+
+    def advance(self, tokens: np.ndarray, log_confidence: np.ndarray, unmask: np.ndarray) -> None:
+        """Take the due forward's predictions at the candidates, and which of these to unmask."""
+        if self.view == "full":
+            self.cost.full_forwards += 1
+        else:
+            self.cost.text_forwards += 1
+        if np.isnan(log_confidence).any():
+            self.error = ValueError(
+                "the model gave NaN or infinite logits, or no token is allowed: "
+                "try another dtype (bfloat16 or float32)"
+            )
+            return
+        if self.fresh:
+            self.anchor[self.candidates] = tokens
+            self.log_confidence[self.candidates] = log_confidence
+            self._anchor_step = len(self.trace)
+        else:
+            self.text[self.candidates] = tokens
+        if unmask.any():
+            self._write(self.candidates[unmask])
+            self._open_step()
+        else:
+            self.view = "full"
+
+    def result(self) -> Result:
+        self._find_stop()  # a draft with no holes takes no step
+        tokens = [*self.response[: self.stop_at].tolist(), *self.settings.suffix]
+        return Result(None, tokens, self.trace, self.cost, self.settings.seed)
+
+    def _write(self, positions: np.ndarray) -> None:
+        assert self._anchor_step is not None
+        self.response[positions] = self.anchor[positions]
+        step = Step(
+            route=self.view,
+            positions=positions.tolist(),
+            tokens=self.anchor[positions].tolist(),
+            confidences=np.exp(self.log_confidence[positions], dtype=np.float64).tolist(),
+            block=self.block,
+            need=min(self.k, len(self.candidates)),
+            anchor_age=len(self.trace) - self._anchor_step,
+            cached=self.cached,
+        )
+        self.trace.append(step)
+        self._find_stop()
+        masked = self.response[self.candidates] == self.settings.mask_id
+        self.candidates = self.candidates[masked & (self.candidates < self.stop_at)]
+
+    def _find_stop(self) -> None:
+        for stop in self.settings.stops:
+            if len(stop) <= len(self.response):
+                matches = (sliding_window_view(self.response, len(stop)) == stop).all(1)
+                if matches.any():
+                    self.stop_at = min(self.stop_at, int(matches.argmax()))
+
+    def _open_step(self) -> None:
+        while len(self.candidates) == 0:
+            if self.block_span[1] >= self.stop_at:
+                return
+            self._open_block()
+        self.view = self.settings.policy.first_view(len(self.trace), self._rng)
+        # With no anchor to test and every candidate to be taken, TEXT-ONLY can change nothing.
+        if not self.fresh and self._anchor_step is None and self.k >= len(self.candidates):
+            self.view = "full"
+
+    def _open_block(self) -> None:
+        settings = self.settings
+        self.block += 1
+        start, end = self.block_span
+        masks = start + np.flatnonzero(self.response[start:end] == settings.mask_id)
+        self.candidates = masks[masks < self.stop_at]
+        self._anchor_step = None  # an anchor covers only its own block's candidates
+        self._block_first_step = len(self.trace)
+        if len(masks):
+            steps = settings.steps * settings.block_length // settings.gen_length
+            self._counts = settings.schedule.counts(len(masks), steps)

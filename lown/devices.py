@@ -1,0 +1,37 @@
+"""Reading the `device` and `dtype` arguments."""
+
+import os
+
+import torch
+
+from lown.errors import check_choice
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def choose_device(device: torch.device | str | None) -> torch.device:
+    """By default a GPU if there is one: under torchrun, this process's own."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+        if chosen.type == "cuda" and chosen.index is None and "LOCAL_RANK" in os.environ:
+            chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        probe = torch.zeros(1, device=chosen)
+        probe.cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"device {device!r} cannot be used ({cause}); try 'cpu'") from error
+    return probe.device
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def choose_dtype(
+    dtype: torch.dtype | str | None, device: torch.device, on_gpu: torch.dtype
+) -> torch.dtype:
+    if dtype is None:
+        return torch.float32 if device.type == "cpu" else on_gpu
+    return DTYPES[check_choice("dtype", dtype_name(dtype), DTYPES)]

@@ -1,0 +1,87 @@
+"""Checks and error wording that every layer shares. Bad input is a ValueError or an OSError."""
+
+import difflib
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+# What a request can fail with, while others go on.
+INPUT_ERRORS = (ValueError, OSError)
+
+
+class OutOfMemoryError(OSError):
+    """The device or the host ran out of memory."""
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(str(word)[:100], known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def check_choice(name: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(f"unknown {name} {reprlib.repr(value)}: {suggestion(value, known)}")
+    return value
+
+
+def check_integer(name: str, value: object, lowest: int, highest: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be a whole number, not {reprlib.repr(value)}")
+    if not lowest <= int(value) <= highest:
+        bound = f"at least {lowest}" if int(value) < lowest else f"at most {highest}"
+        raise ValueError(f"{name} must be {bound}, not {reprlib.repr(value)}")
+    return int(value)
+
+
+def check_number(name: str, value: Any, highest: float, *, zero: bool = False) -> float:
+    """A number above 0 (or, with `zero`, from 0) and at most `highest`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and 0 <= value <= highest and (zero or value != 0):
+        return float(value)
+    allowed = f"{'[' if zero else '('}0, {highest:g}]"
+    raise ValueError(f"{name} must be a number in {allowed}, not {reprlib.repr(value)}")
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {reprlib.repr(value)}")
+    return value
+
+
+def check_ids(name: str, ids: object, lowest: int = 0) -> tuple[int, ...]:
+    """Token ids from a list, an array or a tensor."""
+    if hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    if not isinstance(ids, (list, tuple, range)):
+        raise ValueError(f"{name} must be a list of token ids, not {reprlib.repr(ids)}")
+    return tuple(check_integer(f"each id in {name}", token, lowest) for token in ids)
+
+
+def split_spec(option: str, spec: object, kinds: Collection[str]) -> tuple[str, float | None]:
+    """Read "kind" or "kind:number"."""
+    if not isinstance(spec, str):
+        raise ValueError(f"{option} must be a string, not {reprlib.repr(spec)}")
+    kind, colon, number = spec.partition(":")
+    check_choice(option, kind, kinds)
+    try:
+        return kind, float(number) if colon else None
+    except ValueError:
+        raise ValueError(f"{option} {reprlib.repr(spec)} must end in a number") from None
+
+
+@contextmanager
+def explain_out_of_memory(what_to_lower: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator, and its mapping of files, raise a plain RuntimeError.
+        signs = ("allocate memory", "out of memory", "bad_alloc")
+        typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+        if not typed and not any(sign in str(error) for sign in signs):
+            raise
+        raise OutOfMemoryError(f"out of memory: {what_to_lower}") from error

@@ -1,0 +1,1 @@
+"""Reading request and data files, and keeping records that survive a crash."""

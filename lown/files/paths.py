@@ -1,0 +1,52 @@
+"""The first checks on any file that a user names."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def existing_file(name: str | os.PathLike) -> Path:
+    """A regular, non-empty file: reading a pipe or a device could wait for ever."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown ~user)
+    if "://" in str(name):
+        raise FileNotFoundError(
+            f"{name}: addresses are not fetched; download the file and give its path"
+        )
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file")
+    if not path.is_file():
+        raise OSError(
+            f"{path}: {'a folder, not a file' if path.is_dir() else 'not a regular file'}"
+        )
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path}: the file is empty")
+    return path
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Refuse, before the work, a file that could not be written or would overwrite another."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise ValueError(f"{path}: this file is named twice, and would be overwritten")
+        if path.is_dir() or not path.parent.is_dir():
+            raise OSError(
+                f"{path}: "
+                f"{'a folder, not a file' if path.is_dir() else 'its folder does not exist'}"
+            )
+        taken.add(path.resolve())
+
+
+@contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """A failed write, as to a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{path}: cannot be written ({error.strerror or error})") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with naming_failures(path):
+        path.write_text(text, encoding="utf-8", errors="replace")

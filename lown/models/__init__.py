@@ -1,0 +1,1 @@
+"""One bidirectional transformer, a thin file for each family, and what runs them."""

@@ -1,0 +1,109 @@
+"""A checkpoint's sizes: from the tensors where they tell, else from config.json."""
+
+import re
+
+from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.errors import check_integer, check_number
+from lown.models.checkpoint import Checkpoint
+from lown.models.family import Family
+from lown.models.tensor_names import TOWER
+from lown.models.transformer import TransformerConfig
+from lown.vision.encoder import TowerConfig
+from lown.vision.tiling import Tiling
+
+MAX_PROMPT_TOKENS = 2**17
+_SUPPORTED = {
+    "mm_projector_type": "mlp2x_gelu",
+    "mm_patch_merge_type": "spatial_unpad",
+    "mm_newline_position": "grid",
+    "mm_spatial_pool_mode": "bilinear",
+    "mm_use_im_start_end": False,
+    "add_faster_video": False,
+}
+# Released checkpoints have no vision_config. Their tower is SigLIP so400m, of this width.
+_RELEASED_TOWER = {1152: {"num_attention_heads": 16, "image_size": 384}}
+
+
+def prompt_limit(checkpoint: Checkpoint) -> int:
+    return min(checkpoint.integer("tokenizer_model_max_length", 16384), MAX_PROMPT_TOKENS)
+
+
+def transformer_config(checkpoint: Checkpoint, family: Family) -> TransformerConfig:
+    checkpoint.require(_SUPPORTED | family.supported_config)
+    keys, names, path = family.config_keys, family.tensors, checkpoint.config_path
+    layers, width, heads = map(checkpoint.integer, (keys.layers, keys.width, keys.heads))
+    kv_heads = checkpoint.integer(keys.kv_heads, heads)
+    if width % (2 * heads) or heads % kv_heads:
+        raise ValueError(
+            f"{path}: {heads} heads and {kv_heads} key-value heads do not fit a width of {width}"
+        )
+    checkpoint.shape(f"{names.layer.format(layers - 1)}.{names.block['ffn_norm'][0]}.weight", 1)
+    rope = checkpoint.config.get("rope_parameters") or {}  # where transformers 5 saves it
+    if not isinstance(rope, dict) or rope.get("rope_type", "default") != "default":
+        raise ValueError(
+            f"{path}: rope_parameters asks for scaled positions, which are not supported"
+        )
+    return TransformerConfig(
+        layers=layers,
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        ffn_width=checkpoint.integer(keys.ffn_width),
+        vocab=checkpoint.shape(f"{names.head}.weight", 2)[0],
+        embedding_rows=checkpoint.shape(f"{names.embedding}.weight", 2)[0],
+        rope_theta=checkpoint.number("rope_theta", rope.get("rope_theta")),
+        norm_eps=checkpoint.number("rms_norm_eps"),
+        max_positions=prompt_limit(checkpoint) + MAX_GEN_LENGTH,
+        rotate_in_float32=family.rotate_in_float32,
+    )
+
+
+def tower_config(checkpoint: Checkpoint) -> TowerConfig:
+    width, _, patch_size, _ = checkpoint.shape(TOWER + "embeddings.patch_embedding.weight", 4)
+    stated = checkpoint.config.get("vision_config") or _RELEASED_TOWER.get(width)
+    where = f"{checkpoint.config_path}: vision_config"
+    if not isinstance(stated, dict):
+        raise ValueError(
+            f"{where} must give num_attention_heads and image_size for a tower of width {width}"
+        )
+    layer = re.compile(re.escape(TOWER) + r"encoder\.layers\.(\d+)\.")
+    return TowerConfig(
+        layers=len({match[1] for name in checkpoint.shapes if (match := layer.match(name))}),
+        width=width,
+        heads=check_integer(f"{where}.num_attention_heads", stated.get("num_attention_heads"), 1),
+        ffn_width=checkpoint.shape(TOWER + "encoder.layers.0.mlp.fc1.weight", 2)[0],
+        tile_size=check_integer(f"{where}.image_size", stated.get("image_size"), patch_size),
+        patch_size=patch_size,
+        activation=str(stated.get("hidden_act", TowerConfig.activation)),
+        norm_eps=check_number(
+            f"{where}.layer_norm_eps", stated.get("layer_norm_eps", TowerConfig.norm_eps), 1
+        ),
+    )
+
+
+def tiling(checkpoint: Checkpoint, tower: TowerConfig, pool_images: bool) -> Tiling:
+    stated = checkpoint.config.get("image_grid_pinpoints") or []
+    # A list of pairs, a string that spells one, or a range of grids: "(1x1),...,(6x6)".
+    sizes = [int(number) for number in re.findall(r"\d+", str(stated))]
+    if "x" in str(stated) and len(sizes) >= 2 and max(sizes) <= 64:
+        columns, rows = range(sizes[0], sizes[-2] + 1), range(sizes[1], sizes[-1] + 1)
+        sizes = [n * tower.tile_size for column in columns for row in rows for n in (column, row)]
+    if len(sizes) % 2 or any(size % tower.tile_size or not 0 < size <= 16384 for size in sizes):
+        raise ValueError(
+            f"{checkpoint.config_path}: image_grid_pinpoints must be pairs of multiples of "
+            f"{tower.tile_size}"
+        )
+    limit = re.fullmatch(r"anyres_max_(\d+)", str(checkpoint.config.get("image_aspect_ratio")))
+    pinpoints = tuple(zip(sizes[::2], sizes[1::2], strict=True))
+    return Tiling(
+        tower.tile_size, tower.side, pinpoints, int(limit[1]) if limit else None, pool_images
+    )
+
+
+def single_image_mode(checkpoint: Checkpoint) -> str:
+    stated = str(checkpoint.config.get("image_aspect_ratio") or "anyres")
+    if not (match := re.fullmatch(r"(pad)|(anyres)(_max_\d+)?", stated)):
+        raise ValueError(
+            f"{checkpoint.config_path}: image_aspect_ratio {stated!r} is neither anyres nor pad"
+        )
+    return match[1] or match[2]

@@ -1,0 +1,163 @@
+"""`lown.load`: from a name to a model, with no remote code."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from lown.devices import choose_device, choose_dtype
+from lown.errors import check_choice, check_flag, explain_out_of_memory
+from lown.models import configs, special_tokens
+from lown.models.checkpoint import Checkpoint
+from lown.models.family import Family
+from lown.models.hub import find_folder
+from lown.models.lavida import LAVIDA, refuse_dream
+from lown.models.llada_v import LLADA_V
+from lown.models.model import Model
+from lown.models.parts import Parts
+from lown.models.tensor_names import TOWER, UNUSED_PREFIXES, named_weights
+from lown.models.tokenizer import Tokenizer
+from lown.models.transformer import Transformer
+from lown.models.vidlada import VIDLADA
+from lown.vision.encoder import VisionEncoder
+from lown_kernels.backends import resolve_backend
+
+# The first that recognises a checkpoint takes it.
+FAMILIES = {family.name: family for family in (LAVIDA, VIDLADA, LLADA_V)}
+
+
+def load(
+    model: str | os.PathLike,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    backend: str | None = None,
+    *,
+    family: str | None = None,
+    compile: bool = False,
+    pool_images: bool | None = None,
+    revision: str | None = None,
+) -> Model:
+    """Load LLaDA-V, LaViDa or VidLaDA.
+
+    Args:
+        model: a hub id, a folder, or "demo".
+        device: by default a GPU if there is one, else the CPU.
+        dtype: by default the family's own on a GPU, and float32 on the CPU.
+        backend: the kernels' backend. By default the device chooses.
+        family: "llada-v", "lavida" or "vidlada". By default told from the files.
+        compile: compile the transformer's block with `torch.compile`, at its first use.
+        pool_images: halve each side of an image's tiles. By default only LaViDa does, less its
+            "lowres" release.
+        revision: a branch, tag or commit on the hub.
+    """
+    device = choose_device(device)
+    backend = resolve_backend(backend, device)
+    choose_dtype(dtype, device, torch.float32)  # a typo should not wait for the download
+    chosen = None if family is None else FAMILIES[check_choice("family", family, FAMILIES)]
+    with explain_out_of_memory(
+        f"{model} does not fit on {device}; use a 16-bit dtype or a larger device"
+    ):
+        checkpoint = Checkpoint(find_folder(model, revision))
+        name = _short_name(checkpoint)
+        refuse_dream(checkpoint)
+        chosen = chosen or _recognise(checkpoint, name)
+        if pool_images is None:
+            pool_images = chosen.pool_images and "lowres" not in name
+        dtype = choose_dtype(dtype, device, chosen.gpu_dtype)
+        parts = _load_parts(
+            checkpoint, chosen, device, dtype, backend, check_flag("pool_images", pool_images)
+        )
+    if check_flag("compile", compile):
+        parts.transformer.compile_block()
+    return Model(os.fspath(model), parts, revision)
+
+
+def _short_name(checkpoint: Checkpoint) -> str:
+    """The folder's name, or in the hub's cache the repository's."""
+    folder = checkpoint.folder.absolute()
+    return (folder.parent.parent if folder.parent.name == "snapshots" else folder).name.lower()
+
+
+def _recognise(checkpoint: Checkpoint, name: str) -> Family:
+    has_tower = any(tensor.startswith(TOWER) for tensor in checkpoint.shapes)
+    # Causal LLaVA models store the same tensors under the same names.
+    kind = str(checkpoint.config.get("model_type") or "llada")
+    for family in FAMILIES.values():
+        if has_tower and "llada" in kind.lower() and family.recognises(checkpoint, name):
+            return family
+    raise ValueError(
+        f"{checkpoint.folder}: unknown model family (model_type {kind!r}, "
+        f"{'with a' if has_tower else 'no'} vision tower); if it is one of {', '.join(FAMILIES)}, "
+        "say which with the `family` option"
+    )
+
+
+def _load_parts(
+    checkpoint: Checkpoint,
+    family: Family,
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: str,
+    pool_images: bool,
+) -> Parts:
+    language, tower = (
+        configs.transformer_config(checkpoint, family),
+        configs.tower_config(checkpoint),
+    )
+    tiling, image_mode = (
+        configs.tiling(checkpoint, tower, pool_images),
+        configs.single_image_mode(checkpoint),
+    )
+    tokenizer = (
+        Tokenizer(checkpoint.folder) if (checkpoint.folder / "tokenizer.json").exists() else None
+    )
+    token_ids = _token_ids(checkpoint, tokenizer, language.embedding_rows)
+    with torch.device("meta"):
+        transformer, vision = Transformer(language), VisionEncoder(tower, language.width)
+    checkpoint.check_tensors(
+        dict(named_weights(transformer, vision, family.tensors)), UNUSED_PREFIXES
+    )
+
+    if (
+        family.cut_head_to_tokenizer
+        and tokenizer
+        and token_ids[special_tokens.MASK] < tokenizer.size < language.vocab
+    ):
+        with torch.device("meta"):  # rows of padding must take no part in the softmax
+            transformer = Transformer(replace(language, vocab=tokenizer.size))
+    for module in (transformer, vision):
+        module.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+    for name, weight in named_weights(transformer, vision, family.tensors):
+        checkpoint.copy_into(name, weight)
+    transformer.make_rotary_table()
+    vision.make_position_ids()
+    return Parts(
+        family=family,
+        transformer=transformer,
+        vision=vision,
+        tiling=tiling,
+        tokenizer=tokenizer,
+        token_ids=token_ids,
+        backend=backend,
+        prompt_limit=configs.prompt_limit(checkpoint),
+        gen_length=checkpoint.integer("default_gen_length", 128),
+        single_image_mode=image_mode,
+    )
+
+
+def _token_ids(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, embedding_rows: int
+) -> dict[str, int]:
+    """The tokenizer's ids; else, for the mask, the config's; else the released models'."""
+    ids = dict(special_tokens.RELEASED_IDS)
+    ids[special_tokens.MASK] = checkpoint.integer("mask_token_id", ids[special_tokens.MASK])
+    for name in ids:
+        if tokenizer and (found := tokenizer.token_id(name)) is not None:
+            ids[name] = found
+    if ids[special_tokens.MASK] >= embedding_rows:
+        raise ValueError(
+            f"{checkpoint.folder}: the mask id {ids[special_tokens.MASK]} is outside the "
+            f"{embedding_rows} embeddings; add the model's tokenizer.json, or mask_token_id to "
+            "config.json"
+        )
+    return ids

@@ -1,0 +1,152 @@
+"""The object that `lown.load` returns."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lown.decoding.result import Result, Step
+from lown.decoding.state import State
+from lown.errors import INPUT_ERRORS
+from lown.models.batching import DEFAULT_BATCH_SIZE, Budget, run_batches
+from lown.models.parts import Parts
+from lown.models.planning import Plan, make_plan
+from lown.request import Prompt, Request
+
+
+class Model:
+    """A loaded model. It holds no decoding state, so threads may share it."""
+
+    def __init__(self, name: str, parts: Parts, revision: str | None = None) -> None:
+        self.name = name
+        self.revision = revision
+        self.parts = parts
+
+    @property
+    def family(self) -> str:
+        return self.parts.family.name
+
+    @property
+    def device(self) -> torch.device:
+        return self.parts.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts.dtype
+
+    @property
+    def backend(self) -> str:
+        return self.parts.backend
+
+    @property
+    def mask_id(self) -> int:
+        return self.parts.mask_id
+
+    def __repr__(self) -> str:
+        return (
+            f"<lown.Model {self.name} ({self.family}) on {self.device}, {self.dtype}, "
+            f"{self.backend}>"
+        )
+
+    def generate(
+        self,
+        prompt: Prompt,
+        images: Any = None,
+        *,
+        on_step: Callable[[list[int], list[Step]], None] | None = None,
+        **options: Any,
+    ) -> Result:
+        """Answer one request; `options` are the fields of `Request`.
+
+        After each step, `on_step` gets the response up to any stop, masks included, and the trace.
+        """
+
+        def report(state: State) -> None:
+            if on_step:
+                on_step(state.response[: state.stop_at].tolist(), state.trace)
+
+        plan = make_plan(self.parts, Request(prompt, images, **options))
+        ((_, outcome),) = run_batches(self.parts, {0: plan}, Budget(1), report)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return self.result_of(outcome)
+
+    def generate_batch(
+        self,
+        requests: Iterable[Request],
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        *,
+        max_batch_tokens: int | None = None,
+        max_cache_bytes: int | None = None,
+    ) -> list[Result]:
+        """Answer many requests, in their order. The first bad one raises; see `generate_stream`.
+
+        Args:
+            batch_size: the most requests that are live at once.
+            max_batch_tokens: the most tokens in their FULL views together; 32,768 by default.
+            max_cache_bytes: the most memory for their KV caches; by default half of what a GPU
+                has free, or 4 GiB on the CPU.
+        """
+        results = {}
+        stream = self.generate_stream(
+            requests, batch_size, max_batch_tokens=max_batch_tokens, max_cache_bytes=max_cache_bytes
+        )
+        for index, outcome in stream:
+            if isinstance(outcome, Exception):
+                kind = type(outcome) if isinstance(outcome, OSError) else ValueError
+                raise kind(f"request {index}: {outcome}") from outcome
+            results[index] = outcome
+        return [results[index] for index in range(len(results))]
+
+    def generate_stream(
+        self,
+        requests: Iterable[Request],
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        *,
+        max_batch_tokens: int | None = None,
+        max_cache_bytes: int | None = None,
+    ) -> Iterator[tuple[int, Result | Exception]]:
+        """Yield each request's index with its result, or its error, as it finishes.
+
+        Every request is checked before any runs, so refusals come first.
+        """
+        budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
+        plans: dict[int, Plan] = {}
+        for index, request in enumerate(requests):
+            try:
+                plan = make_plan(self.parts, request)
+                budget.refuse_if_too_large(self.parts, plan)
+            except INPUT_ERRORS as error:
+                yield index, error
+            else:
+                plans[index] = plan
+        for index, outcome in run_batches(self.parts, plans, budget):
+            yield index, outcome if isinstance(outcome, Exception) else self.result_of(outcome)
+
+    def text_pieces(self, response: Sequence[int]) -> list[str] | None:
+        """What each token of a response adds to its text; `None` without a tokenizer."""
+        tokenizer = self.parts.tokenizer
+        if tokenizer is None:
+            return None
+        shown = self._shown(response)
+        pieces = dict(zip(shown, tokenizer.pieces([response[i] for i in shown]), strict=True))
+        return [pieces.get(position, "") for position in range(len(response))]
+
+    def _shown(self, response: Sequence[int]) -> list[int]:
+        """The positions whose tokens belong in the text."""
+        family = self.parts.family
+        ends, hidden = (
+            self.parts.ids_of(family.text_ends_at),
+            self.parts.ids_of(family.hidden_from_text),
+        )
+        end = next((i for i, token in enumerate(response) if token in ends), len(response))
+        return [i for i in range(end) if response[i] not in hidden]
+
+    def result_of(self, state: State) -> Result:
+        """A finished decode, with its text."""
+        result = state.result()
+        if self.parts.tokenizer:
+            response = result.tokens[: state.stop_at]
+            shown = [response[i] for i in self._shown(response)]
+            result.text = self.parts.tokenizer.decode([*shown, *state.settings.suffix])
+        return result

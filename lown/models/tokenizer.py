@@ -1,0 +1,130 @@
+"""A checkpoint's tokenizer and chat template, used so that typed text stays text."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from lown.models import special_tokens as token
+from lown.models.chat import Turn
+
+# For checkpoints that ship none. The last newlines are an expression, since Jinja would drop one.
+CHAT_TEMPLATE = (
+    "<|startoftext|>{% for turn in messages %}"
+    "<|start_header_id|>{{ turn['role'] }}<|end_header_id|>\n\n{{ turn['content'] }}<|eot_id|>"
+    "{% endfor %}<|start_header_id|>assistant<|end_header_id|>{{ '\n\n' }}"
+)
+_CONTENT = "\ue000{}\ue001"  # stands for a turn's content while the template is rendered
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        self._path = folder / "tokenizer.json"
+        try:
+            # The class directly: the automatic one would follow the config's `auto_map`.
+            self._fast = PreTrainedTokenizerFast.from_pretrained(str(folder))
+        except Exception as error:  # the Rust library raises bare Exceptions
+            raise ValueError(
+                f"{self._path} or tokenizer_config.json cannot be read ({error})"
+            ) from error
+        self._whole = self._fast.backend_tokenizer
+        self._whole.no_truncation()
+        self._whole.no_padding()
+
+        description = json.loads(self._whole.to_str())
+        for added in description["added_tokens"]:
+            added["special"] |= added["content"] in token.RELEASED_IDS
+        unknown = description["model"].get("unk_token")
+        special = [added for added in description["added_tokens"] if added["special"]]
+        self.control_ids: dict[str, int] = {
+            a["content"]: a["id"] for a in special if a["content"] != unknown
+        }
+        self._controls = {index: name for name, index in self.control_ids.items()}
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(description))
+        self._plain.encode_special_tokens = True  # spell them out like any other text
+        self.size = 1 + max(self._whole.get_vocab().values())
+
+    def token_id(self, name: str) -> int | None:
+        return self._whole.token_to_id(name)
+
+    def encode(self, text: str) -> list[int]:
+        """Ordinary text: the name of a control token is spelled out."""
+        ids = self._plain.encode(_checked(text), add_special_tokens=False).ids
+        for index in ids:
+            if index in self._controls:
+                raise ValueError(
+                    f"this tokenizer cannot spell {self._controls[index]} as plain text: remove it"
+                )
+        return ids
+
+    def encode_with_controls(self, text: str) -> list[int]:
+        return self._whole.encode(_checked(text), add_special_tokens=False).ids
+
+    def render(self, turns: Sequence[Turn]) -> list[str | int]:
+        """The prompt as runs of text, between the ids of control tokens and placeholders."""
+        messages = [
+            {"role": turn.role, "content": _CONTENT.format(i)} for i, turn in enumerate(turns)
+        ]
+        try:
+            template = self._fast.chat_template or CHAT_TEMPLATE
+            rendered = self._fast.apply_chat_template(
+                messages, chat_template=template, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"{self._path.parent}: the chat template failed ({error})") from error
+
+        meanings: dict[str, Sequence[str | int]] = {
+            name: [i] for name, i in self.control_ids.items() if name in rendered
+        }
+        for index, turn in enumerate(turns):
+            meanings[_CONTENT.format(index)] = [
+                token.PLACEHOLDER if p is None else p for p in turn.parts
+            ]
+        markers = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
+        pieces = [
+            p for text in re.split(f"({markers})", rendered) for p in meanings.get(text, [text])
+        ]
+        runs: list[str | int] = []
+        for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+            run = list(group)
+            runs += ["".join(map(str, run))] if is_text else run
+        return runs
+
+    def encode_chat(self, turns: Sequence[Turn]) -> list[int]:
+        return [
+            i
+            for run in self.render(turns)
+            for i in (self.encode(run) if isinstance(run, str) else [run])
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without control tokens."""
+        return self._whole.decode(
+            [i for i in ids if i not in self._controls], skip_special_tokens=False
+        )
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text. A character split over tokens goes to the last."""
+        pieces, context, shown = [], 0, 0
+        for end in range(1, len(ids) + 1):
+            before, after = self.decode(ids[context:shown]), self.decode(ids[context:end])
+            if len(after) > len(before) and (not after.endswith("\ufffd") or end == len(ids)):
+                pieces.append(after[len(before) :])
+                context, shown = shown, end
+            else:
+                pieces.append("")
+        return pieces
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"the text is not valid Unicode at character {error.start}; use UTF-8"
+        ) from None
+    return text

@@ -1,0 +1,1 @@
+"""Images and video: reading, tiling, encoding and pruning."""

@@ -1,0 +1,83 @@
+"""Choosing which visual tokens to keep: RedVTP (arXiv:2511.12428), ZOO-Prune (arXiv:2509.24837)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear, normalize
+
+from lown.errors import check_number, split_spec
+from lown.vision.encoder import VisionEncoder
+
+ZOO_DIRECTIONS = 64
+ZOO_STEP = 0.01
+_ZOO_ELEMENTS_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Pruning:
+    method: str
+    ratio: float
+
+    @classmethod
+    def parse(cls, spec: object) -> "Pruning | None":
+        if spec is None:
+            return None
+        method, ratio = split_spec("prune", spec, ("redvtp", "zoo"))
+        ratio = check_number(f"the ratio R in prune '{method}:R'", ratio, 1)
+        return cls(method, ratio) if ratio < 1 else None  # keeping all needs no scores
+
+    def kept(self, tokens: int) -> int:
+        return max(1, math.floor(self.ratio * tokens))
+
+
+def most_attended(weights: Tensor, still_masked: Tensor, keep: int) -> Tensor:
+    """RedVTP's picks, from [response, visual] attention and the indices of the masked rows."""
+    scores = weights.index_select(0, still_masked).sum(0)
+    return scores.argsort(descending=True, stable=True)[:keep]
+
+
+def zoo_directions(width: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return normalize(torch.randn(ZOO_DIRECTIONS, width, generator=generator, device="cpu"), dim=1)
+
+
+class Sensitivity:
+    """ZOO-Prune's score: how far a token's projection moves when its feature is nudged."""
+
+    def __init__(self, vision: VisionEncoder) -> None:
+        self._first = vision.projector_in.weight.float()
+        self._bias = vision.projector_in.bias.float()
+        self._second = vision.projector_out.weight.float()
+        directions = zoo_directions(self._first.shape[1]).to(self._first.device, non_blocking=True)
+        # Both layers are linear, so the first runs once for all nudges, and the second once for
+        # each pair of them.
+        self._nudges = ZOO_STEP * linear(directions, self._first)[:, None]
+        self.flops = 2 * ZOO_DIRECTIONS * self._first.numel()
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """[tiles, patches, tower width] to float32 [tiles, patches, 1]."""
+        centre = linear(features.flatten(0, 1).float(), self._first, self._bias)
+        total = centre.new_zeros(len(centre))
+        for nudges in self._nudges.split(max(_ZOO_ELEMENTS_AT_ONCE // centre.numel(), 1)):
+            moved = linear(gelu(centre + nudges) - gelu(centre - nudges), self._second)
+            total += moved.norm(dim=-1).sum(0)
+        self.flops += (
+            2 * len(centre) * (self._first.numel() + ZOO_DIRECTIONS * self._second.numel())
+        )
+        return (total / (2 * ZOO_STEP * ZOO_DIRECTIONS)).view(*features.shape[:2], 1)
+
+
+def sensitive_and_diverse(tokens: Tensor, sensitivity: Tensor, keep: int) -> Tensor:
+    """ZOO-Prune's picks among [n, width] tokens. Reads nothing back from the device."""
+    lowest, highest = sensitivity.aminmax()
+    weight = torch.where(highest > lowest, (sensitivity - lowest) / (highest - lowest), 1.0)
+    unit = normalize(tokens.float(), dim=1)
+    picks = [weight.argmax(0, keepdim=True)]
+    merit = torch.full_like(weight, torch.inf)
+    for _ in range(keep - 1):
+        distance = 1 - linear(unit.index_select(0, picks[-1]), unit)[0]
+        merit = torch.minimum(merit, weight * distance).index_fill_(0, picks[-1], -torch.inf)
+        picks.append(merit.argmax(0, keepdim=True))
+    return torch.cat(picks)

@@ -1,0 +1,144 @@
+"""How pixels become tiles, and the tiles' features become a run of visual tokens."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+# A strip longer than this is shrunk before it is padded: its square would take gigabytes.
+_LONGEST_PADDED_STRIP = 4096
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Whole tiles' tokens, then a map of features with a separator after each row."""
+
+    side: int  # tokens along a tile's side, after any pooling
+    whole_tiles: int = 0
+    grid: tuple[int, int] = (0, 0)  # the map's tiles, as (rows, columns)
+    margins: tuple[int, int] = (0, 0)  # rows and columns of padding on each side of the map
+    size: tuple[int, int] = (0, 0)  # the final map
+
+    @property
+    def tiles(self) -> int:
+        return self.whole_tiles + math.prod(self.grid)
+
+    @property
+    def tokens(self) -> int:
+        rows, columns = self.size
+        return self.whole_tiles * self.side**2 + rows * (columns + 1)
+
+    def is_patch(self) -> np.ndarray:
+        """For each token, false if it is a row separator."""
+        mask = np.ones(self.tokens, bool)
+        mask[self.whole_tiles * self.side**2 + self.size[1] :: self.size[1] + 1] = False
+        return mask
+
+    def pool(self, features: Tensor) -> Tensor:
+        """[tiles, patches, width] as [tiles, side, side, width]."""
+        side = math.isqrt(features.shape[1])
+        return _resample(features.unflatten(1, (side, side)), (self.side, self.side))
+
+    def arrange(self, pooled: Tensor, separator: Tensor) -> Tensor:
+        """All the pooled tiles as [tokens, width]."""
+        whole, (rows, columns) = pooled[: self.whole_tiles].flatten(0, 2), self.size
+        if rows == 0:
+            return whole
+        joined = pooled[self.whole_tiles :].unflatten(0, self.grid).transpose(1, 2)
+        joined = joined.flatten(0, 1).flatten(1, 2)
+        top, left = self.margins
+        unpadded = joined[top : joined.shape[0] - top, left : joined.shape[1] - left]
+        lines = torch.cat(
+            [_resample(unpadded[None], (rows, columns))[0], separator.expand(rows, 1, -1)], 1
+        )
+        return torch.cat([whole, lines.flatten(0, 1)])
+
+
+def _resample(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    if maps.shape[1:3] == size:
+        return maps
+    return interpolate(maps.permute(0, 3, 1, 2), size, mode="bilinear").permute(0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A model's image geometry. The order of the float arithmetic is the models' own."""
+
+    tile_size: int
+    side: int  # patches along a tile's side
+    pinpoints: tuple[tuple[int, int], ...]  # the canvases on offer, as (width, height)
+    max_map_tiles: int | None  # the map is shrunk to about this many tiles' tokens
+    pool_images: bool
+
+    @property
+    def pooled_side(self) -> int:
+        return math.ceil(self.side / 2)
+
+    def padded_layout(self) -> Layout:
+        return Layout(self.side, whole_tiles=1)
+
+    def video_layout(self, frames: int) -> Layout:
+        side = self.pooled_side
+        return Layout(side, grid=(frames, 1), size=(frames * side, side))
+
+    def anyres_layout(self, width: int, height: int) -> Layout:
+        side = self.pooled_side if self.pool_images else self.side
+        canvas_width, canvas_height = self._canvas(width, height)
+        grid = (canvas_height // self.tile_size, canvas_width // self.tile_size)
+        rows, columns = grid[0] * side, grid[1] * side
+        if width / height > columns / rows:
+            margins = ((rows - int(height * (columns / width))) // 2, 0)
+        else:
+            margins = (0, (columns - int(width * (rows / height))) // 2)
+        rows, columns = rows - 2 * margins[0], columns - 2 * margins[1]
+        if self.max_map_tiles:
+            excess = math.sqrt(rows * columns / (self.max_map_tiles * side**2))
+            if excess > 1.1:
+                rows, columns = int(rows // excess), int(columns // excess)
+        return Layout(side, 1, grid, margins, (rows, columns))
+
+    def squash(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.tile_size, self.tile_size), Image.Resampling.BICUBIC)
+
+    def padded_tiles(self, image: Image.Image) -> list[Image.Image]:
+        side = max(image.size)
+        if side > max(_LONGEST_PADDED_STRIP, 4 * min(image.size)):
+            width, height = (math.ceil(n * _LONGEST_PADDED_STRIP / side) for n in image.size)
+            image, side = (
+                image.resize((width, height), Image.Resampling.BICUBIC),
+                max(width, height),
+            )
+        return [self.squash(_centred(image, (side, side), 127))]
+
+    def anyres_tiles(self, image: Image.Image) -> list[Image.Image]:
+        width, height = self._canvas(*image.size)
+        if width / image.width < height / image.height:
+            fitted = (width, min(math.ceil(image.height * (width / image.width)), height))
+        else:
+            fitted = (min(math.ceil(image.width * (height / image.height)), width), height)
+        canvas = _centred(image.resize(fitted, Image.Resampling.BICUBIC), (width, height), 0)
+        step = self.tile_size
+        corners = [(x, y) for y in range(0, height, step) for x in range(0, width, step)]
+        return [self.squash(image), *(canvas.crop((x, y, x + step, y + step)) for x, y in corners)]
+
+    def _canvas(self, width: int, height: int) -> tuple[int, int]:
+        """The canvas that keeps the most pixels, then wastes the fewest, then is listed first."""
+
+        def merit(canvas: tuple[int, int]) -> tuple[int, int]:
+            scale = min(canvas[0] / width, canvas[1] / height)
+            useful = min(int(width * scale) * int(height * scale), width * height)
+            return useful, useful - canvas[0] * canvas[1]
+
+        if not self.pinpoints:
+            raise ValueError("this checkpoint has no image_grid_pinpoints: use image_mode 'pad'")
+        return max(self.pinpoints, key=merit)
+
+
+def _centred(image: Image.Image, size: tuple[int, int], grey: int) -> Image.Image:
+    canvas = Image.new("RGB", size, (grey, grey, grey))
+    canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+    return canvas

@@ -1,0 +1,23 @@
+"""A byte-level tokenizer with LLaDA's control tokens, configured as the released one is."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from lown.models.special_tokens import RELEASED_IDS
+
+
+def write_byte_tokenizer(folder, size=None):
+    """With `size`, the control tokens have their released ids. It has no chat template."""
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    if size:
+        controls = {index: name for name, index in RELEASED_IDS.items()}
+        names += [controls.get(index, f"Ġw{index}") for index in range(len(names), size)]
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [("Ċ", "Ċ")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(RELEASED_IDS))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "trust_remote_code": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,41 @@
+"""Tiny checkpoints in each family's real format, made from the conformance data's recipes."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+DATA = Path(__file__).parent / "conformance" / "data"
+
+
+def read(family, name):
+    return json.loads((DATA / family / f"{name}.json").read_text())
+
+
+def make_tensors(family):
+    tensors = {}
+    for recipe in read(family, "tensors"):
+        noise = np.random.RandomState(zlib.crc32(recipe["name"].encode())).standard_normal(
+            recipe["shape"]
+        )
+        tensors[recipe["name"]] = torch.from_numpy(recipe["mean"] + recipe["std"] * noise).float()
+    return tensors
+
+
+def write_checkpoint(folder, config, tensors, shards=1):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    files = {
+        name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors"
+        for i, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder

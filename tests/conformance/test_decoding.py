@@ -1,0 +1,63 @@
+"""Tokens and traces against those of each family's own code. See data/*/README.md."""
+
+import pytest
+
+from lown.decoding.cost import Widths
+from lown.decoding.schedules import Schedule
+from tests.checkpoints import read
+from tests.conformance import cases
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
+def test_baseline(tiny, family, case):
+    model, expected = tiny(family), case["expected"]["baseline"]
+    result = model.generate(**vars(cases.request(family, case, policy="baseline")))
+    assert model.family == family
+    assert result.tokens == expected["tokens"] and result.text is None
+    unmasked = expected.get("unmasked") or [step["positions"] for step in expected["trace"]]
+    assert [step.positions for step in result.trace] == unmasked
+    assert result.cost.visual_tokens == case["expected"]["visual_tokens"]
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
+def test_lown(tiny, family, case):
+    cases.check_lown(
+        tiny(family).generate(**vars(cases.request(family, case))), case["expected"]["lown"]
+    )
+
+
+@pytest.mark.parametrize("family", cases.FAMILIES)
+def test_all_cases_in_one_batch(tiny, family):
+    every = read(family, "cases")
+    results = tiny(family).generate_batch([cases.request(family, case) for case in every], 5)
+    for result, case in zip(results, every, strict=True):
+        cases.check_lown(result, case["expected"]["lown"])
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params("llada-v", file="fast_dllm"))
+def test_fast_dllm(tiny, family, case):
+    result = tiny(family).generate(**vars(cases.request(family, case, policy="baseline")))
+    assert result.tokens == case["expected"]["tokens"]
+    steps = [
+        {"refresh": not s.cached, "positions": s.positions, "tokens": s.tokens}
+        for s in result.trace
+    ]
+    assert steps == case["expected"]["trace"]
+
+
+def test_lavida_schedules():
+    for row in read("lavida", "schedules"):
+        spec = f"shift:{row['shift']}" if row["shift"] else row["schedule"]
+        steps_that_run = [count for count in row["expected"] if count]
+        assert Schedule.parse(spec).counts(row["masks"], row["steps"]) == steps_that_run, row
+
+
+def test_cost_formula_gives_the_authors_counts():
+    """From their run of LLaDA-V on COCO image 285 (hyeon9698/LOWN, assets/bear.json)."""
+    widths = Widths(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)
+    full, text = widths.paper_flops(3576), widths.paper_flops(93)
+    assert (full, text) == (60321929822208, 1398948175872)
+    assert 32 * widths.head_flops(3576) == 118442956947456
+    layers = 13 * widths.layer_flops(3576, 3576**2) + 20 * widths.layer_flops(93, 93**2)
+    assert layers == 762121405071360
+    assert round((13 * full + 20 * text) / (32 * full), 5) == 0.42074

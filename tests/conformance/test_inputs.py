@@ -1,0 +1,134 @@
+"""Geometry, pixels, embeddings, first forwards and prompts against each family's own code."""
+
+import pytest
+import torch
+from PIL import Image
+from pytest import approx
+
+from lown.decoding.transfer import upload
+from lown.models.batching import Budget, make_views
+from lown.models.chat import make_turns
+from lown.models.job import Job
+from lown.models.planning import make_plan
+from lown.models.prompt import embed_prompt, encode_visual
+from lown.models.runner import PackedRunner
+from lown.models.special_tokens import PLACEHOLDER
+from lown.models.tokenizer import Tokenizer
+from lown.vision.encoder import normalise
+from lown.vision.sampling import FrameSampling, time_instruction
+from lown_kernels import predict
+from tests.byte_tokenizer import write_byte_tokenizer
+from tests.checkpoints import read
+from tests.conformance import cases
+
+
+def test_llada_v_geometry(tiny):
+    tiling = tiny("llada-v").parts.tiling
+    for row in read("llada-v", "preprocessing"):
+        layout = tiling.anyres_layout(row["width"], row["height"])
+        assert layout.grid == (row["grid_rows"], row["grid_columns"]), row
+        assert layout.size == (row["feature_rows"], row["feature_columns"]), row
+        assert (layout.tiles, layout.tokens) == (row["tiles"], row["visual_tokens"]), row
+    assert tiling.anyres_layout(586, 640).tokens == 3483  # the authors' example
+
+
+def test_lavida_geometry(tiny):
+    model = tiny("lavida")
+    for row in read("lavida", "preprocessing"):
+        image = Image.new("RGB", (row["width"], row["height"]))
+        plan = make_plan(
+            model.parts, cases.request("lavida", cases.named("lavida", "plain"), images=[image])
+        )
+        assert list(plan.visuals[0].layout.grid[::-1]) == row["tiles_across_down"], row
+        assert len(encode_visual(model.parts.vision, plan.visuals[0])[0]) == row["visual_tokens"], (
+            row
+        )
+
+
+def test_vidlada_frame_sampling():
+    for row in read("vidlada", "frame_sampling"):
+        sampling = FrameSampling(
+            row["max_frames"], None if row["force_sample"] else row["target_fps"]
+        )
+        indices, times = sampling.choose(row["total_frames"], row["avg_fps"])
+        expected = row["expected"]
+        assert indices == expected["indices"]
+        assert time_instruction(row["total_frames"] / row["avg_fps"], times) == (
+            f"The video lasts for {expected['duration']} seconds, and {len(indices)} frames are "
+            f"uniformly sampled from it. These frames are located at {expected['times']}. Please "
+            "answer the following questions related to this video.\n"
+        )
+
+
+@pytest.mark.parametrize("row", read("llada-v", "prompts"))
+def test_prompt_strings(tmp_path, row):
+    tokenizer = Tokenizer(write_byte_tokenizer(tmp_path))
+    images = row["turns"][0].count("<image>")
+    turns = [row["turns"][0].partition("\n")[2] if images else row["turns"][0], *row["turns"][1:]]
+    messages = [
+        {"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)
+    ]
+    # Upstream splits its string at <image>, and tokenises each piece alone.
+    pieces = [tokenizer.encode_with_controls(piece) for piece in row["prompt"].split("<image>")]
+    expected = [token for piece in pieces for token in (*piece, PLACEHOLDER)][:-1]
+    assert tokenizer.encode_chat(make_turns(messages, images)) == expected
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params("llada-v"))
+def test_llada_v_visual_tokens(tiny, family, case):
+    parts = tiny(family).parts
+    plan = make_plan(parts, cases.request(family, case))
+    for visual, expected in zip(plan.visuals, case["expected"]["visuals"], strict=True):
+        pixels = normalise(visual.read_tiles(), parts.device).double().flatten(1)
+        assert pixels.mean(1).tolist() == approx(expected["pixel_mean"], abs=1e-5)
+        assert pixels.std(1, correction=0).tolist() == approx(expected["pixel_std"], abs=1e-5)
+        embeddings, _ = encode_visual(parts.vision, visual)
+        assert len(embeddings) == expected["visual_tokens"]
+        assert embeddings.mean().item() == approx(expected["embedding_mean"], abs=1e-4)
+        for row, values in expected["embedding_rows"].items():
+            assert embeddings[int(row), :4].tolist() == approx(values, abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params("lavida", "vidlada"))
+def test_probes(tiny, family, case):
+    parts, expected = tiny(family).parts, case["expected"]
+    probes, plan = expected["probes"], make_plan(parts, cases.request(family, case))
+    pixels = normalise(
+        [tile for visual in plan.visuals for tile in visual.read_tiles()], parts.device
+    )
+    flat = pixels.double().flatten(1)
+    assert flat.mean(1).tolist() == approx(probes["pixel_mean"], abs=1e-5)
+    assert flat.square().mean(1).sqrt().tolist() == approx(probes["pixel_rms"], abs=1e-5)
+    features = parts.vision.tower(pixels)[:, 400]
+    torch.testing.assert_close(features[:, :4], torch.tensor(probes["tower"]), atol=1e-4, rtol=0)
+    projected = parts.vision.project(features)[:, :4]
+    torch.testing.assert_close(projected, torch.tensor(probes["projector"]), atol=1e-6, rtol=0)
+    prompt, _ = embed_prompt(parts, plan)
+    assert len(prompt.embeddings) == expected["full_prompt_length"]
+    assert len(prompt.text_rows) == expected["text_only_prompt_length"]
+    for row, values in probes["prompt_rows"].items():
+        assert prompt.embeddings[int(row), :4].tolist() == approx(values, abs=1e-6)
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
+def test_first_forward(tiny, family, case):
+    parts = tiny(family).parts
+    whole = cases.request(family, case, block_length=None)
+    for view, key in (("full", "full"), ("text", "text_only")):
+        if (expected := case["expected"]["first_forward"][key]) is None:
+            continue
+        plan, runner, hidden = make_plan(parts, whole), PackedRunner(parts), []
+        job = Job(parts, plan, make_views(parts, {0: plan}, Budget()))
+        runner.jobs[job.state], job.state.view = job, view
+        indices, forward = runner.pack([job.state])
+        with parts.transformer.register_forward_hook(
+            lambda *call, into=hidden: into.append(call[-1])
+        ):
+            tokens, scores = predict(forward(upload(indices, parts.device)), banned=runner.banned)
+        assert tokens.tolist() == expected.get("tokens", expected.get("predictions"))
+        assert scores.exp().tolist() == approx(expected["confidences"], abs=1e-3)
+        if "probes" in case["expected"]:
+            assert job.state.candidates.tolist() == expected["positions"]
+            assert hidden[0][0, :4].tolist() == approx(
+                case["expected"]["probes"]["final_hidden"][key], abs=1e-3
+            )
