@@ -1,0 +1,93 @@
+"""The demo model's tokenizer and sizes, and its files in LLaDA-V's format."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from lown.demo import PROMPT, scenes
+from lown.models.llada_v import LLADA_V
+from lown.models.tensor_names import TOWER, named_weights
+from lown.models.tokenizer import CHAT_TEMPLATE
+from lown.models.transformer import Transformer
+from lown.vision.encoder import VisionEncoder
+
+GEN_LENGTH = 48
+MAX_PROMPT_TOKENS = 16384
+PROMPTS = (PROMPT, "Describe this picture.", "What is in the image?", "What do you see?")
+SPECIAL_TOKENS = (
+    "<|startoftext|>",
+    "<|endoftext|>",
+    "<|mdm_mask|>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eot_id|>",
+)
+# LLaDA-V's template, less the system message, which would be most of this model's text.
+DEMO_TEMPLATE = CHAT_TEMPLATE.replace("in messages", "in messages if turn['role'] != 'system'")
+
+
+def make_tokenizer() -> Tokenizer:
+    """One token a word; any other word becomes `<unk>`."""
+    splitter = pre_tokenizers.Whitespace()
+    texts = [*PROMPTS, *scenes.COLOURS, *scenes.SHAPES, *scenes.CORNERS, "user assistant"]
+    texts += [wording.replace("{}", "") for wording in scenes.WORDINGS]
+    words = {word for text in texts for word, _ in splitter.pre_tokenize_str(text.lower())}
+    vocabulary = {token: i for i, token in enumerate([*SPECIAL_TOKENS, "<unk>", *sorted(words)])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.decoder = decoders.WordPiece(cleanup=True)
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    return tokenizer
+
+
+def save(
+    folder: Path, transformer: Transformer, vision: VisionEncoder, tokenizer: Tokenizer
+) -> None:
+    language, tower = transformer.config, vision.config
+    tensors = dict(named_weights(transformer, vision, LLADA_V.tensors))
+    tensors[TOWER + "post_layernorm.weight"] = torch.ones(tower.width)
+    tensors[TOWER + "post_layernorm.bias"] = torch.zeros(tower.width)
+    config = {
+        "architectures": ["LlavaLLaDAModelLM"],
+        "model_type": "llada",
+        "vocab_size": language.vocab,
+        "hidden_size": language.width,
+        "intermediate_size": language.ffn_width,
+        "num_hidden_layers": language.layers,
+        "num_attention_heads": language.heads,
+        "num_key_value_heads": language.kv_heads,
+        "rope_theta": language.rope_theta,
+        "rms_norm_eps": language.norm_eps,
+        "tokenizer_model_max_length": MAX_PROMPT_TOKENS,
+        "image_aspect_ratio": "pad",
+        "image_grid_pinpoints": [
+            [tower.tile_size * w, tower.tile_size * h] for w in (1, 2) for h in (1, 2)
+        ],
+        "mm_hidden_size": tower.width,
+        "mm_projector_type": "mlp2x_gelu",
+        "vision_config": {
+            "hidden_size": tower.width,
+            "intermediate_size": tower.ffn_width,
+            "num_hidden_layers": tower.layers + 1,  # the format counts a layer that it drops
+            "num_attention_heads": tower.heads,
+            "image_size": tower.tile_size,
+            "patch_size": tower.patch_size,
+        },
+        "default_gen_length": GEN_LENGTH,
+    }
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|startoftext|>",
+        "eos_token": "<|endoftext|>",
+        "chat_template": DEMO_TEMPLATE,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    stored = {name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    tokenizer.save(str(folder / "tokenizer.json"))
+    for name, content in (("config.json", config), ("tokenizer_config.json", tokenizer_config)):
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
