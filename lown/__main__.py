@@ -1,0 +1,3 @@
+from lown.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,162 @@
+"""The flags that several commands share: the Python names, with dashes."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from lown.errors import suggestion
+from lown.evaluation import Sample, demo_samples, read_samples
+from lown.models.batching import DEFAULT_BATCH_SIZE, Budget
+from lown.option_text import read_option
+from lown.request import OPTIONS
+
+_LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
+_DECODING = {
+    "image_mode": "anyres or pad (default: anyres for one image, pad for several)",
+    "gen_length": "the response's length in tokens (default: 128, or the model's own)",
+    "steps": "steps over all blocks (default: the length)",
+    "block_length": "decode in blocks of this length, left to right",
+    "temperature": "0, the default, is greedy",
+    "suffix": "fixed text after the response",
+    "draft": "token ids that pre-fill the response; the mask id marks holes",
+    "schedule": "shift:S, cosine, logit_normal or linear (default: uniform)",
+    "cache": "Fast-dLLM's prefix or dual cache, both approximations",
+    "refresh_interval": "rebuild a view's cache at every this many forwards (default: 32)",
+    "parallel": "Fast-dLLM's factor:F or threshold:T",
+    "prune": "redvtp:R or zoo:R, keeping that share of the visual tokens",
+    "max_frames": "the most frames to take from a video",
+    "fps": "frames to take a second; 0 spreads them evenly",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake as a ValueError of one line, with the nearest valid word."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        if match := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            choices = match[2].replace("'", "").split(", ")
+            message = f"unknown choice {match[1]!r}: {suggestion(match[1], choices)}"
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+    def refuse(self, unknown: Sequence[str]) -> None:
+        for word in unknown:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+                raise ValueError(
+                    f"unknown option {flag}: {suggestion(flag, self._option_string_actions)}"
+                )
+        if unknown:
+            raise ValueError(
+                f"unexpected argument {unknown[0]!r}: put a prompt in quotes, and --image before "
+                "each image"
+            )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model", required=default is None, default=default, help="a hub id, a folder, or demo"
+    )
+    group.add_argument("--device", help="default: a GPU if there is one")
+    group.add_argument(
+        "--dtype",
+        help="float16, bfloat16 or float32 (default: the family's on a GPU, else float32)",
+    )
+    group.add_argument(
+        "--backend", help="the kernels: triton, cpp or reference (default: by device)"
+    )
+    group.add_argument("--family", help="llada-v, lavida or vidlada (default: told from the files)")
+    group.add_argument("--revision", help="a branch, tag or commit on the hub")
+    group.add_argument(
+        "--compile", action="store_true", default=None, help="compile the transformer's block"
+    )
+    group.add_argument(
+        "--pool-images",
+        action=argparse.BooleanOptionalAction,
+        help="pool image tiles, as LaViDa does",
+    )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _LOAD_OPTIONS if getattr(args, name) is not None}
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("decoding")
+    for name, description in _DECODING.items():
+        group.add_argument(f"--{name.replace('_', '-')}", help=description)
+    stops = group.add_mutually_exclusive_group()
+    stops.add_argument(
+        "--stop", action="append", help="a stop string, in place of the family's own; repeatable"
+    )
+    stops.add_argument(
+        "--no-stop", dest="stop", action="store_const", const=[], help="decode the whole length"
+    )
+    group.add_argument(
+        "--prefix-lm", action="store_true", default=None, help="the prompt attends only to itself"
+    )
+    group.add_argument(
+        "--time-instruction",
+        action="store_true",
+        default=None,
+        help="tell the model the frames' times",
+    )
+
+
+def request_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given, less the prompt, the images and the video."""
+    given = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
+    return {
+        name: read_option(name, value) if isinstance(value, str) else value
+        for name, value in given.items()
+    }
+
+
+def add_budget_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("batching")
+    group.add_argument(
+        "--batch-size", type=int, help=f"the most live requests (default: {DEFAULT_BATCH_SIZE})"
+    )
+    group.add_argument(
+        "--max-batch-tokens", type=int, help="the most tokens in them together (default: 32768)"
+    )
+    group.add_argument("--max-cache-bytes", type=int, help="the most memory for their KV caches")
+
+
+def budget_options(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in vars(Budget()) if (value := getattr(args, name)) is not None}
+    Budget(**given)  # refuse a bad value before the model loads
+    return given
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        help="JSON Lines or CSV of prompts, images and optional answers (default for demo: unseen "
+        "scenes)",
+    )
+    parser.add_argument(
+        "--limit", type=int, help="the first this many samples (default: all, or 100 scenes)"
+    )
+    parser.add_argument(
+        "--seed",
+        dest="data_seed",
+        type=int,
+        default=0,
+        help="for the scenes, sampling and the bootstrap",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def load_samples(args: argparse.Namespace) -> list[Sample]:
+    if args.data is not None:
+        return read_samples(args.data, args.limit, **request_options(args))
+    if args.model != "demo":
+        raise ValueError("give --data: only the demo model has scenes of its own")
+    return demo_samples(
+        100 if args.limit is None else args.limit, args.data_seed, **request_options(args)
+    )

@@ -1,0 +1,83 @@
+"""Set policies side by side on the same requests: score, FLOPs and time."""
+
+import argparse
+import json
+from pathlib import Path
+
+import lown
+from lown import demo
+from lown.cli import arguments
+from lown.cli.terminal import note, printable
+from lown.evaluation import compare
+from lown.evaluation.figures import score_against_flops
+from lown.evaluation.report import render_report
+from lown.evaluation.scoring import METRICS, choose_metric
+from lown.evaluation.settings import Setting
+from lown.evaluation.table import comparison_cells, markdown_table
+from lown.files.paths import check_outputs, write_text
+from lown.files.ranks import is_first_process
+from lown.files.tables import write_csv
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--policy",
+        dest="policies",
+        action="append",
+        metavar="SETTING",
+        help="a policy and its options, as in lown,cache=prefix or baseline,steps=T/2; repeatable "
+        "(default: baseline, lown)",
+    )
+    arguments.add_data_arguments(parser)
+    parser.add_argument(
+        "--metric", choices=list(METRICS), help="for data with answers (default: exact)"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="append a record for each sample here; a rerun resumes it"
+    )
+    parser.add_argument("--report", type=Path, help="write a self-contained HTML page")
+    parser.add_argument("--figure", type=Path, help="write score against FLOPs as SVG")
+    parser.add_argument("--csv", type=Path, help="write the table as CSV")
+    arguments.add_model_arguments(parser)
+    arguments.add_decoding_arguments(parser)
+    arguments.add_budget_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    policies, budget = args.policies or ["baseline", "lown"], arguments.budget_options(args)
+    # Loading takes a while, so refuse first what can be told without the model.
+    check_outputs(
+        [args.output, args.report, args.figure, args.csv], [args.data and Path(args.data)]
+    )
+    for label in policies:
+        Setting.parse(label)
+    samples = arguments.load_samples(args)
+    choose_metric(samples, args.metric)
+
+    model = lown.load(args.model, **arguments.load_options(args))
+    comparison = compare(
+        model,
+        samples,
+        policies,
+        metric=args.metric,
+        seed=args.data_seed,
+        output=args.output,
+        progress=True,
+        **budget,
+    )
+    if not is_first_process():
+        return 0
+    cells = comparison_cells(comparison)
+    print(
+        json.dumps(comparison.to_dict()) if args.json else printable(markdown_table(cells)),
+        flush=True,
+    )
+    if args.model == "demo":
+        note(f"{demo.NOTICE} It shows the mechanism, not the paper's accuracy.")
+    if args.csv:
+        write_csv(args.csv, cells[0], cells[1:])
+    if args.figure:
+        write_text(args.figure, score_against_flops(comparison))
+    if args.report:
+        write_text(args.report, render_report(model, comparison))
+    return 0

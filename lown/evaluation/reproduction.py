@@ -1,0 +1,253 @@
+"""Running the paper's benchmarks under the baseline and LOWN, through lmms-eval."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+import lown
+from lown.evaluation import paper
+from lown.evaluation.paper import Benchmark
+from lown.evaluation.presets import PRESETS, find_preset
+from lown.files.answering import answer_file
+from lown.files.paths import write_text
+from lown.files.ranks import Ranks
+from lown.files.records import read_records
+
+POLICIES = ("baseline", "lown")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    benchmark: Benchmark
+    scores: list[float] | None = None  # for each of POLICIES
+    relative_flops: float | None = None  # executed FLOPs over the baseline's
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    model: str
+    folder: Path
+    load_options: Mapping[str, object]
+    batch_size: int
+    processes: int = 1
+    limit: int | None = None
+    include_path: Path | None = None
+    preset: str = "paper"
+
+    def run(
+        self, benchmarks: Sequence[Benchmark], stage: str, image_folders: Mapping[str, Path]
+    ) -> list[Outcome]:
+        """All decoding comes before any judging, so that no GPU waits for a judge."""
+        in_harness = [b for b in benchmarks if b.task not in paper.CAPTION_TASKS]
+        if in_harness and not importlib.util.find_spec("lmms_eval"):
+            raise ValueError("the benchmarks need lmms-eval: install lown's `eval` extra")
+        judged = [b.name for b in in_harness if b.needs_judge]
+        if stage != "decode" and judged and not os.environ.get("OPENAI_API_KEY"):
+            # Without one, the harness scores with random letters and empty answers.
+            raise ValueError(
+                f"{', '.join(judged)} need a judge: set OPENAI_API_KEY, or use --stage decode for "
+                "now"
+            )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if stage != "score":
+            for task, images in image_folders.items():
+                self._export_captions(task, images)
+            for benchmark in in_harness:
+                for policy in POLICIES:
+                    self._run_harness(benchmark.task, policy, judge=False)
+        outcomes = []
+        for benchmark in benchmarks:
+            scored = stage != "decode" and benchmark in in_harness
+            scores = [self._score(benchmark, policy) for policy in POLICIES] if scored else None
+            outcomes.append(Outcome(benchmark, scores, self._relative_flops(benchmark.task)))
+        return outcomes
+
+    def _records(self, task: str, policy: str) -> Path:
+        return self.folder / f"{task}.{policy}.jsonl"
+
+    def _relative_flops(self, task: str) -> float | None:
+        paths = [self._records(task, policy) for policy in POLICIES]
+        if not all(path.exists() for path in paths):
+            return None
+        baseline, ours = (
+            {r["id"]: r["cost"]["executed_flops"] for r in read_records(path) if "cost" in r}
+            for path in paths
+        )
+        both = baseline.keys() & ours.keys()
+        return sum(ours[key] for key in both) / sum(baseline[key] for key in both) if both else None
+
+    def _score(self, benchmark: Benchmark, policy: str) -> float:
+        if not self._records(benchmark.task, policy).exists():
+            raise ValueError(
+                f"{self._records(benchmark.task, policy)}: no answers to score yet; run --stage "
+                "decode first"
+            )
+        results = self._run_harness(benchmark.task, policy, judge=True).get(benchmark.task, {})
+        figures = {
+            key.partition(",")[0]: value
+            for key, value in results.items()
+            if "," in key and isinstance(value, (int, float))
+        }
+        names = benchmark.metrics or tuple(figures)[:1]
+        if not names or any(
+            not figures.get(name, -1) >= 0 for name in names
+        ):  # a failed judge gives -1
+            raise ValueError(
+                f"lmms-eval gave no usable {' + '.join(names) or 'score'} for {benchmark.task}: "
+                f"{figures}"
+            )
+        return benchmark.scale * sum(figures[name] for name in names)
+
+    def _run_harness(self, task: str, policy: str, judge: bool) -> dict:
+        arguments = {
+            "pretrained": self.model,
+            "policy": policy,
+            "records": self._records(task, policy),
+            **self.load_options,
+        }
+        if find_preset(self.preset, task) or not self.include_path:
+            arguments["preset"] = self.preset
+        if any("," in str(value) for value in arguments.values()):
+            raise ValueError(
+                "lmms-eval cannot take a comma in the model's or the output folder's path"
+            )
+        device = arguments.pop("device", None)
+        stem = f"{task}.{policy}.{'score' if judge else 'decode'}"
+        log = self.folder / f"{stem}.log"
+        results_folder = Path(
+            tempfile.mkdtemp(prefix=f"{stem}.", dir=self.folder)
+        )  # no stale results
+        launcher = [
+            "torch.distributed.run",
+            "--standalone",
+            f"--nproc_per_node={self.processes}",
+            "-m",
+        ]
+        command = [
+            *(sys.executable, "-m", *(launcher if self.processes > 1 and not judge else [])),
+            *(
+                "lmms_eval",
+                "--model",
+                "lown",
+                "--tasks",
+                task,
+                "--batch_size",
+                str(self.batch_size),
+            ),
+            *("--model_args", ",".join(f"{name}={value}" for name, value in arguments.items())),
+            *("--output_path", str(results_folder), "--log_samples"),
+            *([] if judge else ["--predict_only"]),
+            *(["--device", str(device)] if device else []),
+            *(["--limit", str(self.limit)] if self.limit else []),
+            *(["--include_path", str(self.include_path)] if self.include_path else []),
+        ]
+        print(
+            f"{task}, {policy}: {'scoring' if judge else 'decoding'}; the log is {log}",
+            file=sys.stderr,
+        )
+        with log.open("wb") as file:
+            status = subprocess.run(
+                command, stdout=file, stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL
+            ).returncode
+        # The harness exits 0 after an error, and only logs a judge's failure.
+        output = re.sub(r"\x1b\[[0-9;]*m", "", log.read_text(errors="replace"))
+        errors = re.findall(r"(?:\| ERROR +\|.*? - |^\w*Error: )(.*)", output, re.MULTILINE)
+        results = sorted(results_folder.rglob("*results.json"))
+        if status or not results or (judge and errors):
+            cause = errors[-1][:500] if errors else "it wrote no results"
+            raise OSError(f"lmms-eval failed on {task} under {policy} ({cause}); see {log}")
+        return json.loads(results[-1].read_text())["results"]
+
+    def _export_captions(self, task: str, images: Path) -> None:
+        """Writes {file name: caption} for each policy."""
+        files = sorted(
+            p.absolute() for p in images.iterdir() if p.suffix.lower() in _IMAGE_SUFFIXES
+        )[: self.limit]
+        if not files:
+            raise ValueError(f"{images}: the folder holds no images")
+        requests = self.folder / f"{task}.requests.jsonl"
+        rows = (
+            {"id": file.name, "prompt": paper.CAPTION_PROMPT, "image": str(file)} for file in files
+        )
+        write_text(requests, "".join(json.dumps(row) + "\n" for row in rows))
+        model = lown.load(self.model, **self.load_options)  # type: ignore[arg-type]
+        for policy in POLICIES:
+            options, records = (
+                {**PRESETS["paper"][task].options, "policy": policy},
+                self._records(task, policy),
+            )
+            _, errors = answer_file(
+                model, requests, records, options, {"batch_size": self.batch_size}, Ranks()
+            )
+            if errors:
+                raise ValueError(errors[0])
+            captions = {record["id"]: record["text"] for record in read_records(records)}
+            write_text(
+                self.folder / f"{task}.{policy}.captions.json",
+                json.dumps(captions, indent=1, sort_keys=True),
+            )
+        del model
+        torch.cuda.empty_cache()  # the harness loads its own copy, in another process
+
+
+def table_cells(outcomes: Sequence[Outcome]) -> list[list[str]]:
+    """Ours beside the published figures. The averages cover the rows that have a score of ours."""
+
+    def shown(values: Sequence[float | None] | None) -> list[str]:
+        digits = (2, 2, 3)
+        return [
+            "-" if v is None else f"{v:.{d}f}"
+            for v, d in zip(values or [None] * 3, digits, strict=True)
+        ]
+
+    cells = [
+        [
+            "benchmark",
+            "baseline",
+            "LOWN",
+            "FLOPs",
+            "published baseline",
+            "published LOWN",
+            "published FLOPs",
+        ]
+    ]
+    for o in outcomes:
+        cells.append(
+            [
+                o.benchmark.name,
+                *shown([*(o.scores or (None, None)), o.relative_flops]),
+                *shown(o.benchmark.published),
+            ]
+        )
+    scored = [
+        (o.benchmark, (*o.scores, o.relative_flops or 0.0))
+        for o in outcomes
+        if o.scores and o.scores[0]
+    ]
+    if scored:
+        published = [
+            (benchmark, benchmark.published) for benchmark, _ in scored if benchmark.published
+        ]
+        averages = [
+            [
+                100,
+                fmean(paper.share_of_baseline(b, *row[:2]) for b, row in rows),
+                fmean(row[2] for _, row in rows),
+            ]
+            if len(rows) == len(scored)
+            else None
+            for rows in (scored, published)
+        ]
+        cells.append([f"average of {len(scored)}, %", *shown(averages[0]), *shown(averages[1])])
+    return cells

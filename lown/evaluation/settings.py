@@ -1,0 +1,68 @@
+"""One row of a comparison, as in "lown,cache=prefix,steps=T/2"."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lown.decoding.policies import Policy
+from lown.option_text import read_option
+from lown.request import DEFAULT_REFRESH_INTERVAL, Request
+
+_MATCHED = ("random", "random:matched")
+_PLAIN = {
+    "cache": None,
+    "refresh_interval": DEFAULT_REFRESH_INTERVAL,
+    "parallel": None,
+    "prune": None,
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    label: str
+    policy: str
+    options: dict[str, Any] = field(default_factory=dict)
+    step_divisor: int = 1
+
+    @classmethod
+    def parse(cls, label: str) -> "Setting":
+        policy, *pairs = (part.strip() for part in label.split(","))
+        if policy not in _MATCHED:
+            Policy.parse(policy)
+        options, divisor = {}, 1
+        for pair in pairs:
+            name, equals, text = (part.strip() for part in pair.partition("="))
+            name = name.replace("-", "_")
+            if not equals or name in ("prompt", "images", "video", "policy"):
+                raise ValueError(
+                    f"in the setting {label!r}, {pair!r} is not an option=value, as in "
+                    "'lown,cache=prefix'"
+                )
+            if name == "steps" and (fraction := re.fullmatch(r"T/([1-9]\d{0,5})", text)):
+                divisor = int(fraction[1])
+            else:
+                options[name] = read_option(name, text)
+        return cls(label, policy, options, divisor)
+
+    @property
+    def is_matched(self) -> bool:
+        """Random, at the share of FULL forwards that LOWN turns out to use."""
+        return self.policy in _MATCHED
+
+    def applied_to(self, request: Request, default_length: int) -> Request:
+        changed = replace(
+            request, policy="lown" if self.is_matched else self.policy, **self.options
+        )
+        if self.step_divisor == 1:
+            return changed
+        steps = changed.steps or changed.gen_length or default_length
+        if not isinstance(steps, int) or steps % self.step_divisor:
+            raise ValueError(
+                f"in the setting {self.label!r}, {self.step_divisor} does not divide the {steps} "
+                "steps"
+            )
+        return replace(changed, steps=steps // self.step_divisor)
+
+
+# What every row is measured against: no cache, no parallel rule and no pruning.
+REFERENCE = Setting("baseline", "baseline", _PLAIN)

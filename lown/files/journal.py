@@ -1,0 +1,165 @@
+"""A record file that is appended to as results come, and that a rerun resumes."""
+
+import glob
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from lown.files import records
+from lown.files.paths import naming_failures
+from lown.files.ranks import Ranks
+from lown.files.records import Record
+
+
+class Journal:
+    """The first process appends to the file; each other to `FILE.rankN`, until they are merged.
+
+    `done` maps the id of each finished record, as text, to what `keep` takes from it.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        kind: str,
+        settings: Mapping[str, Any],
+        ranks: Ranks,
+        keep: Callable[[Record], Any],
+    ) -> None:
+        self.done: dict[str, Any] = {}
+        self._path, self._ranks, self._keep = path, ranks, keep
+        self._stamp = json.loads(
+            json.dumps({"kind": kind, "settings": settings, "versions": records.versions()})
+        )
+        self._own = path if ranks.is_first else path.with_name(f"{path.name}.rank{ranks.rank}")
+
+    @contextmanager
+    def resumed(self, check: Callable[[dict[str, Any]], None] | None = None) -> Iterator["Journal"]:
+        """Read what is there, dropping error records so that their requests are tried again.
+
+        `check` sees `done` before the file is changed, and may refuse it.
+        """
+        with self._locked():
+            self._merge(drop_errors=True, check=check)
+            yield self
+            self.merge()
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        with naming_failures(self._own), self._own.open("ab") as file:
+            file.write(records.encode({**record, **self._stamp}))
+
+    def merge(self) -> None:
+        """Bring every process's records into the file, and `done` up to date. All must call it."""
+        self._merge(drop_errors=False)
+
+    def _merge(
+        self, drop_errors: bool, check: Callable[[dict[str, Any]], None] | None = None
+    ) -> None:
+        ranks, path = self._ranks, self._path
+        ranks.gather(None)  # wait until nobody is writing
+        # Sent, not read from a shared disk: other machines may have none.
+        candidates = path.parent.glob(f"{glob.escape(path.name)}.rank*")
+        shares = [share for share in candidates if share.suffix.removeprefix(".rank").isdigit()]
+        reads_shares = ranks.is_first or os.environ.get("LOCAL_RANK", "0") == "0"
+        gathered = ranks.gather(
+            [r for share in shares for r in records.read_records(share)] if reads_shares else []
+        )
+        outcome: Any = None
+        if ranks.is_first:
+            try:
+                outcome = self._absorb(
+                    [record for share in gathered for record in share], drop_errors, check
+                )
+            except (ValueError, OSError) as error:
+                outcome = error
+        outcome = ranks.broadcast(outcome)
+        if isinstance(outcome, Exception):
+            raise outcome
+        self.done = outcome
+        for share in shares:
+            share.unlink(missing_ok=True)
+        ranks.gather(None)
+        ranks.broadcast(None)  # nobody starts a new share until the old ones are gone
+
+    def _absorb(
+        self,
+        others: list[Record],
+        drop_errors: bool,
+        check: Callable[[dict[str, Any]], None] | None,
+    ) -> dict[str, Any]:
+        path = self._path
+
+        def surviving() -> Iterator[Record]:
+            seen = set()
+            # A device, such as /dev/stdout, can be written to but holds nothing to resume.
+            for source in (records.read_records(path) if path.is_file() else (), others):
+                for record in source:
+                    failed = "error" in record
+                    key = (failed, str(record["id"]), record.get("line") if failed else None)
+                    if not (failed and drop_errors) and key not in seen:
+                        seen.add(key)
+                        yield record
+
+        done, size = {}, 0
+        for record in surviving():
+            self._refuse_other_settings(record)
+            size += len(records.encode(record))
+            if "error" not in record:
+                done[str(record["id"])] = self._keep(record)
+        if check:
+            check(done)
+        if others or (path.is_file() and size != path.stat().st_size):
+            self._replace(surviving())
+        return done
+
+    def _replace(self, kept: Iterator[Record]) -> None:
+        """All at once, so that a crash or a full disk leaves the old file."""
+        target = self._path.resolve()
+        draft = target.with_name(f"{target.name}.tmp{os.getpid()}")
+        try:
+            with naming_failures(target):
+                with draft.open("wb") as file:
+                    file.writelines(map(records.encode, kept))
+                    file.flush()
+                    os.fsync(file.fileno())
+                if target.exists():
+                    shutil.copymode(target, draft)
+                draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _refuse_other_settings(self, record: Record) -> None:
+        theirs = {"kind": record["kind"], **record["settings"]}
+        ours = {"kind": self._stamp["kind"], **self._stamp["settings"]}
+        for name in {**ours, **theirs}:
+            if theirs.get(name) != ours.get(name):
+                raise ValueError(
+                    f"{self._path} was written with other settings ({name} was "
+                    f"{theirs.get(name, 'unset')!r}, now {ours.get(name, 'unset')!r}): use those, "
+                    "or another output file"
+                )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        path = self._path
+        if path.exists() and not path.is_file() and self._ranks.size > 1:
+            raise ValueError(f"{path}: several processes need a regular file to write to")
+        if not self._ranks.is_first or (path.exists() and not path.is_file()):
+            yield
+            return
+        lock = filelock.FileLock(f"{path}.lock")
+        with naming_failures(path):
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                raise OSError("another run is writing to it") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            Path(lock.lock_file).unlink(missing_ok=True)

@@ -1,0 +1,58 @@
+"""The format of answer and evaluation records: JSON Lines, each line complete in itself."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from lown_kernels import __version__
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+_OPENING = b'{"format_version": '
+_LONGEST_RECORD = 2**26
+
+
+def versions() -> dict[str, str]:
+    return {
+        "lown": __version__,
+        **{name: metadata.version(name) for name in ("torch", "transformers")},
+    }
+
+
+def encode(record: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **record}).encode() + b"\n"
+
+
+def decode_lines(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
+    """A last line that was cut off as it was written is skipped; anything else amiss raises."""
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            if not line.endswith(b"\n") and (
+                line.startswith(_OPENING) or _OPENING.startswith(line)
+            ):
+                continue
+            record = None
+        if not isinstance(record, dict) or not {"format_version", "kind", "id", "settings"} <= set(
+            record
+        ):
+            raise ValueError(
+                f"{path}, line {number}: not one of lown's records; the file was left as it is, so "
+                "choose another"
+            )
+        if record["format_version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"{path}, line {number}: format version {record['format_version']!r} needs a newer "
+                "lown"
+            )
+        yield record
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as file:
+        yield from decode_lines(path, iter(lambda: file.readline(_LONGEST_RECORD), b""))
