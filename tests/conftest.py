@@ -1,10 +1,14 @@
 import functools
 import os
+import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 import lown
+from lown.cli import main
+from lown.demo import CHECKPOINT
 from lown_kernels import backends, extension
 from tests import checkpoints
 
@@ -68,3 +72,21 @@ def tiny(tiny_folder):
         return lown.load(tiny_folder(family), device, "float32", backend)
 
     return load
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command line in this process; returns its status, output and error output."""
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # main() lifts it
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def demo_copy(tmp_path):
+    return shutil.copytree(CHECKPOINT, tmp_path / "model")

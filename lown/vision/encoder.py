@@ -28,7 +28,8 @@ class TowerConfig:
 
 def normalise(tiles: Sequence[Image.Image], device: torch.device) -> Tensor:
     """RGB tiles as float32 [tiles, 3, size, size], from -1 to 1."""
-    pixels = torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles])).to(device)
+    pixels = torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles]))
+    pixels = pixels.to(device, non_blocking=True)
     return (pixels.permute(0, 3, 1, 2).contiguous().float() / 255 - 0.5) / 0.5
 
 

@@ -41,10 +41,10 @@ def probe(name: str | os.PathLike) -> Clip:
                     shown += 1
                     if time is not None:
                         first, last = min(first, time), max(last, time)
-        # Matroska's header rate is nominal: the timestamps give the average.
+        # Where the rate varies, the header's is nominal or rough: the timestamps give the average.
         measured = (shown - 1) / (last - first) if last > first else None
         rate = float(stream.average_rate or measured or stream.guessed_rate or 1)
-        if measured and abs(measured / rate - 1) > 0.02 and not stream.frames:
+        if measured and abs(measured / rate - 1) > 0.02:
             rate = measured
         promised = (container.duration or 0) / 1e6
         ends_early = end > 0 and promised - end > max(_SLACK_SECONDS, 1.5 / rate)

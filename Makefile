@@ -1,0 +1,78 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The version that CI tests. The package itself admits any torch from 2.6.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip
+# Freed memory stays on the heap, so that benchmarks do not time page faults.
+KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
+
+.PHONY: demo test lint bench bench-models demo-tables gpu-check sanitize wheel-check
+
+demo: $(VENV)/.installed
+	$(BIN)/lown generate --model demo --pause 0.2
+
+test: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(KEEP_HEAP) $(BIN)/pytest -q benchmarks --benchmark-quiet --benchmark-max-time=0.5
+
+bench-models: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.scaling
+
+FAST := cache=prefix,parallel=factor:1
+ADDITIONS := prune=redvtp:0.5 prune=zoo:0.33 cache=prefix cache=dual,block_length=16 $(FAST)
+SETTINGS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 lown routing \
+	routing+order period:2 period:4 period:6 random \
+	$(foreach addition,$(ADDITIONS),baseline,$(addition) lown,$(addition))
+demo-tables: $(VENV)/.installed
+	mkdir -p reports
+	$(BIN)/lown evaluate --model demo --limit 300 --seed 0 $(addprefix --policy ,$(SETTINGS)) \
+		--output reports/demo.jsonl --report reports/demo.html
+	$(BIN)/lown evaluate --model demo --limit 300 --seed 0 --output reports/demo.jsonl \
+		$(addprefix --policy ,baseline baseline,steps=T/4 baseline,steps=1 lown period:2 period:6 random) \
+		--figure docs/demo.svg > /dev/null
+
+# Uses PYTHON's own torch, Triton and build tools, and installs nothing.
+gpu-check:
+	$(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) -m benchmarks.gpu_check $(if $(REHEARSE),--rehearse) $(if $(REPORT),--report $(REPORT))
+
+# Needs GCC. Leak checks are off, since Python itself frees little at exit.
+sanitize: $(VENV)/.dev
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	cp -r lown lown_kernels tests pyproject.toml build/sanitize
+	PATH="$(abspath $(BIN)):$$PATH" LOWN_SANITIZE=ON $(BIN)/python setup.py -q build_ext --build-lib build/sanitize
+	ldd build/sanitize/lown_kernels/_C.*.so | grep libasan
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q -s -k "not triton and not reference" \
+		tests/kernels/test_kv_views.py tests/kernels/test_prediction.py \
+		tests/kernels/test_selection.py tests/models/test_caches.py
+
+# From the source distribution to a wheel, run away from the checkout.
+wheel-check: $(VENV)/.dev
+	rm -rf build/wheel && $(BIN)/python -m build --outdir build/wheel > /dev/null
+	$(PIP) install -q --no-deps --target build/wheel/site build/wheel/*.whl
+	cd build/wheel/site && $(abspath $(BIN))/python -m lown generate --model demo --device cpu --backend cpp
+
+$(VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) install -q "$(TORCH)" -e .
+	touch $@
+
+# lmms-eval asks for torchvision and dozens more that a local task never imports; the dev extra
+# lists those that it does.
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) install -q -e ".[dev]"
+	$(PIP) install -q --no-deps lmms-eval==0.7.3
+	touch $@

@@ -1,0 +1,90 @@
+"""Models with LLaDA-V's shape and random weights, which need no download."""
+
+from dataclasses import replace
+
+import torch
+from PIL import Image
+
+import lown
+from lown.models.llada_v import LLADA_V
+from lown.models.parts import Parts
+from lown.models.special_tokens import PLACEHOLDER, RELEASED_IDS
+from lown.models.transformer import Transformer, TransformerConfig
+from lown.vision.encoder import TowerConfig, VisionEncoder
+from lown.vision.tiling import Tiling
+from lown_kernels import default_backend
+
+PINPOINTS = tuple((384 * w, 384 * h) for w in range(1, 7) for h in range(1, 7))
+REAL = TransformerConfig(
+    layers=32,
+    width=4096,
+    heads=32,
+    kv_heads=32,
+    ffn_width=12288,
+    vocab=126349,
+    embedding_rows=126349,
+    rope_theta=500000.0,
+    norm_eps=1e-5,
+    max_positions=16384,
+)
+REAL_TOWER = TowerConfig(
+    layers=26, width=1152, heads=16, ffn_width=4304, tile_size=384, patch_size=14
+)
+
+
+def _narrow(layers: int, width: int, vocab: int) -> tuple[TransformerConfig, TowerConfig]:
+    heads = width // 64
+    language = replace(
+        REAL,
+        layers=layers,
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        ffn_width=3 * width,
+        vocab=vocab,
+        embedding_rows=vocab,
+    )
+    return language, replace(REAL_TOWER, layers=2, width=128, heads=2, ffn_width=384)
+
+
+# Each with its image's size. "8b" has the 3,483 visual tokens of the authors' example.
+SHAPES = {
+    "8b": (REAL, REAL_TOWER, (586, 640)),
+    "proportioned": (*_narrow(16, 384, 9801), (384, 384)),
+    "tiny": (*_narrow(2, 64, 501), (384, 60)),
+}
+
+
+def random_model(shape: str, device: str = "cpu", compile: bool = False) -> lown.Model:
+    language, tower, _ = SHAPES[shape]
+    with torch.device("meta"):
+        transformer, vision = Transformer(language), VisionEncoder(tower, language.width)
+    torch.manual_seed(0)
+    for module in (transformer, vision):
+        module.to(torch.float32 if device == "cpu" else torch.bfloat16)
+        module.to_empty(device=device).requires_grad_(False).eval()
+        for name, weight in module.named_parameters():
+            weight.normal_(mean=float("norm" in name and "bias" not in name), std=0.02)
+    transformer.make_rotary_table()
+    vision.make_position_ids()
+    if compile:
+        transformer.compile_block()
+    parts = Parts(
+        family=LLADA_V,
+        transformer=transformer,
+        vision=vision,
+        tiling=Tiling(384, tower.side, PINPOINTS, max_map_tiles=4, pool_images=False),
+        tokenizer=None,
+        token_ids={name: index for index, name in enumerate(RELEASED_IDS)},
+        backend=default_backend(device),
+        prompt_limit=16000,
+        gen_length=32,
+        single_image_mode="anyres",
+    )
+    return lown.Model(f"random {shape}", parts)
+
+
+def example_request(shape: str) -> lown.Request:
+    """As in the authors' example: 61 tokens of prompt, and 32 of response in 32 steps."""
+    image = Image.effect_noise(SHAPES[shape][2], 60).convert("RGB")
+    return lown.Request([*range(100, 145), PLACEHOLDER, *range(200, 216)], [image], stop=[])

@@ -1,0 +1,222 @@
+"""The loop against a literal statement of each policy, on made-up models."""
+
+import doctest
+import random
+import zlib
+
+import pytest
+import torch
+
+import lown
+from lown.decoding import custom
+from lown.decoding.schedules import Schedule
+from tests.helpers import steps_of
+from tests.kernels.walk import walk
+
+VOCAB, MASK = 8, 7
+POLICIES = ["lown", "baseline", "routing", "routing+order", "period:3"]
+
+
+def made_up_model(seed):
+    """Logits that depend on the state, and in the FULL view on the "image" at some positions."""
+
+    def noise(*key):
+        generator = torch.Generator().manual_seed(zlib.crc32(repr((seed, key)).encode()))
+        return torch.randn(32, VOCAB, generator=generator)
+
+    def forward(ids, with_image):
+        logits = 3 * noise("base") + 0.5 * noise(ids.tolist())
+        return (logits + with_image * 3 * noise("image") * (noise("where")[:, :1] > 0.5))[
+            : len(ids)
+        ]
+
+    return forward
+
+
+def random_options(seed):
+    rng = random.Random(seed)
+    blocks, block_length = rng.randint(1, 3), rng.randint(1, 10)
+    return {
+        "gen_length": blocks * block_length,
+        "block_length": block_length,
+        "steps": blocks * rng.randint(1, block_length + 1),
+        "stop": rng.choice([[], [], [[3]], [[1, 2], [4, 0], [5, 6]]]),
+        "draft": rng.choice([[], rng.choices([MASK, MASK, 0, 1], k=rng.randint(0, block_length))]),
+        "repeatable_token": rng.choice([None, 2]),
+        "parallel": rng.choice([None, None, "threshold:0.8", "factor:1"]),
+    }
+
+
+def parallel_count(rule, confidences, masks_left):
+    kind, _, number = rule.partition(":")
+    falling = sorted(confidences, reverse=True)
+    if kind == "threshold":
+        return max(sum(c >= float(number) for c in falling), 1)
+    count = max([1] + [n for n, c in enumerate(falling, 1) if (n + 1) * (1 - c) <= float(number)])
+    return count + (masks_left - count == 1 and len(falling) == masks_left)
+
+
+def literal_decode(
+    forward, policy, gen_length, block_length, steps, stop, draft, repeatable_token, parallel
+):
+    response, stop_at, trace = draft + [MASK] * (gen_length - len(draft)), gen_length, []
+
+    def predictions(with_image):
+        logits = forward(torch.tensor(response), with_image).double()
+        confidence, tokens = logits[:, :MASK].softmax(-1).max(-1)
+        return tokens.tolist(), confidence.tolist()
+
+    for start in range(0, gen_length, block_length):
+        masks, block_steps = (
+            response[start : start + block_length].count(MASK),
+            steps * block_length // gen_length,
+        )
+        anchor, confidence = [-1] * gen_length, [0.0] * gen_length
+        for step in range(gen_length):
+            candidates = [
+                start <= i < min(start + block_length, stop_at) and t == MASK
+                for i, t in enumerate(response)
+            ]
+            if not any(candidates):
+                break
+            k = max(masks // block_steps + (step < masks % block_steps), 1)
+            text, text_confidence = predictions(False)
+            certifies = policy not in ("baseline", "period:3")
+            if certifies:
+                chosen, full, *_ = walk(
+                    text,
+                    anchor,
+                    confidence,
+                    response,
+                    candidates,
+                    k,
+                    whole_prefix=policy == "lown",
+                    repeatable_token=repeatable_token,
+                )
+            elif not (full := policy == "baseline" or len(trace) % 3 == 0):
+                anchor = text
+                chosen = walk(text, text, text_confidence, response, candidates, k, fresh=True)[0]
+            if full:
+                anchor, confidence = predictions(True)
+                live = [c for c, candidate in zip(confidence, candidates, strict=True) if candidate]
+                extra = parallel_count(parallel, live, response.count(MASK)) if parallel else 0
+                k = 1 if parallel and not certifies else k
+                chosen = walk(
+                    text,
+                    anchor,
+                    confidence,
+                    response,
+                    candidates,
+                    k,
+                    fresh=True,
+                    disagreement_first=policy in ("lown", "routing+order"),
+                    also_top=extra,
+                )[0]
+            for i in chosen:
+                response[i] = anchor[i]
+            trace.append(("full" if full else "text", chosen, [response[i] for i in chosen]))
+            stop_at = min(
+                [stop_at]
+                + [i for s in stop for i in range(gen_length) if response[i : i + len(s)] == s]
+            )
+    return response[:stop_at], trace
+
+
+def decode(forward, **options):
+    return lown.decode(forward, mask_id=MASK, device="cpu", **options)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_each_policy_is_its_literal_statement(policy):
+    for seed in range(60):
+        forward, options = made_up_model(seed), random_options(seed)
+        result = decode(forward, policy=policy, **options)
+        assert (result.tokens, steps_of(result)) == literal_decode(forward, policy, **options), seed
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_lown_is_never_slower_and_writes_only_what_the_image_gave(seed):
+    model, calls = made_up_model(seed), []
+    options = random_options(seed) | {"stop": [], "parallel": None}
+
+    def forward(ids, with_image):
+        logits = model(ids, with_image)
+        calls.append((with_image, logits[:, :MASK].argmax(-1).tolist()))
+        return logits
+
+    result = decode(forward, **options)
+    anchors = iter([tokens for with_image, tokens in calls if with_image])
+    for step in result.trace:
+        if step.route == "full":
+            anchor = next(anchors)
+        assert step.tokens == [anchor[position] for position in step.positions]
+        assert len(step.positions) >= step.need and (step.anchor_age == 0) == (step.route == "full")
+    assert len(result.trace) <= len(decode(model, policy="baseline", **options).trace)
+    assert result.cost.full_forwards + result.cost.text_forwards == len(calls)
+    assert result.cost.relative_flops is result.cost.visual_tokens is result.text is None
+
+
+def flat(ids, with_image):
+    return torch.zeros(len(ids), 500)
+
+
+def test_lown_shares_its_noise_across_views_and_steps():
+    """If the image changes nothing, the dice must not make the views disagree."""
+    options = {"gen_length": 12, "temperature": 1.0, "seed": 3}
+    result, baseline = decode(flat, **options), decode(flat, policy="baseline", **options)
+    assert result.cost.full_forwards == 1
+    assert result.tokens == decode(flat, steps=1, **options).tokens
+    assert baseline.tokens != decode(flat, policy="baseline", steps=1, **options).tokens
+    assert result.tokens != decode(flat, **options | {"seed": 4}).tokens
+
+
+def test_a_drawn_seed_is_reported():
+    result = decode(flat, gen_length=6, temperature=1.0)
+    assert decode(flat, gen_length=6, temperature=1.0, seed=result.seed).tokens == result.tokens
+
+
+def test_random_policy_looks_at_its_share_of_steps():
+    def routes(seed):
+        return [
+            step.route
+            for step in decode(flat, gen_length=200, policy="random:0.3", seed=seed).trace
+        ]
+
+    assert 40 <= routes(0).count("full") <= 80
+    assert routes(0) == routes(0) != routes(1)
+
+
+@pytest.mark.parametrize(
+    "spec", [None, "shift:0.1", "shift:0.33", "shift", "cosine", "logit_normal", "linear"]
+)
+def test_schedules_unmask_everything(spec):
+    for masks in (1, 2, 13, 100):
+        for steps in (1, 5, 13, 128):
+            counts = Schedule.parse(spec).counts(masks, steps)
+            assert sum(counts) == masks and min(counts) >= 1 and len(counts) == min(masks, steps)
+
+
+def test_a_draft_with_no_holes_takes_no_step():
+    result = decode(flat, gen_length=3, draft=[1, 2, 3], stop=[[3]])
+    assert (result.tokens, result.trace) == ([1, 2], [])
+
+
+@pytest.mark.parametrize(
+    ("forward", "options", "message"),
+    [
+        (lambda ids, _: torch.zeros(1, 4, 8), {}, r"shape \[4, vocab\]"),
+        (lambda ids, image: torch.full((4, 8), 0.0 if image else torch.nan), {}, "NaN.*dtype"),
+        (flat, {"banned": [500]}, "banned id 500"),
+        (flat, {"block_length": 3}, "must divide"),
+        (flat, {"block_length": 2, "steps": 3}, "multiple of the number of blocks"),
+        (flat, {"policy": "lwon"}, "did you mean 'lown'"),
+    ],
+)
+def test_bad_input(forward, options, message):
+    with pytest.raises(ValueError, match=message):
+        decode(forward, gen_length=4, **options)
+
+
+def test_docstring_example():
+    failed, attempted = doctest.testmod(custom)
+    assert attempted > 0 and failed == 0

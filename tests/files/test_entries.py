@@ -1,0 +1,144 @@
+import codecs
+import json
+import random
+
+import pytest
+
+from lown.files.entries import read_entries
+from lown.files.tables import write_csv
+
+ROWS = [
+    {"prompt": 'Qu\'est-ce, là; "ça"?', "image": "in/a b.png", "answer": "42", "steps": 4},
+    {"prompt": "猫", "image": "c.png", "answer": "cat"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt,image,answer,steps\n"Qu\'est-ce, là; ""ça""?",in/a b.png,42,4\n猫,c.png,cat,\n'
+
+
+def separated(delimiter):
+    return CSV.replace(",", delimiter).replace(f"ce{delimiter}", "ce,")
+
+
+def entries(tmp_path, content):
+    (tmp_path / "data.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_entries(tmp_path / "data.txt", {"steps": 8}))
+
+
+LAYOUTS = {
+    "JSON Lines": LINES,
+    "blank lines": "\n \n" + LINES.replace("\n", "\n\n"),
+    "array": json.dumps(ROWS),
+    "indented array": json.dumps(ROWS, indent=2),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "numbers as answers": LINES.replace('"42"', "42"),
+    "key case": LINES.replace('"prompt"', '"Question"'),
+    "backslashes": LINES.replace("in/", "in\\\\"),
+    "CSV": CSV,
+    "semicolons": separated(";"),
+    "tabs": separated("\t"),
+    "header case and spaces": CSV.replace("prompt,image,answer", " Prompt , Image Path,ANSWER "),
+    "title row": "My questions,,,\n\n" + CSV + ",,,\n",
+    "Excel's hint": "sep=;\n" + separated(";"),
+    "whole number with a point": CSV.replace(",4\n", ",4.0\n"),
+    "pandas index": "".join(
+        f"{i},{line}\n" for i, line in zip(["", 0, 1], CSV.splitlines(), strict=True)
+    ),
+}
+SAVINGS = {
+    "UTF-8": str.encode,
+    "mark and CRLF": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+    "CR, no last newline": lambda text: text.rstrip("\n").replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_ordinary_files_give_the_clean_result(tmp_path, layout, saving):
+    read = entries(tmp_path, SAVINGS[saving](LAYOUTS[layout]))
+    assert [
+        (e.id, e.request.prompt, e.request.images, e.request.steps, e.answers) for e in read
+    ] == [
+        (0, ROWS[0]["prompt"], tmp_path / "in/a b.png", 4, ("42",)),
+        (1, "猫", tmp_path / "c.png", 8, ("cat",)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b"[1]", "expected a JSON object"),
+        (b'{"promt": "a"}', "did you mean 'prompt'"),
+        (b'{"prompt": "a", "prompt": "b"}', "given twice"),
+        (b'{"prompt": "a", "question": "b"}', "a second time"),
+        (b'{"prompt": "a", "id": 0}', "already that of line 1"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"image": "a.png"}', "no prompt"),
+        (b'{"prompt": ' + b"[" * 100000, "recursion"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_spoils_only_itself(tmp_path, bad, message):
+    first, second, third = entries(
+        tmp_path, b'{"prompt": "x"}\n\n' + bad + b'\n{"prompt": "y", "_note": 1}'
+    )
+    assert (first.request.prompt, third.request.prompt) == ("x", "y")
+    assert second.line == 3 and message in str(second.request)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("a, b,1,2", "4 cells under 3 headers"),
+        ("a", "1 cells under 3"),
+        ('a,"0,5",2', "point for decimals"),
+        ("a,0,1.5", "whole number"),
+    ],
+)
+def test_an_ambiguous_row_names_its_line_and_cause(tmp_path, row, message):
+    _, bad = entries(tmp_path, f'title\nprompt,temperature,steps\n"two\nlines",0,1\n{row}\n')
+    assert bad.line == 5 and message in str(bad.request)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("[]", "no requests"),
+        ("prompt\n", "no requests"),
+        ("a,b\n1,2\n", "'prompt' column"),
+        ('prompt\nx\n"never closed\n', "line 3.*stray quote"),
+        ("prompt,Prompt\n", "line 1: two columns"),
+        ('[\n{"prompt": "a"},\n', "line 3.*cut short"),
+        (LINES.encode("utf-16")[:-1], "cut"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    with pytest.raises(ValueError, match=rf"data\.txt.*{message}"):
+        entries(tmp_path, content)
+
+
+def test_fuzzed_files_are_read_or_named(tmp_path):
+    rng, outcomes = random.Random(0), set()
+    for _ in range(1500):
+        content = bytearray(rng.choice(list(SAVINGS.values()))(rng.choice(list(LAYOUTS.values()))))
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(content))
+            content[at : at + rng.randint(0, 3)] = bytes(
+                rng.choices(b'{}[]",:;\n\r\t\0\xff\\1a', k=rng.randint(0, 3))
+            )
+        try:
+            outcomes |= {
+                type(entry.request).__name__ for entry in entries(tmp_path, bytes(content))
+            }
+        except ValueError as error:
+            assert "data.txt" in str(error)
+    assert outcomes == {"Request", "ValueError"}
+
+
+def test_csv_output_cannot_start_a_formula(tmp_path):
+    write_csv(tmp_path / "a.csv", ["a"], [["=1+1"], [" @SUM(A1)"], ["-2"], ["x;=1"], [-2.5]])
+    lines = (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()
+    assert lines == ['"a"', '"\'=1+1"', '"\' @SUM(A1)"', '"\'-2"', '"x;=1"', "-2.5"]

@@ -1,0 +1,55 @@
+import json
+import subprocess
+import sys
+
+import lown
+from lown.demo import PROMPT
+from lown.demo.scenes import make_scene
+
+
+def scene(index):
+    return make_scene("test", 123, index).draw()
+
+
+def demo_request(index=0, **options):
+    return lown.Request(PROMPT, [scene(index)], **options)
+
+
+def answer(model, request):
+    return model.generate(**vars(request))
+
+
+def steps_of(result):
+    return [(step.route, step.positions, step.tokens) for step in result.trace]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_requests(folder, count, **fields):
+    rows = []
+    for index in range(count):
+        scene(index).save(folder / f"{index}.png")
+        rows.append({"prompt": PROMPT, "image": f"{index}.png", **fields})
+    return write_jsonl(folder / "requests.jsonl", rows)
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def torchrun(*arguments):
+    local = (
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    return python("-m", "torch.distributed.run", *local, "--nproc_per_node=2", "-m", *arguments)

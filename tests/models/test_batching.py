@@ -1,0 +1,166 @@
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import lown
+from lown.decoding import transfer
+from lown.models import batching
+from lown.models.planning import make_plan
+from lown.vision import visuals
+from tests.helpers import answer, demo_request, scene, steps_of
+
+POLICIES = ["lown", "baseline", "routing", "routing+order", "period:2", "random:0.5"]
+
+
+def ragged_requests():
+    rng = random.Random(0)
+    return [
+        lown.Request(
+            rng.choice(["Describe the image.", "What do you see?", "What is in the image?"]),
+            [scene(index), scene(index + 1)][: rng.choice([0, 1, 1, 1, 1, 2])],
+            policy=policy,
+            cache=cache,
+            refresh_interval=rng.choice([2, 32]) if cache else 32,
+            temperature=temperature,
+            seed=index,
+            **rng.choice(
+                [
+                    {"gen_length": 8},
+                    {"steps": 12},
+                    {"gen_length": 24, "block_length": 8, "steps": 9},
+                ]
+            ),
+            parallel=rng.choice([None, None, "factor:1", "threshold:0.9"]),
+            prune=rng.choice([None, None, "redvtp:0.5", "zoo:0.5"]),
+            prefix_lm=rng.random() < 0.25,
+            suffix=rng.choice([None, "the corner"]),
+        )
+        for index, (policy, cache, temperature) in enumerate(
+            itertools.product(POLICIES, [None, "prefix", "dual"], [0.0, 0.8])
+        )
+    ]
+
+
+@pytest.fixture(scope="module")
+def solo(demo):
+    return [answer(demo, request) for request in ragged_requests()]
+
+
+def same(results, expected):
+    assert [steps_of(result) for result in results] == [steps_of(result) for result in expected]
+    for ours, theirs in zip(results, expected, strict=True):
+        assert (ours.text, replace(ours.cost, seconds=0)) == (
+            theirs.text,
+            replace(theirs.cost, seconds=0),
+        )
+
+
+@pytest.mark.parametrize("batch_size", [3, 16])
+def test_every_row_equals_its_solo_run(demo, solo, batch_size):
+    same(demo.generate_batch(ragged_requests(), batch_size), solo)
+
+
+def test_threads_share_a_model(demo, solo):
+    with ThreadPoolExecutor(2) as pool:
+        same(list(pool.map(lambda request: answer(demo, request), ragged_requests())), solo)
+
+
+@pytest.fixture
+def live_states(monkeypatch):
+    """For each iteration, the views that the live requests were due."""
+    seen, iterate = [], batching.iterate
+
+    def spy(states, runner):
+        seen.append([state.view for state in states])
+        iterate(states, runner)
+
+    monkeypatch.setattr(batching, "iterate", spy)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("budget", "most"),
+    [({}, 4), ({"max_batch_tokens": 700}, 2), ({"max_cache_bytes": 2_400_000}, 3)],
+)
+def test_requests_wait_for_room(demo, live_states, budget, most):
+    requests = [demo_request(index, cache="prefix") for index in range(7)]
+    results = demo.generate_batch(requests, 4, **budget)
+    assert max(map(len, live_states)) == most
+    same(results, [answer(demo, request) for request in requests])
+
+
+def test_only_failed_certificates_pay_and_nothing_is_padded(demo, live_states):
+    rows = []
+    with demo.parts.transformer.register_forward_pre_hook(
+        lambda _, args: rows.append(len(args[0]))
+    ):
+        demo.generate_batch([demo_request(index) for index in range(6)], 3)
+    plan = make_plan(demo.parts, demo_request())
+    lengths = {"full": plan.full_length, "text": plan.text_length}
+    assert rows == [sum(lengths[view] for view in views) for views in live_states]
+    assert any(len(set(views)) == 2 for views in live_states)
+
+
+def test_images_are_read_as_requests_join(demo, live_states, monkeypatch):
+    read_at, read_image = [], visuals.read_image
+    monkeypatch.setattr(
+        visuals, "read_image", lambda s: read_at.append(len(live_states)) or read_image(s)
+    )
+    demo.generate_batch(
+        [demo_request(steps=steps, policy="baseline", stop=[]) for steps in (2, 6, 2, 2)], 2
+    )
+    assert read_at == [0, 0, 2, 4]
+
+
+@pytest.mark.parametrize("budget", [{"max_batch_tokens": 400}, {"max_cache_bytes": 900_000}])
+def test_what_can_never_fit_is_refused_before_any_work(demo, live_states, budget):
+    too_large = lown.Request("What?", [scene(0), scene(1)], cache="dual")
+    with pytest.raises(ValueError, match=f"request 1: .*raise {next(iter(budget))}"):
+        demo.generate_batch([demo_request(), too_large], **budget)
+    assert live_states == []
+
+
+def test_a_file_that_fails_on_admission_spares_the_rest(demo, tmp_path):
+    cut = tmp_path / "cut.jpg"
+    scene(0).save(cut)
+    cut.write_bytes(cut.read_bytes()[:-300])
+    outcomes = dict(
+        demo.generate_stream([demo_request(), lown.Request("What?", [cut]), demo_request()])
+    )
+    assert isinstance(outcomes[1], OSError) and "cut.jpg" in str(outcomes[1])
+    assert outcomes[0].text == outcomes[2].text != ""
+
+
+def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch):
+    """With the model on the meta device, any other read of it would raise."""
+    model = lown.load("demo", device="cpu", backend="reference")
+    for module in (model.parts.transformer, model.parts.vision):
+        module.to("meta")
+    reads, uploads, upload = [], [], transfer.upload
+
+    def download(tokens, log_confidence, unmask):
+        reads.append(tokens.is_meta)
+        first = torch.arange(len(tokens)) % 2 == 0
+        return (
+            torch.full(tokens.shape, 9).numpy(),
+            torch.zeros(tokens.shape).numpy(),
+            first.numpy() | (len(tokens) < 8),
+        )
+
+    monkeypatch.setattr(transfer, "download", download)
+    monkeypatch.setattr(transfer, "upload", lambda *args: uploads.append(1) or upload(*args))
+    options = {
+        "gen_length": 8,
+        "temperature": 0.5,
+        "parallel": "factor:1",
+        "cache": "dual",
+        "policy": "period:2",
+    }
+    model.generate_batch(
+        [demo_request(prune=prune, **options) for prune in ("zoo:0.01", "redvtp:0.5")]
+    )
+    assert reads == [True] * len(live_states) and len(uploads) == len(live_states) > 1

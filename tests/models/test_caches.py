@@ -1,0 +1,145 @@
+import pytest
+import torch
+
+import lown
+from lown.decoding.loop import predict_candidates
+from lown.models.attention import Segment, attend
+from lown.models.batching import Budget, make_views
+from lown.models.job import Job
+from lown.models.planning import make_plan
+from lown.models.runner import PackedRunner
+from tests.conformance import cases
+from tests.helpers import answer, demo_request, steps_of
+
+
+@pytest.mark.parametrize("cache", ["prefix", "dual"])
+@pytest.mark.parametrize("policy", ["lown", "baseline"])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("llada-v", "three_blocks"), ("lavida", "no_ban_no_stop"), ("vidlada", "draft_suffix")],
+)
+def test_refreshing_at_every_step_gives_the_uncached_tokens(tiny, family, name, policy, cache):
+    case = cases.named(family, name)
+    request = cases.request(family, case, policy=policy, cache=cache, refresh_interval=1)
+    assert answer(tiny(family), request).tokens == case["expected"][policy]["tokens"]
+
+
+@pytest.mark.parametrize(("cache", "rows"), [("prefix", [26, 18, 10]), ("dual", [8, 8, 8])])
+def test_what_each_forward_runs(demo, cache, rows):
+    """Each view is refreshed by its own count, and again at each new block."""
+    request = demo_request(
+        gen_length=24, block_length=8, stop=[], suffix=[9, 9], cache=cache, refresh_interval=3
+    )
+    plan, segments = make_plan(demo.parts, request), []
+    with demo.parts.transformer.register_forward_pre_hook(
+        lambda _, args: segments.append(args[2][0])
+    ):
+        result = answer(demo, request)
+    expected, counts = [], {}
+    for step in result.trace:
+        for length in (plan.text_length, plan.full_length)[: 1 + (step.route == "full")]:
+            count = counts[step.block, length] = counts.get((step.block, length), -1) + 1
+            expected.append((rows[step.block] if count % 3 else length, length))
+    assert [(segment.length, segment.cache.shape[2]) for segment in segments] == expected
+    assert max(counts.values()) >= 3
+
+
+def scores_of(model, request, script):
+    """Run each (view, response) in turn, and return the confidences."""
+    plan, runner, scores = make_plan(model.parts, request), PackedRunner(model.parts), []
+    job = Job(model.parts, plan, make_views(model.parts, {0: plan}, Budget()))
+    runner.jobs[job.state] = job
+    for view, written in script:
+        job.state.view, job.state.response[: len(written)] = view, written
+        scores.append(predict_candidates([job.state], runner, {})[1])
+    return scores
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cache": "prefix"},
+        {"cache": "dual"},
+        {"prefix_lm": True},
+        {"prefix_lm": True, "cache": "dual"},
+    ],
+)
+def test_the_image_never_reaches_the_text_only_view(demo, options):
+    script = [(view, [9] * count) for count in range(3) for view in ("full", "text")]
+    logits = []
+    transformer = demo.parts.transformer
+    with transformer.register_forward_hook(
+        lambda _, __, states: logits.append(transformer.logits(states))
+    ):
+        for image in (0, 1):
+            scores_of(demo, demo_request(image, block_length=16, **options), script)
+    for (view, _), one, other in zip(script, logits[:6], logits[6:], strict=True):
+        assert torch.equal(one, other) == (view == "text")
+
+
+@pytest.mark.parametrize("cache", ["prefix", "dual"])
+@pytest.mark.parametrize("view", ["full", "text"])
+def test_a_cached_step_is_exact_until_the_state_changes(demo, cache, view):
+    script = [(view, []), (view, []), (view, [9, 10])]
+    cached = scores_of(demo, demo_request(block_length=16, cache=cache), script)
+    exact = scores_of(demo, demo_request(block_length=16), script)
+    torch.testing.assert_close(cached[1], exact[1], atol=1e-4, rtol=1e-3)
+    assert not torch.allclose(cached[2], exact[2], atol=1e-4, rtol=1e-3)
+
+
+def test_grouped_heads_write_the_cache_in_place():
+    torch.manual_seed(0)
+    queries, (keys, values), cache = (
+        torch.randn(9, 6, 8),
+        torch.randn(2, 9, 2, 8),
+        torch.randn(3, 2, 7, 2, 8),
+    )
+    expected_cache = cache.clone()
+    expected_cache[1, :, 2:6] = torch.stack([keys[5:], values[5:]])
+
+    def dense(q, k, v):
+        k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+        weights = (torch.einsum("qhd,khd->hqk", q, k) / 8**0.5).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+
+    output = attend(
+        queries, keys, values, [Segment(5, closed_prefix=2), Segment(4, cache, 2)], layer=1
+    )
+    expected = [
+        dense(queries[:2], keys[:2], values[:2]),
+        dense(queries[2:5], keys[:5], values[:5]),
+        dense(queries[5:], *expected_cache[1]),
+    ]
+    torch.testing.assert_close(output, torch.cat(expected))
+    assert torch.equal(cache, expected_cache)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {
+            "cache": "dual",
+            "block_length": 16,
+            "parallel": "factor:1",
+            "temperature": 0.3,
+            "seed": 1,
+        },
+    ],
+    ids=["plain", "cached"],
+)
+def test_a_whole_decode_on_interpreted_triton(demo, options):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, tests/test_gpu.py runs this for real")
+    request = demo_request(**options)
+    result = answer(lown.load("demo", backend="triton"), request)
+    assert steps_of(result) == steps_of(answer(demo, request))
+    assert {step.route for step in result.trace} == {"full", "text"}
+    assert any(step.cached for step in result.trace) == bool(options)
+
+
+def test_a_cache_without_the_extension_says_how_to_build_it(demo, without_extension):
+    with pytest.raises(ValueError, match="cache cannot be used: no compiler"):
+        answer(demo, demo_request(cache="prefix"))

@@ -1,0 +1,134 @@
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import lown
+from lown.models.attention import Segment
+from lown.models.planning import make_plan
+from tests.conformance import cases
+from tests.helpers import answer, demo_request, steps_of
+
+
+class Launches(TorchDispatchMode):
+    """Records the ops that compute, and the most elements that any of them returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view and "view" not in op.name():
+            self.names.append(op.name())
+            self.largest = max(
+                [
+                    self.largest,
+                    *(
+                        t.numel()
+                        for t in torch.utils._pytree.tree_leaves(result)
+                        if torch.is_tensor(t)
+                    ),
+                ]
+            )
+        return result
+
+
+class FusedNorm(TorchFunctionMode):
+    """Counts rms_norm as one op: torch fuses it on CUDA, but spells it out on the CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (
+            args[0].clone()
+            if function.__name__ == "rms_norm"
+            else function(*args, **(kwargs or {}))
+        )
+
+
+@pytest.mark.parametrize(("cached", "most"), [(False, 14), (True, 16)])
+def test_ops_a_layer(demo, cached, most):
+    transformer = demo.parts.transformer
+    config = transformer.config
+    cache = torch.zeros(config.layers, 2, 30, config.kv_heads, config.head_dim) if cached else None
+    inputs = (
+        torch.zeros(10, config.width),
+        torch.arange(10),
+        [Segment(10, cache)],
+        torch.arange(3),
+    )
+    with torch.no_grad(), FusedNorm(), Launches() as launches:
+        transformer(*inputs)
+    assert len(launches.names) <= most * config.layers + 3, launches.names
+    assert not any("cat" in name for name in launches.names)
+
+
+@pytest.mark.parametrize("prune", [None, "redvtp:0.5"])
+def test_no_dense_map_and_no_logits_for_every_position(tiny, prune):
+    request = cases.request("llada-v", cases.named("llada-v", "downscaled"), prune=prune)
+    with Launches() as launches:
+        result = answer(tiny("llada-v"), request)
+    assert launches.largest < result.cost.visual_tokens**2 / 2
+
+
+def test_one_compiled_block_serves_every_layer_and_length(demo):
+    requests = [
+        demo_request(0),
+        demo_request(1, cache="dual", block_length=16),
+        lown.Request("What?", gen_length=7),
+    ]
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    model = lown.load("demo", device="cpu", compile=True)
+    results = [answer(model, requests[0]), *model.generate_batch(requests)]
+    assert [*map(steps_of, results)] == [
+        steps_of(answer(demo, r)) for r in (requests[0], *requests)
+    ]
+    assert counters["stats"]["unique_graphs"] == 2  # the halves before and after attention
+    assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"policy": "baseline"},
+        {"cache": "dual", "block_length": 16},
+        {"prefix_lm": True},
+        {"prune": "zoo:0.3"},
+        {"prune": "redvtp:0.5"},
+    ],
+    ids=str,
+)
+def test_executed_flops_match_torchs_counter(demo, options):
+    def attention_flops(query, key, *_, **__):
+        return 4 * query.numel() * key[-2]
+
+    def count(function):
+        formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention_flops}
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            return function(), counter.get_total_flops()
+
+    result, total = count(lambda: answer(demo, demo_request(**options)))
+    _, tower = count(lambda: demo.parts.vision.tower(torch.zeros(1, 3, 128, 128)))
+    assert result.cost.executed_flops == pytest.approx(total - tower, rel=0.001)
+
+
+@pytest.mark.parametrize("prune", [None, "zoo:0.25"])
+def test_relative_flops_are_the_papers_formula(demo, prune):
+    request = demo_request(steps=24, prune=prune)
+    cost, plan = answer(demo, request).cost, make_plan(demo.parts, request)
+    vocab = demo.parts.transformer.config.vocab
+
+    def flops(n):
+        return 4 * (8 * n * 64**2 + 4 * n**2 * 64 + 6 * n * 64 * 128) + 2 * n * 64 * vocab
+
+    full = flops(plan.full_length)
+    pi, rho = (
+        flops(plan.text_length + (64 if prune else 256)) / full,
+        flops(plan.text_length) / full,
+    )
+    expected = (pi * cost.full_forwards + rho * cost.text_forwards + cost.scoring_flops / full) / 24
+    assert cost.relative_flops == pytest.approx(expected)
+    assert (cost.scoring_flops > 0) == bool(prune)

@@ -1,0 +1,174 @@
+import random
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+
+import lown
+from lown.models import special_tokens as token
+from lown.models.chat import make_turns
+from lown.models.planning import make_plan
+from lown.models.tokenizer import Tokenizer
+from lown.option_text import read_option
+from lown.request import FIELDS, OPTIONS
+from tests.byte_tokenizer import write_byte_tokenizer
+from tests.helpers import answer, demo_request, scene
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return Tokenizer(write_byte_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+
+
+@pytest.mark.parametrize(
+    "typed", ["<image>", token.MASK, token.END_OF_TURN, "\ue0000\ue001", "{{ 1 }}"]
+)
+def test_typed_text_stays_text(tokenizer, typed):
+    def controls(question):
+        ids = tokenizer.encode_chat(make_turns(question, 1))
+        return ids, [i for i in ids if i < 0 or i in tokenizer.control_ids.values()]
+
+    ids, found = controls(f"What is {typed} here?")
+    assert found == controls("What is this?")[1]
+    assert f"What is {typed} here?" in tokenizer.decode([i for i in ids if i >= 0])
+
+
+def test_a_word_level_tokenizer_keeps_typed_controls_out_too(demo):
+    ids = make_plan(demo.parts, lown.Request(f"a {token.MASK} <image>")).prompt_ids.tolist()
+    assert demo.mask_id not in ids and token.PLACEHOLDER not in ids
+
+
+def test_images_placed_by_hand():
+    image = {"type": "image"}
+    content = ["Is ", image, {"type": "text", "text": " like "}, image, "? "]
+    system, user = make_turns(
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}], 2
+    )
+    assert (system.parts, user.parts) == (["Be brief."], ["Is ", None, " like ", None, "?"])
+    assert make_turns([{"role": "user", "content": [image, "Why?"]}], 1) == make_turns("Why?", 1)
+
+
+def test_pieces_keep_split_characters_whole(tokenizer):
+    assert tokenizer.pieces(tokenizer.encode("a猫b")) == ["a", "", "", "猫", "b"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"image_mode": "anyres"}, {"gen_length": 8}, {"steps": 4}, {"block_length": 8}, {"temperature": 2.0},
+        {"stop": ["corner"]}, {"stop": []}, {"suffix": "red"}, {"draft": [9]}, {"prefix_lm": True},
+        {"policy": "routing"}, {"cache": "prefix"}, {"parallel": "threshold:0.5"}, {"prune": "zoo:0.5"},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_each_option_acts(demo, option):
+    assert outcome(demo, **option) != outcome(demo)
+
+
+@pytest.mark.parametrize(
+    ("base", "option"),
+    [
+        ({"steps": 8}, {"schedule": "shift:0.33"}),
+        ({"cache": "dual"}, {"refresh_interval": 2}),
+        ({"temperature": 2.0}, {"seed": 1}),
+    ],
+    ids=str,
+)
+def test_each_dependent_option_acts(demo, base, option):
+    assert outcome(demo, **base, **option) != outcome(demo, **base)
+
+
+def outcome(model, **options):
+    result = answer(model, demo_request(**{"seed": 0, **options}))
+    return result.tokens, result.cost.executed_flops, [step.positions for step in result.trace]
+
+
+def test_an_idle_refresh_interval_is_pointed_out(demo):
+    with pytest.warns(UserWarning, match="no effect without a cache"):
+        make_plan(demo.parts, demo_request(refresh_interval=4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gen_lenght": 4}, "did you mean 'gen_length'"),
+        ({"gen_length": 10**9}, "gen_length must be at most 8192"),
+        ({"steps": 0}, "steps must be at least 1"),
+        ({"steps": 2.5}, "whole number"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"cache": "duel"}, "did you mean 'dual'"),
+        ({"parallel": "threshold:2"}, r"\(0, 1\]"),
+        ({"policy": "period:1.5"}, "whole period"),
+        ({"prune": "zoo:0"}, r"\(0, 1\]"),
+        ({"prune": "redvtp:1.01"}, r"\(0, 1\]"),
+        ({"stop": [5]}, "each stop must be a list"),
+        ({"stop": [""]}, "stop must not be empty"),
+        ({"draft": [1] * 49}, "more than gen_length"),
+        ({"suffix": [10**6]}, "outside the model's"),
+        ({"max_frames": 4}, "only to a video file"),
+        ({"video": [scene(0)]}, "neither images"),
+        ({"prompt": [7, 8]}, "0 placeholders for 1 images"),
+        ({"prompt": "a " * 17000}, "limit of 16384"),
+        ({"prompt": "a" * 10**7}, "far over"),
+        ({"prompt": "\ud800"}, "not valid Unicode"),
+        ({"prompt": [{"role": "assistant", "content": "a"}]}, "must be the user's"),
+        ({"images": [scene(0)] * 70}, "fewer images"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_requests(demo, options, message):
+    with pytest.raises(ValueError, match=message):
+        demo.generate(**{"prompt": "What?", "images": [scene(0)], **options})
+
+
+def test_text_needs_a_tokenizer(tiny):
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        tiny("llada-v").generate("Hello")
+
+
+def test_running_out_of_memory_says_what_to_lower(demo):
+    def allocate(*_):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    with (
+        demo.parts.transformer.register_forward_pre_hook(allocate),
+        pytest.raises(OSError, match="out of memory: lower batch_size"),
+    ):
+        answer(demo, demo_request())
+
+
+ODD_VALUES = [
+    None, True, -1, 0, 1, 3, 2**63, 10**400, 0.5, float("nan"), float("inf"), "", " ", "3", "a:b", ":", "\0", "\udc80",
+    "period:", "period:1e400", "random:nan", "zoo:1e-300", "shift:1e-300", "factor:inf", "threshold:1", "dual", "pad",
+    [], [[]], [None], [-200], [1, 2], [[1], "x"], ["x"], [1.5], [{}], [{"role": [], "content": 1}],
+    [{"role": "user", "content": []}], [{"role": "user", "content": [{"type": []}]}], {}, {"a": 1}, "x" * 5000,
+]  # fmt: skip
+
+
+def test_fuzzed_requests_run_or_are_refused(demo):
+    rng, ran = random.Random(0), 0
+    singles = [{name: value} for name in FIELDS for value in ODD_VALUES]
+    mixed = [{name: rng.choice(ODD_VALUES) for name in rng.sample(FIELDS, 3)} for _ in range(500)]
+    for changes in singles + mixed:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                answer(demo, replace(demo_request(gen_length=3), **changes))
+                ran += 1
+            except (ValueError, OSError) as error:
+                assert str(error), changes
+    assert ran > 50
+
+
+def test_fuzzed_option_text_is_read_or_named():
+    rng = random.Random(0)
+    for _ in range(3000):
+        name, text = (
+            rng.choice(OPTIONS),
+            "".join(rng.choices('[]{}",.-+e0123 tru\\', k=rng.randint(0, 6))),
+        )
+        try:
+            read_option(name, text)
+        except ValueError as error:
+            assert str(error).startswith(f"{name} must be")

@@ -1,0 +1,160 @@
+import contextlib
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from lown.cli import info
+from lown.cli.terminal import printable
+from lown.demo import PICTURE
+from lown.models.tokenizer import Tokenizer
+from tests.helpers import python
+
+DEMO = ("generate", "--model", "demo", "--device", "cpu")
+
+
+def test_the_demo_needs_nothing_else(cli):
+    status, out, err = cli(*DEMO)
+    assert status == 0
+    assert re.fullmatch(r".*purple square.*green circle.*black cross.*\n", out)
+    assert "only describes its own scenes" in err and "Needed the image: " in err
+    assert re.fullmatch(
+        r"\d+ FULL \+ \d+ TEXT-ONLY forwards, 0\.\d+ relative FLOPs, .* s \(cpp backend, cpu\)",
+        err.splitlines()[-1],
+    )
+
+
+def test_json_is_the_python_result(cli, demo):
+    flags = (
+        "--steps",
+        12,
+        "--temperature",
+        0.7,
+        "--seed",
+        5,
+        "--cache",
+        "prefix",
+        "--stop",
+        "cross",
+        "--draft",
+        "9,2",
+    )
+    _, out, _ = cli(*DEMO, "What do you see?", "--image", PICTURE, *flags, "--json")
+    expected = demo.generate(
+        "What do you see?",
+        [PICTURE],
+        steps=12,
+        temperature=0.7,
+        seed=5,
+        cache="prefix",
+        stop=["cross"],
+        draft=[9, 2],
+    )
+    printed = json.loads(out)
+    expected.cost.seconds = printed["cost"]["seconds"]
+    assert printed == expected.to_dict()
+
+
+def test_the_answer_fills_in_on_a_terminal():
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
+    with subprocess.Popen(
+        [sys.executable, "-m", "lown", *DEMO], stdout=theirs, stderr=theirs, env=environment
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):  # how Linux ends a terminal's output
+            while chunk := os.read(ours, 65536):
+                screen += chunk
+    os.close(ours)
+    frames = screen.decode().split("\x1b[J")
+    blanks = [frame.count("_") for frame in frames[:-1]]
+    assert process.returncode == 0 and len(blanks) > 5 and blanks == sorted(blanks, reverse=True)
+    assert "\x1b[1;33m purple\x1b[0m" in frames[-1]
+
+
+def test_control_characters_do_not_reach_the_terminal(cli, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: "\x1b]0;x\x07\x9b\r\u202e" * len(ids))
+    for extra in ([], ["--json"]):
+        _, out, err = cli(*DEMO, *extra)
+        assert not re.search("[\x1b\x07\x9b\r\u202e]", out + err) and "]0;x" in out
+    assert printable("猫\n\tb") == "猫\n\tb"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((*DEMO, "--gen-lenght", "4"), "did you mean '--gen-length'"),
+        (("generat",), "did you mean 'generate'"),
+        (("generate", "Hi"), "--model"),
+        ((*DEMO, "two", "words"), "in quotes"),
+        ((*DEMO, "--steps", "many"), "steps must be a whole number"),
+        ((*DEMO, "--block-length", "7"), "must divide"),
+        ((*DEMO, "--batch-size", "2"), "need --input"),
+        ((*DEMO, "--image", "absent\x1b.png"), r"absent\\x1b.png: no such file"),
+        ((*DEMO, "--image", "."), "a folder"),
+        ((*DEMO, "--input", "a.jsonl"), "needs --output"),
+        ((*DEMO, "--input", "a.jsonl", "--output", "a.jsonl"), "overwritten"),
+        (("generate", "Hi", "--model", "./absent"), "no such folder"),
+        (("generate", "Hi", "--model", "./absent", "--policy", "lwon"), "did you mean 'lown'"),
+        (("evaluate", "--model", "./absent"), "give --data"),
+        (("evaluate", "--model", "demo", "--policy", "lown,cahce=dual"), "did you mean 'cache'"),
+        (("evaluate", "--model", "demo", "--policy", "lown,steps=T/5"), "5 does not divide"),
+        (("evaluate", "--model", "demo", "--report", "absent/r.html"), "folder does not exist"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, arguments, message):
+    status, out, err = cli(*arguments)
+    assert (status, out) == (2, "")
+    assert re.fullmatch(f"lown: error: .*{message}.*\n", err)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_under_a_memory_cap(tmp_path):
+    """With 300 MB to spare, what is past a limit is refused unallocated; the rest says so."""
+    Image.new("1", (20000, 20000)).save(tmp_path / "over.png")
+    Image.new("1", (15000, 15000)).save(tmp_path / "under.png")
+    with (tmp_path / "line.jsonl").open("wb") as file:
+        file.truncate(2**31)
+    program = """
+import resource
+from lown.cli import main
+demo = ["generate", "--model", "demo", "--device", "cpu"]
+main(demo)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 300 * 2**20,) * 2)
+for flags in ("--image over.png", "--image under.png", "--gen-length 1000000000", "--input line.jsonl --output o.jsonl"):
+    print(main(demo + flags.split()))
+"""
+    done = python("-c", program, cwd=tmp_path)
+    assert done.stdout.endswith("2\n" * 4), done.stderr
+    expected = [
+        "over.png.*268,435,456 pixels",
+        "out of memory",
+        "at most 8192",
+        "line.jsonl, line 1: longer than",
+    ]
+    for line, message in zip(done.stderr.splitlines()[-4:], expected, strict=True):
+        assert re.search(message, line)
+
+
+def test_info_tries_each_backend(cli, monkeypatch):
+    status, out, _ = cli("info", "--device", "cpu", "--json")
+    report = json.loads(out)
+    assert (status, report["backend"], report["kv_views"]) == (0, "cpp", "works")
+    assert all(op["cpp"] == op["reference"] == "works" for op in report["ops"].values())
+    monkeypatch.setattr(info, "predict", lambda logits, **_: (logits.argmax(-1), None))
+    status, out, _ = cli("info", "--device", "cpu")
+    assert status == 1 and "cpp: gave a wrong result" in out
+
+
+def test_without_the_extension_everything_still_runs(cli, without_extension):
+    status, out, err = cli(*DEMO)
+    assert status == 0 and "purple square" in out
+    assert err.count("warning") == 1 and "(reference backend, cpu)" in err
+    assert "cpp: backend 'cpp' cannot run: no compiler" in cli("info", "--device", "cpu")[1]

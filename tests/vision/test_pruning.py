@@ -1,0 +1,128 @@
+"""Each pruner against a slow, literal version of its description."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import cosine_similarity
+
+import lown
+from lown.models import transformer as transformer_module
+from lown.models.planning import make_plan
+from lown.models.prompt import embed_prompt
+from lown.vision.encoder import normalise
+from lown.vision.pruning import sensitive_and_diverse, zoo_directions
+from tests.conformance import cases
+from tests.helpers import answer, steps_of
+
+CASES = [("llada-v", "two_images_anyres"), ("lavida", "infill"), ("vidlada", "draft_suffix")]
+
+
+def literal_picks(tokens, sensitivity, keep):
+    spread = sensitivity.max() - sensitivity.min()
+    weight = (
+        (sensitivity - sensitivity.min()) / spread if spread > 0 else torch.ones_like(sensitivity)
+    )
+    picks = [int(weight.argmax())]
+    while len(picks) < keep:
+        merit = weight * (
+            1 - cosine_similarity(tokens[:, None], tokens[picks][None], dim=-1, eps=1e-30)
+        ).amin(1)
+        merit[picks] = -1
+        picks.append(int(merit.argmax()))
+    return picks
+
+
+@pytest.mark.parametrize(("family", "name"), CASES)
+def test_zoo(tiny, tiny_folder, family, name):
+    parts = tiny(family).parts
+    plan = make_plan(parts, cases.request(family, cases.named(family, name), prune="zoo:0.03"))
+    whole, _ = embed_prompt(parts, replace(plan, pruning=None))
+    vision, scores = lown.load(tiny_folder(family), "cpu").parts.vision.double(), []
+    for visual in plan.visuals:
+        x = vision.tower(normalise(visual.read_tiles(), parts.device))
+        moves = [
+            (vision.project(x + 0.01 * u) - vision.project(x - 0.01 * u)).norm(dim=-1) / 0.02
+            for u in zoo_directions(x.shape[-1]).double()
+        ]
+        per_patch = visual.layout.pool(torch.stack(moves).mean(0)[..., None])
+        scores.append(visual.layout.arrange(per_patch, torch.tensor([math.nan]).double())[:, 0])
+    is_patch = ~torch.cat(scores).isnan()
+    patches = whole.visual_rows[is_patch]
+    picks = literal_picks(
+        whole.embeddings[patches].double(),
+        torch.cat(scores)[is_patch],
+        math.floor(0.03 * len(patches)),
+    )
+    kept = sorted(
+        {*range(len(whole.embeddings))} - {*patches.tolist()} | {*patches[picks].tolist()}
+    )
+
+    pruned, _ = embed_prompt(parts, plan)
+    assert torch.equal(pruned.embeddings, whole.embeddings[kept])
+    assert pruned.text_rows.tolist() == [kept.index(row) for row in whole.text_rows.tolist()]
+
+
+def test_zoo_with_equal_scores_and_equal_tokens():
+    tokens = torch.eye(3).repeat(2, 1)
+    assert (
+        sensitive_and_diverse(tokens, torch.ones(6), 6).tolist()
+        == literal_picks(tokens, torch.ones(6), 6)
+        == [*range(6)]
+    )
+
+
+@pytest.mark.parametrize(("family", "name"), CASES)
+@pytest.mark.parametrize("cache", [None, "prefix"])
+def test_redvtp(tiny, monkeypatch, family, name, cache):
+    model, maps, forwards = tiny(family), [], []
+    request = cases.request(family, cases.named(family, name), prune="redvtp:0.25", cache=cache)
+    whole, _ = embed_prompt(model.parts, make_plan(model.parts, request))
+    attend = transformer_module.attend
+
+    def with_whole_map(q, k, *rest):
+        if len(forwards) == 2:  # TEXT-ONLY comes first
+            maps.append(
+                (torch.einsum("qhd,khd->hqk", q.double(), k.double()) / q.shape[-1] ** 0.5)
+                .softmax(-1)
+                .mean(0)
+            )
+        return attend(q, k, *rest)
+
+    monkeypatch.setattr(transformer_module, "attend", with_whole_map)
+    with model.parts.transformer.register_forward_pre_hook(lambda _, args: forwards.append(args)):
+        result = answer(model, request)
+
+    draft = request.draft or []
+    masked = [
+        p
+        for p in range(request.gen_length)
+        if draft[p : p + 1] in ([], [model.mask_id]) and p not in result.trace[0].positions
+    ]
+    attention = torch.stack(maps).mean(0)[[len(whole.embeddings) + p for p in masked]].mean(0)
+    best = whole.visual_rows[attention[whole.visual_rows].topk(len(whole.visual_rows) // 4).indices]
+    kept = sorted([*whole.text_rows.tolist(), *best.tolist()])
+    assert result.cost.kept_visual_tokens == len(best)
+
+    text_positions = forwards[2][1][: len(whole.text_rows) + 1].tolist()
+    assert text_positions == [*(kept.index(row) for row in whole.text_rows.tolist()), len(kept)]
+    hidden, positions, *_ = next(args for args in forwards[2:] if len(args[0]) > len(kept))
+    assert torch.equal(hidden[: len(kept)], whole.embeddings[kept])
+    assert positions.tolist() == [*range(len(hidden))]
+
+
+@pytest.mark.parametrize(("family", "name"), CASES)
+def test_a_ratio_of_one_prunes_nothing_and_batches_change_nothing(tiny, family, name):
+    model, case = tiny(family), cases.named(family, name)
+    specs = ["zoo:1", "redvtp:1", "zoo:0.1", "redvtp:0.5", "redvtp:0.00001"]
+    requests = [
+        cases.request(family, case, prune=spec, cache=cache)
+        for spec, cache in zip(specs, [None, None, "dual", "prefix", None], strict=True)
+    ]
+    results = model.generate_batch(requests)
+    assert results[0].tokens == results[1].tokens == case["expected"]["lown"]["tokens"]
+    assert [*map(steps_of, results[2:])] == [
+        steps_of(answer(model, request)) for request in requests[2:]
+    ]
+    assert results[4].cost.kept_visual_tokens == 1
