@@ -1,84 +1,128 @@
-// The Python bindings. Tensors arrive as addresses and strides, so one build serves any torch.
-#include <pybind11/pybind11.h>
+// The Python bindings.
 #include <pybind11/stl.h>
 
-#include <optional>
-#include <tuple>
+#include <limits>
 
 #include "kv_arena.h"
 #include "predict.h"
 #include "select.h"
-
-namespace py = pybind11;
+#include "torch_objects.h"
 
 namespace lown {
 namespace {
 
 // Below this many positions, handing over the interpreter lock costs more than the work.
 constexpr int64_t kPositionsWorthUnlocking = 1 << 10;
+constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
-// (address, dtype, (row stride, column stride)), as lown_kernels.extension.describe makes it.
-using Described = std::tuple<uintptr_t, int, std::pair<int64_t, int64_t>>;
+// Never freed: its Python objects must not be released after the interpreter has ended.
+const Torch* torch_objects;
 
-Matrix matrix(const Described& tensor) {
-  const auto& [address, dtype, strides] = tensor;
-  return {reinterpret_cast<const void*>(address), DType(dtype), strides.first, strides.second};
-}
+bool is_integer(DType dtype) { return dtype == DType::kInt64 || dtype == DType::kInt32; }
+bool is_flag(DType dtype) { return dtype == DType::kBool; }
+bool is_float(DType dtype) { return !is_integer(dtype) && !is_flag(dtype); }
 
-// A number, or a described [rows, 1] tensor.
 template <typename T>
-PerRow<T> per_row(py::handle option) {
-  PerRow<T> result;
-  if (py::isinstance<py::tuple>(option)) {
-    const Matrix column = matrix(option.cast<Described>());
-    result.data = column.data;
-    result.dtype = column.dtype;
-    result.stride = column.row_stride;
-  } else {
-    result.value = option.cast<T>();
-  }
-  return result;
+PerRow<T> column(const TensorInfo& tensor) {
+  return {T{}, tensor.data, tensor.dtype, tensor.stride[0]};
 }
 
-void bind_predict(const Described& logits, int64_t outer_stride, int64_t outer, int64_t inner,
-                  int64_t vocab, py::handle banned, int64_t banned_count, py::handle temperature,
-                  py::handle seed, py::handle offset, uintptr_t tokens, uintptr_t log_confidence,
-                  const std::string& instruction_set, int threads) {
-  const PerRow<int64_t> banned_column = per_row<int64_t>(banned);
-  std::vector<int64_t> banned_ids(banned_count);
-  for (int64_t i = 0; i < banned_count; ++i) banned_ids[i] = banned_column[i];
-  PredictArgs args{matrix(logits), outer_stride, outer, inner, vocab, std::move(banned_ids),
-                   per_row<float>(temperature), per_row<int64_t>(seed),
-                   offset.is_none() ? PerRow<int64_t>{} : per_row<int64_t>(offset),
-                   offset.is_none(), reinterpret_cast<int64_t*>(tokens),
-                   reinterpret_cast<float*>(log_confidence)};
+// Python has checked these arguments, and made the logits three-dimensional.
+void bind_predict(py::handle logits, py::handle banned, py::handle temperature, py::handle seed,
+                  py::handle offset, py::handle tokens, py::handle log_confidence,
+                  const std::string& instruction_set) {
+  const Torch& torch = *torch_objects;
+  const auto inspect = [&](py::handle tensor) {
+    if (const auto info = torch.inspect(tensor)) return *info;
+    throw std::invalid_argument("the C++ backend takes only tensors that have memory on the CPU");
+  };
+  const auto per_row = [&](py::handle option, auto zero) {
+    using T = decltype(zero);
+    if (option.is_none()) return PerRow<T>{};
+    const bool is_number = PyLong_Check(option.ptr()) || PyFloat_Check(option.ptr());
+    return is_number ? PerRow<T>{option.cast<T>()} : column<T>(inspect(option));
+  };
+  std::vector<int64_t> banned_ids(banned.is_none() ? 0 : py::len(banned));
+  const auto banned_column = per_row(banned, int64_t{});
+  for (size_t i = 0; i < banned_ids.size(); ++i) banned_ids[i] = banned_column[i];
+
+  const TensorInfo cube = inspect(logits);
+  PredictArgs args{
+      cube.matrix(), cube.stride[0], cube.size[0], cube.size[1], cube.size[2],
+      std::move(banned_ids), per_row(temperature, float{}), per_row(seed, int64_t{}),
+      per_row(offset, int64_t{}), offset.is_none(), static_cast<int64_t*>(torch.address(tokens)),
+      log_confidence.is_none() ? nullptr : static_cast<float*>(torch.address(log_confidence))};
+  const int threads = torch.threads();
   py::gil_scoped_release unlocked;
   predict(std::move(args), instruction_set, threads);
 }
 
-void bind_select(int64_t batch, int64_t length, const Described& text, const Described& anchor,
-                 const Described& confidence, const Described& response,
-                 const Described& candidates, const py::list& options, uintptr_t unmask,
-                 uintptr_t needs_full, uintptr_t certified, uintptr_t order, int threads) {
-  const auto option = [&](size_t index) { return per_row<int64_t>(py::object(options[index])); };
-  const SelectArgs args{batch, length, matrix(text), matrix(anchor), matrix(confidence),
-                        matrix(response), matrix(candidates),
-                        option(0), option(1), option(2), option(3), option(4), option(5),
-                        reinterpret_cast<bool*>(unmask), reinterpret_cast<bool*>(needs_full),
-                        reinterpret_cast<int32_t*>(certified), reinterpret_cast<int64_t*>(order)};
-  std::optional<py::gil_scoped_release> unlocked;
-  if (batch * length >= kPositionsWorthUnlocking) unlocked.emplace();
-  certify_and_select(args, threads);
+// Python's checks would take several times as long as this op. So it is tried first, and returns
+// None for anything but plainly valid arguments, which Python then converts or explains.
+py::object bind_select(const py::tuple& tensors, const py::tuple& options, bool return_order,
+                       int64_t max_length) {
+  const Torch& torch = *torch_objects;
+  SelectArgs args{};
+  const std::pair<Matrix*, bool (*)(DType)> matrices[] = {
+      {&args.text, is_integer},     {&args.anchor, is_integer}, {&args.confidence, is_float},
+      {&args.response, is_integer}, {&args.candidates, is_flag}};
+  for (size_t i = 0; i < std::size(matrices); ++i) {
+    const auto tensor = torch.inspect(py::object(tensors[i]));
+    if (!tensor || tensor->dimensions != 2 || !matrices[i].second(tensor->dtype)) return py::none();
+    if (i == 0) args.batch = tensor->size[0], args.length = tensor->size[1];
+    if (tensor->size[0] != args.batch || tensor->size[1] != args.length) return py::none();
+    *matrices[i].first = tensor->matrix();
+  }
+  if (args.length > max_length) return py::none();
+
+  const struct { PerRow<int64_t>* into; bool (*accepts)(DType); int64_t lowest, highest; } rules[] = {
+      {&args.k, is_integer, 1, kLargest},        {&args.fresh, is_flag, 0, 1},
+      {&args.whole_prefix, is_flag, 0, 1},       {&args.disagreement_first, is_flag, 0, 1},
+      {&args.also_top, is_integer, 0, kLargest}, {&args.repeatable_token, is_integer, -1, kLargest}};
+  for (size_t i = 0; i < std::size(rules); ++i) {
+    const py::object option = options[i];
+    if (PyLong_Check(option.ptr())) {
+      int overflow;
+      const int64_t value = PyLong_AsLongLongAndOverflow(option.ptr(), &overflow);
+      if (overflow || value < rules[i].lowest || value > rules[i].highest) return py::none();
+      rules[i].into->value = value;
+    } else if (const auto tensor = torch.inspect(option);
+               tensor && tensor->dimensions == 1 && tensor->size[0] == args.batch &&
+               rules[i].accepts(tensor->dtype)) {
+      *rules[i].into = column<int64_t>(*tensor);
+    } else {
+      return py::none();
+    }
+  }
+
+  const py::object unmask = torch.empty(DType::kBool, args.batch, args.length);
+  const py::object needs_full = torch.empty(DType::kBool, args.batch);
+  const py::object certified = torch.empty(DType::kInt32, args.batch);
+  const py::object order =
+      return_order ? torch.empty(DType::kInt64, args.batch, args.length) : py::none();
+  args.unmask = static_cast<bool*>(torch.address(unmask));
+  args.needs_full = static_cast<bool*>(torch.address(needs_full));
+  args.certified = static_cast<int32_t*>(torch.address(certified));
+  args.order = return_order ? static_cast<int64_t*>(torch.address(order)) : nullptr;
+  if (args.batch * args.length < kPositionsWorthUnlocking) {
+    certify_and_select(args, 1);
+  } else {
+    const int threads = torch.threads();
+    py::gil_scoped_release unlocked;
+    certify_and_select(args, threads);
+  }
+  return py::make_tuple(unmask, needs_full, certified, order);
 }
 
 }  // namespace
 }  // namespace lown
 
 PYBIND11_MODULE(_C, module) {
-  using lown::KVArena;
-  module.def("instruction_sets", &lown::instruction_sets);
-  module.def("predict", &lown::bind_predict);
-  module.def("certify_and_select", &lown::bind_select);
+  using namespace lown;
+  torch_objects = new Torch;
+  module.def("instruction_sets", &instruction_sets);
+  module.def("predict", &bind_predict);
+  module.def("try_certify_and_select", &bind_select);
   py::class_<KVArena>(module, "KVArena")
       .def(py::init<int64_t>())
       .def("can_allocate", &KVArena::can_allocate)

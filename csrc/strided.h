@@ -1,11 +1,10 @@
-// Views of torch's memory. Python checks dtypes, devices and shapes before it hands these over.
+// Views of torch's memory, made once its dtype, device and shape have been checked.
 #pragma once
 
 #include <cstdint>
 
 namespace lown {
 
-// The order matches lown_kernels/extension.py.
 enum class DType { kBool, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 // Strides count elements.

@@ -10,7 +10,6 @@ from torch import Tensor
 from lown_kernels import extension
 from lown_kernels.arguments import INTEGERS, check_tensor, integer, is_traced, library, per_row
 from lown_kernels.backends import resolve_backend, triton_kernels
-from lown_kernels.extension import describe, describe_option
 from lown_kernels.reference import prediction as reference
 
 MAX_VOCAB = 2**24
@@ -145,15 +144,7 @@ def _run(
         triton_kernels().launch_prediction(cube, banned, temperature, seed, offset, tokens, scores)
     else:
         extension.native.predict(
-            describe(cube[0]),
-            cube.stride(0),
-            *cube.shape,
-            *((0, 0) if banned is None else (describe_option(banned), len(banned))),
-            *map(describe_option, (temperature, seed, offset)),
-            tokens.data_ptr(),
-            0 if scores is None else scores.data_ptr(),
-            extension.instruction_set,
-            torch.get_num_threads(),
+            cube, banned, temperature, seed, offset, tokens, scores, extension.instruction_set
         )
     return tokens, scores
 

@@ -18,7 +18,6 @@ from lown_kernels.arguments import (
     per_row,
 )
 from lown_kernels.backends import resolve_backend, triton_kernels
-from lown_kernels.extension import describe, describe_option
 from lown_kernels.reference import selection as reference
 
 MAX_LENGTH = 8192
@@ -103,7 +102,7 @@ def certify_and_select(
     """
     tensors = (text_tokens, anchor_tokens, anchor_confidence, response, candidates)
     repeatable = -1 if repeatable_token is None else repeatable_token
-    options = [k, fresh, whole_prefix, disagreement_first, also_top, repeatable]
+    options: tuple = (k, fresh, whole_prefix, disagreement_first, also_top, repeatable)
     if not is_traced(text_tokens):
         return _run(tensors, options, return_order, backend)
     options = _checked(tensors, options)
@@ -117,7 +116,7 @@ def certify_and_select(
     return Decision(unmask, needs_full, certified, order if return_order else None)
 
 
-def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Any]:
+def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> tuple:
     """Refuse what a kernel could misread; return the options as ints and [batch] tensors."""
     first = tensors[0]
     check_tensor("text_tokens", first, INTEGERS)
@@ -131,12 +130,12 @@ def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Any]:
         check_tensor(name, tensor, dtypes, device)
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
-    return [
+    return tuple(
         per_row(name, option, dtypes, shape[:1], device)
         if isinstance(option, Tensor)
         else integer(name, option, lowest, highest)
         for (name, dtypes, lowest, highest), option in zip(_OPTIONS, options, strict=True)
-    ]
+    )
 
 
 def _empty_decision(like: Tensor, return_order: bool) -> Decision:
@@ -150,29 +149,27 @@ def _empty_decision(like: Tensor, return_order: bool) -> Decision:
     )
 
 
-def _run(
-    tensors: Sequence[Tensor], options: Sequence[Any], return_order: bool, backend: str | None
-) -> Decision:
+def _run(tensors: tuple, options: tuple, return_order: bool, backend: str | None) -> Decision:
+    # The extension recognises valid CPU arguments itself, far faster than `_checked` can.
+    native = extension.native if backend is None or backend == "cpp" else None
+    if native and (
+        outputs := native.try_certify_and_select(tensors, options, return_order, MAX_LENGTH)
+    ):
+        return Decision(*outputs)
     options = _checked(tensors, options)
-    first = tensors[0]
-    backend = resolve_backend(backend, first.device)
+    backend = resolve_backend(backend, tensors[0].device)
     if backend == "reference":
         return Decision(*reference.certify_and_select(tensors, options, return_order))
-    out = _empty_decision(first, return_order)
-    if backend == "triton":
-        outputs = (out.unmask, out.needs_full, out.certified, out.order)
-        triton_kernels().launch_selection(tensors, options, outputs)
-    else:
-        extension.native.certify_and_select(
-            *first.shape,
-            *map(describe, tensors),
-            [*map(describe_option, options)],
-            out.unmask.data_ptr(),
-            out.needs_full.data_ptr(),
-            out.certified.data_ptr(),
-            0 if out.order is None else out.order.data_ptr(),
-            torch.get_num_threads(),
-        )
+    if backend == "cpp":
+        if outputs := extension.native.try_certify_and_select(
+            tensors, options, return_order, MAX_LENGTH
+        ):
+            return Decision(*outputs)
+        raise ValueError("the C++ backend takes only tensors that have memory on the CPU")
+    out = _empty_decision(tensors[0], return_order)
+    triton_kernels().launch_selection(
+        tensors, options, (out.unmask, out.needs_full, out.certified, out.order)
+    )
     return out
 
 
@@ -186,8 +183,8 @@ def _as_outputs(decision: Decision) -> tuple[Tensor, ...]:
 def _registered(*args: Any) -> tuple[Tensor, ...]:
     *tensors, per_row_options, scalars, return_order, backend = args
     pairs = zip(per_row_options, scalars, strict=True)
-    options = [scalar if tensor is None else tensor for tensor, scalar in pairs]
-    return _as_outputs(_run(tensors, options, return_order, backend))
+    options = tuple(scalar if tensor is None else tensor for tensor, scalar in pairs)
+    return _as_outputs(_run(tuple(tensors), options, return_order, backend))
 
 
 def _fake(text_tokens: Tensor, *args: Any) -> tuple[Tensor, ...]:

@@ -128,7 +128,8 @@ demo = ["generate", "--model", "demo", "--device", "cpu"]
 main(demo)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 300 * 2**20,) * 2)
-for flags in ("--image over.png", "--image under.png", "--gen-length 1000000000", "--input line.jsonl --output o.jsonl"):
+images = ("--image over.png", "--image under.png")
+for flags in (*images, "--gen-length 1000000000", "--input line.jsonl --output o.jsonl"):
     print(main(demo + flags.split()))
 """
     done = python("-c", program, cwd=tmp_path)

@@ -113,7 +113,7 @@ def test_llada_v_cuts_padding_rows_from_its_head(demo, demo_copy):
 def test_families_are_told_apart_and_can_be_overridden(demo_copy, tiny_folder):
     assert lown.load(demo_copy, "cpu", family="vidlada").family == "vidlada"
     assert lown.load(demo_copy.rename(demo_copy.with_name("VidLaDA-8B")), "cpu").family == "vidlada"
-    with pytest.raises(ValueError, match="config.json: num_hidden_layers"):
+    with pytest.raises(ValueError, match=r"config\.json: num_hidden_layers"):
         lown.load(tiny_folder("lavida"), family="llada-v")
 
 

@@ -56,12 +56,23 @@ def test_pieces_keep_split_characters_whole(tokenizer):
 @pytest.mark.parametrize(
     "option",
     [
-        {"image_mode": "anyres"}, {"gen_length": 8}, {"steps": 4}, {"block_length": 8}, {"temperature": 2.0},
-        {"stop": ["corner"]}, {"stop": []}, {"suffix": "red"}, {"draft": [9]}, {"prefix_lm": True},
-        {"policy": "routing"}, {"cache": "prefix"}, {"parallel": "threshold:0.5"}, {"prune": "zoo:0.5"},
+        {"image_mode": "anyres"},
+        {"gen_length": 8},
+        {"steps": 4},
+        {"block_length": 8},
+        {"temperature": 2.0},
+        {"stop": ["corner"]},
+        {"stop": []},
+        {"suffix": "red"},
+        {"draft": [9]},
+        {"prefix_lm": True},
+        {"policy": "routing"},
+        {"cache": "prefix"},
+        {"parallel": "threshold:0.5"},
+        {"prune": "zoo:0.5"},
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_each_option_acts(demo, option):
     assert outcome(demo, **option) != outcome(demo)
 
@@ -139,10 +150,11 @@ def test_running_out_of_memory_says_what_to_lower(demo):
 
 
 ODD_VALUES = [
-    None, True, -1, 0, 1, 3, 2**63, 10**400, 0.5, float("nan"), float("inf"), "", " ", "3", "a:b", ":", "\0", "\udc80",
-    "period:", "period:1e400", "random:nan", "zoo:1e-300", "shift:1e-300", "factor:inf", "threshold:1", "dual", "pad",
-    [], [[]], [None], [-200], [1, 2], [[1], "x"], ["x"], [1.5], [{}], [{"role": [], "content": 1}],
-    [{"role": "user", "content": []}], [{"role": "user", "content": [{"type": []}]}], {}, {"a": 1}, "x" * 5000,
+    None, True, -1, 0, 1, 3, 2**63, 10**400, 0.5, float("nan"), float("inf"), "", " ", "3", "a:b",
+    ":", "\0", "\udc80", "period:", "period:1e400", "random:nan", "zoo:1e-300", "shift:1e-300",
+    "factor:inf", "threshold:1", "dual", "pad", [], [[]], [None], [-200], [1, 2], [[1], "x"], ["x"],
+    [1.5], [{}], [{"role": [], "content": 1}], [{"role": "user", "content": []}],
+    [{"role": "user", "content": [{"type": []}]}], {}, {"a": 1}, "x" * 5000,
 ]  # fmt: skip
 
 
