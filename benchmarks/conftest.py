@@ -1,4 +1,4 @@
-"""Prints every implementation's median time as a multiple of the default backend's."""
+"""Prints every implementation's time as a multiple of the default backend's."""
 
 import pytest
 
@@ -18,14 +18,16 @@ def pytest_terminal_summary(
         op, _, size = run.group.partition(", ")
         times = tables.setdefault(op, {}).setdefault(size, {})
         name = run.extra_info["implementation"].replace("eager 2", "eager")  # the better of the two
-        times[name] = min(run.stats.median, times.get(name, float("inf")))
+        # The first implementation is the default backend, and shows its own time.
+        figure = run.extra_info["ratio"] if times else run.stats.median
+        times[name] = min(figure, times.get(name, float("inf")))
     for op, sizes in tables.items():
         ours, *others = dict.fromkeys(name for times in sizes.values() for name in times)
         rows = [
             [
                 size,
                 f"{1e6 * times[ours]:.1f}",
-                *(f"{times[name] / times[ours]:.2f}" for name in others),
+                *(f"{times[name]:.2f}" for name in others),
             ]
             for size, times in sizes.items()
         ]

@@ -1,7 +1,9 @@
 """Each op on each backend beside its baselines: `make bench`. conftest.py prints the ratios."""
 
+import timeit
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import pytest
 import torch
@@ -17,22 +19,34 @@ COMMON = [*OURS, "reference", "eager", "torch.compile", "published recipe", "mem
 OLDER_PROCESSORS = (
     [] if DEVICE == "cuda" else [f"cpp, {name}" for name in extension.native.instruction_sets()[1:]]
 )
+FASTEST = extension.instruction_set
 target = pytest.mark.target
+
+
+def configure(name: str) -> None:
+    torch.set_num_threads(2 if "2 threads" in name else 1)
+    extension.instruction_set = name.removeprefix("cpp, ") if name in OLDER_PROCESSORS else FASTEST
 
 
 def run(benchmark: Callable, name: str, functions: dict[str, Callable]) -> object:
     """Times one implementation, the Python call and (on a GPU) the wait included."""
-    function = functions[name.partition(",")[0]]
 
-    def finished() -> None:
-        function()
-        torch.cuda.synchronize()
+    def finished(name: str) -> Callable:
+        function = functions[name.partition(",")[0]]
+        return (lambda: (function(), torch.cuda.synchronize())) if DEVICE == "cuda" else function
 
-    torch.set_num_threads(2 if "2 threads" in name else 1)
+    configure(name)
     torch.compiler.reset()
-    result = function()  # compiles
-    benchmark.extra_info["implementation"] = name
-    benchmark(finished if DEVICE == "cuda" else function)
+    result = functions[name.partition(",")[0]]()  # compiles
+    benchmark(finished(name))
+    # A shared machine's speed drifts by more than some of these gaps, so the ratio comes from
+    # short turns beside the default backend.
+    pair = [timeit.Timer(finished(n), partial(configure, n)) for n in (name, OURS[0])]
+    calls = [max(int(0.004 / min(timer.repeat(2, 1))), 1) for timer in pair]
+    turns = [[timer.timeit(n) / n for timer, n in zip(pair, calls, strict=True)] for _ in range(9)]
+    benchmark.extra_info.update(
+        implementation=name, ratio=median(theirs / ours for theirs, ours in turns)
+    )
     return result
 
 
@@ -85,12 +99,10 @@ def test_certify_and_select(benchmark, batch, length, name):
 @pytest.mark.parametrize(
     "rows", [16, pytest.param(32, marks=target), pytest.param(128, marks=target), 512]
 )
-def test_predict(benchmark, monkeypatch, rows, dtype, name):
+def test_predict(benchmark, rows, dtype, name):
     torch.manual_seed(0)
     logits = (2 * torch.randn(rows, VOCAB, device=DEVICE)).to(getattr(torch, dtype))
     banned = torch.tensor([126080, 126081, 126336, 126346, 126347], device=DEVICE)
-    if name in OLDER_PROCESSORS:
-        monkeypatch.setattr(extension, "instruction_set", name.removeprefix("cpp, "))
     functions = {
         **{
             b: partial(predict, logits, banned=banned, backend=b)

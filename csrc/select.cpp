@@ -1,11 +1,12 @@
-// LOWN's step without a sort: the certified prefix is every candidate ahead of the best one that
-// fails, and the top `need` come from a partial selection.
+// LOWN's step without a sort. Each candidate gets one key that holds its whole place in the order:
+// the certified prefix is every key above the largest that fails.
 #include "select.h"
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <limits>
-#include <vector>
+#include <memory>
 
 namespace lown {
 namespace {
@@ -13,38 +14,55 @@ namespace {
 // Below this many positions, waking a thread costs more than it saves.
 constexpr int64_t kPositionsWorthThreads = 1 << 13;
 
-struct Ranked {
-  int64_t score;
-  int32_t position;
-  bool disagrees;
-};
+// A key is: disagreement (1 bit), score (32 bits), inverted position (16 bits).
+constexpr int kPositionBits = 16;
+constexpr int64_t kLastPosition = (1 << kPositionBits) - 1;
+constexpr int kDisagreementBit = kPositionBits + 32;
+constexpr int64_t kNoCandidate = -1;
 
-constexpr auto ahead = [](const Ranked& a, const Ranked& b) {
-  return a.score > b.score || (a.score == b.score && a.position < b.position);
-};
+int64_t position_of(int64_t key) { return kLastPosition - (key & kLastPosition); }
 
-constexpr auto disagreement_ahead = [](const Ranked& a, const Ranked& b) {
-  return a.disagrees != b.disagrees ? a.disagrees : ahead(a, b);
-};
-
-// Integers in the order of the floats, with -0 equal to +0 and NaN last.
-template <typename Bits>
-void read_scores(const Matrix& from, int64_t row, int64_t length, Bits infinity, int64_t* scores) {
-  const char* source = static_cast<const char*>(from.data) + row * from.row_stride * sizeof(Bits);
-  for (int64_t i = 0; i < length; ++i) {
-    Bits bits;
-    std::memcpy(&bits, source + i * from.column_stride * sizeof(Bits), sizeof bits);
-    const int64_t magnitude = bits & std::numeric_limits<Bits>::max();
-    scores[i] = magnitude > infinity ? -int64_t{infinity} - 1 : bits < 0 ? -magnitude : magnitude;
-  }
+// A non-negative integer in the order of the floats, with -0 equal to +0 and NaN last.
+template <typename Bits, Bits kInfinity>
+uint64_t score_at(const Matrix& from, int64_t row, int64_t i) {
+  Bits bits;
+  const int64_t at = row * from.row_stride + i * from.column_stride;
+  std::memcpy(&bits, static_cast<const char*>(from.data) + at * sizeof bits, sizeof bits);
+  const uint64_t magnitude = bits & std::numeric_limits<Bits>::max(), zero = uint64_t{kInfinity} + 1;
+  const uint64_t sign = -uint64_t{bits < 0};  // no branch: signs may be random
+  return magnitude > kInfinity ? 0 : zero + ((magnitude ^ sign) - sign);
 }
 
-void read_scores(const Matrix& from, int64_t row, int64_t length, int64_t* scores) {
+// Returns the number of candidates.
+template <typename Score>
+int64_t pack_keys(const Matrix candidates, int64_t row, int64_t length, Score score, int64_t* keys) {
+  const uint8_t* flags = static_cast<const uint8_t*>(candidates.data) + row * candidates.row_stride;
+  int64_t count = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    const int64_t is_candidate = flags[i * candidates.column_stride] != 0;
+    keys[i] = int64_t(score(i) << kPositionBits | (kLastPosition - i)) | (is_candidate - 1);
+    count += is_candidate;
+  }
+  return count;
+}
+
+int64_t make_keys(const SelectArgs& args, int64_t row, int64_t* keys, int64_t* spare) {
+  const Matrix from = args.confidence;
+  const int64_t length = args.length;
+  const auto pack = [&](auto score) { return pack_keys(args.candidates, row, length, score, keys); };
   switch (from.dtype) {
-    case DType::kFloat16: return read_scores<int16_t>(from, row, length, 0x7C00, scores);
-    case DType::kBFloat16: return read_scores<int16_t>(from, row, length, 0x7F80, scores);
-    case DType::kFloat32: return read_scores<int32_t>(from, row, length, 0x7F800000, scores);
-    default: return read_scores<int64_t>(from, row, length, 0x7FF0000000000000, scores);
+    case DType::kFloat16:
+      return pack([=](int64_t i) { return score_at<int16_t, 0x7C00>(from, row, i); });
+    case DType::kBFloat16:
+      return pack([=](int64_t i) { return score_at<int16_t, 0x7F80>(from, row, i); });
+    case DType::kFloat32:
+      return pack([=](int64_t i) { return score_at<int32_t, 0x7F800000>(from, row, i); });
+    default:  // float64 does not fit in a key: stand in for it the count of lower scores
+      const auto wide = [=](int64_t i) { return score_at<int64_t, 0x7FF0000000000000>(from, row, i); };
+      uint64_t* sorted = reinterpret_cast<uint64_t*>(spare);
+      for (int64_t i = 0; i < length; ++i) sorted[i] = wide(i);
+      std::sort(sorted, sorted + length);
+      return pack([=](int64_t i) { return std::lower_bound(sorted, sorted + length, wide(i)) - sorted; });
   }
 }
 
@@ -62,77 +80,80 @@ const int64_t* read_tokens(const Matrix& from, int64_t row, int64_t length, int6
   return buffer;
 }
 
-template <typename Order>
-void unmask_top(Ranked* ranked, int64_t count, int64_t wanted, Order order, bool* unmask) {
-  wanted = std::min(wanted, count);
+// Unmasks the positions of the `wanted` largest of key(0) ... key(length - 1).
+template <typename Key>
+void unmask_top(Key key, int64_t length, int64_t wanted, int64_t* top, bool* unmask) {
   if (wanted <= 0) return;
-  if (wanted <= 8) {
-    std::partial_sort(ranked, ranked + wanted, ranked + count, order);
-  } else if (wanted < count) {
-    std::nth_element(ranked, ranked + wanted, ranked + count, order);
+  if (wanted <= 16) {  // an insertion sort, which few keys enter
+    std::fill_n(top, wanted, kNoCandidate);
+    for (int64_t i = 0, least = kNoCandidate; i < length; ++i) {
+      if (const int64_t entering = key(i); entering > least) {
+        int64_t at = wanted - 1;
+        for (; at > 0 && top[at - 1] < entering; --at) top[at] = top[at - 1];
+        top[at] = entering;
+        least = top[wanted - 1];
+      }
+    }
+  } else {
+    for (int64_t i = 0; i < length; ++i) top[i] = key(i);
+    std::nth_element(top, top + wanted - 1, top + length, std::greater<>());
   }
-  for (int64_t i = 0; i < wanted; ++i) unmask[ranked[i].position] = true;
+  for (int64_t i = 0; i < wanted; ++i) unmask[position_of(top[i])] = true;
 }
 
-void select_row(const SelectArgs& args, int64_t row, int64_t* scratch, Ranked* ranked) {
+void select_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
   const int64_t length = args.length;
   const int64_t* text = read_tokens(args.text, row, length, scratch);
   const int64_t* anchor = read_tokens(args.anchor, row, length, scratch + length);
   const int64_t* response = read_tokens(args.response, row, length, scratch + 2 * length);
-  int64_t* scores = scratch + 3 * length;
-  read_scores(args.confidence, row, length, scores);
-  const uint8_t* candidates =
-      static_cast<const uint8_t*>(args.candidates.data) + row * args.candidates.row_stride;
-  const int64_t candidate_stride = args.candidates.column_stride;
-
-  int64_t count = 0;
-  for (int64_t i = 0; i < length; ++i) {
-    ranked[count] = {scores[i], int32_t(i), text[i] != anchor[i]};
-    count += candidates[i * candidate_stride] != 0;
-  }
+  int64_t *keys = scratch + 3 * length, *spare = scratch + 4 * length;
+  const int64_t count = make_keys(args, row, keys, spare);
 
   const int64_t repeatable = args.repeatable_token[row];
-  const auto repeats = [&](const Ranked& here, int64_t neighbour) {
-    if (neighbour < 0 || neighbour >= length) return false;
-    const int64_t token = anchor[here.position];
-    if (anchor[neighbour] != token && response[neighbour] != token) return false;
-    const bool passed = candidates[neighbour * candidate_stride] &&
-                        ahead({scores[neighbour], int32_t(neighbour), false}, here);
-    return token != repeatable && token == (passed ? anchor : response)[neighbour];
+  const auto repeats = [&](int64_t i, int64_t neighbour) {
+    if (neighbour < 0 || neighbour >= length || anchor[i] == repeatable) return false;
+    return anchor[i] == (keys[neighbour] > keys[i] ? anchor : response)[neighbour];
   };
-  Ranked first_failure{std::numeric_limits<int64_t>::min(), 0, false};
-  for (int64_t i = 0; i < count; ++i) {
-    const Ranked& here = ranked[i];
-    if (ahead(here, first_failure) &&
-        (here.disagrees || anchor[here.position] < 0 || repeats(here, here.position - 1) ||
-         repeats(here, here.position + 1))) {
-      first_failure = here;
+  // Only a key above the worst failure so far can be certified, and few are.
+  int64_t failure = kNoCandidate, passed = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    if (keys[i] <= failure) continue;
+    if (text[i] != anchor[i] || anchor[i] < 0 || repeats(i, i - 1) || repeats(i, i + 1)) {
+      failure = keys[i];
+    } else {
+      spare[passed++] = keys[i];
     }
   }
   int64_t certified = 0;
-  for (int64_t i = 0; i < count; ++i) certified += ahead(ranked[i], first_failure);
+  for (int64_t i = 0; i < passed; ++i) {
+    spare[certified] = spare[i];
+    certified += spare[i] > failure;
+  }
 
   const int64_t need = std::min(std::max<int64_t>(args.k[row], 1), count);
   const bool fresh = args.fresh[row];
+  const auto plain = [&](int64_t i) { return keys[i]; };
+  const auto promoted = [&](int64_t i) {
+    return keys[i] | int64_t{text[i] != anchor[i]} << kDisagreementBit;
+  };
   bool* unmask = args.unmask + row * length;
   std::fill_n(unmask, length, false);
-  if (fresh && args.disagreement_first[row]) {
-    unmask_top(ranked, count, need, disagreement_ahead, unmask);
-    unmask_top(ranked, count, args.also_top[row], ahead, unmask);
-  } else if (fresh) {
-    unmask_top(ranked, count, std::max(need, args.also_top[row]), ahead, unmask);
+  if (fresh) {
+    args.disagreement_first[row] ? unmask_top(promoted, length, need, spare, unmask)
+                                 : unmask_top(plain, length, need, spare, unmask);
+    unmask_top(plain, length, std::min(args.also_top[row], count), spare, unmask);
   } else if (certified >= need && args.whole_prefix[row]) {
-    for (int64_t i = 0; i < count; ++i) unmask[ranked[i].position] = ahead(ranked[i], first_failure);
+    for (int64_t i = 0; i < certified; ++i) unmask[position_of(spare[i])] = true;
   } else if (certified >= need) {
-    unmask_top(ranked, count, need, ahead, unmask);
+    unmask_top(plain, length, need, spare, unmask);
   }
   args.certified[row] = int32_t(certified);
   args.needs_full[row] = !fresh && certified < need;
 
   if (args.order != nullptr) {
-    std::sort(ranked, ranked + count, ahead);
+    std::sort(keys, keys + length, std::greater<>());
     int64_t* order = args.order + row * length;
-    for (int64_t i = 0; i < length; ++i) order[i] = i < count ? ranked[i].position : -1;
+    for (int64_t i = 0; i < length; ++i) order[i] = i < count ? position_of(keys[i]) : -1;
   }
 }
 
@@ -146,9 +167,8 @@ void certify_and_select(const SelectArgs& args, int threads) {
   }
   if (args.batch * args.length < kPositionsWorthThreads) threads = 1;
   parallel_ranges(args.batch, threads, [&](int64_t begin, int64_t end) {
-    std::vector<int64_t> scratch(4 * args.length);
-    std::vector<Ranked> ranked(args.length);
-    for (int64_t row = begin; row < end; ++row) select_row(args, row, scratch.data(), ranked.data());
+    const std::unique_ptr<int64_t[]> scratch(new int64_t[5 * args.length]);
+    for (int64_t row = begin; row < end; ++row) select_row(args, row, scratch.get());
   });
 }
 

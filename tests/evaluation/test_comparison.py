@@ -10,7 +10,6 @@ import lown
 from lown.evaluation import Sample, certificate_reliability, compare, demo_samples, image_dependence
 from lown.evaluation.report import render_report
 from lown.evaluation.scoring import score, share_of_baseline
-from tests.conformance import cases
 from tests.helpers import (
     answer,
     demo_request,
@@ -172,9 +171,8 @@ def test_image_dependence(demo, options):
     assert 0 < dependent == measured.dependent_steps < measured.steps == len(plain.trace)
 
 
-def test_certificate_reliability(tiny):
-    model = tiny("llada-v")
-    request = cases.request("llada-v", cases.named("llada-v", "k1"))
+def test_certificate_reliability(demo):
+    model, request = demo, demo_request(6)  # one of the few scenes with an overturned token
     measured, plain = certificate_reliability(model, [request]), answer(model, request)
     assert uncharged(measured.results[0], plain)
     certified, overturned = Counter(), Counter()
