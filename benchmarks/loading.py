@@ -16,11 +16,10 @@ from safetensors.torch import save_file
 
 import lown
 from benchmarks.measuring import extra_peak_bytes
-from benchmarks.random_models import PINPOINTS, REAL, REAL_TOWER
+from benchmarks.random_models import PINPOINTS, REAL, REAL_TOWER, fill_randomly
 from lown.models.llada_v import LLADA_V
+from lown.models.parts import blank_modules
 from lown.models.tensor_names import named_weights
-from lown.models.transformer import Transformer
-from lown.vision.encoder import VisionEncoder
 from tests.byte_tokenizer import write_byte_tokenizer
 
 SHARDS = 3
@@ -28,21 +27,14 @@ SHARDS = 3
 
 def write(folder: Path) -> None:
     language = replace(REAL, layers=2)
-    with torch.device("meta"):
-        weights = dict(
-            named_weights(
-                Transformer(language), VisionEncoder(REAL_TOWER, language.width), LLADA_V.tensors
-            )
-        )
+    weights = dict(named_weights(*blank_modules(language, REAL_TOWER), LLADA_V.tensors))
     files = {
         name: f"model-{i % SHARDS + 1:05}-of-{SHARDS:05}.safetensors"
         for i, name in enumerate(weights)
     }
     for file in set(files.values()):
         shard = {
-            name: torch.empty(weight.shape, dtype=torch.bfloat16).normal_(
-                float("norm" in name and "bias" not in name), 0.02
-            )
+            name: fill_randomly(name, torch.empty(weight.shape, dtype=torch.bfloat16))
             for name, weight in weights.items()
             if files[name] == file
         }

@@ -7,10 +7,10 @@ from PIL import Image
 
 import lown
 from lown.models.llada_v import LLADA_V
-from lown.models.parts import Parts
+from lown.models.parts import Parts, allocate, blank_modules
 from lown.models.special_tokens import PLACEHOLDER, RELEASED_IDS
-from lown.models.transformer import Transformer, TransformerConfig
-from lown.vision.encoder import TowerConfig, VisionEncoder
+from lown.models.transformer import TransformerConfig
+from lown.vision.encoder import TowerConfig
 from lown.vision.tiling import Tiling
 from lown_kernels import default_backend
 
@@ -55,18 +55,17 @@ SHAPES = {
 }
 
 
+def fill_randomly(name: str, weight: torch.Tensor) -> torch.Tensor:
+    return weight.normal_(mean=float("norm" in name and "bias" not in name), std=0.02)
+
+
 def random_model(shape: str, device: str = "cpu", compile: bool = False) -> lown.Model:
     language, tower, _ = SHAPES[shape]
-    with torch.device("meta"):
-        transformer, vision = Transformer(language), VisionEncoder(tower, language.width)
+    transformer, vision = blank_modules(language, tower)
+    allocate(transformer, vision, device, torch.float32 if device == "cpu" else torch.bfloat16)
     torch.manual_seed(0)
-    for module in (transformer, vision):
-        module.to(torch.float32 if device == "cpu" else torch.bfloat16)
-        module.to_empty(device=device).requires_grad_(False).eval()
-        for name, weight in module.named_parameters():
-            weight.normal_(mean=float("norm" in name and "bias" not in name), std=0.02)
-    transformer.make_rotary_table()
-    vision.make_position_ids()
+    for name, weight in (*transformer.named_parameters(), *vision.named_parameters()):
+        fill_randomly(name, weight)
     if compile:
         transformer.compile_block()
     parts = Parts(

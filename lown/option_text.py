@@ -49,6 +49,8 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "draft": (_ids, "token ids"),
 }
 
+NUMERIC_OPTIONS = tuple(name for name, reader in _READERS.items() if reader in (_WHOLE, _NUMBER))
+
 
 def read_option(name: str, text: str) -> Any:
     reader, expected = _READERS.get(check_choice("option", name, FIELDS), (str, ""))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from lown.decoding.result import Step
+from lown.models.answer_text import text_pieces
 from lown.models.model import Model
 
 # Control characters but newline and tab, text-direction overrides, and undecodable bytes.
@@ -36,7 +37,7 @@ def is_terminal(stream: TextIO) -> bool:
 
 def spans(model: Model, tokens: Sequence[int], trace: Sequence[Step]) -> list[Span]:
     full = {position for step in trace if step.route == "full" for position in step.positions}
-    pieces = model.text_pieces(tokens) or [f"{token} " for token in tokens]
+    pieces = text_pieces(model.parts, tokens)
     return [
         (" _", "mask")
         if token == model.mask_id

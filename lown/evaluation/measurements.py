@@ -12,6 +12,7 @@ from lown.decoding.loop import predict_candidates
 from lown.decoding.policies import View
 from lown.decoding.result import Result
 from lown.decoding.state import State
+from lown.models.answer_text import result_with_text
 from lown.models.batching import Budget, make_views, run_batches
 from lown.models.job import Job
 from lown.models.model import Model
@@ -147,4 +148,4 @@ def _watched(model: Model, request: Request, watch: Watcher) -> Result:
     ((_, outcome),) = run_batches(parts, {0: plan}, Budget(1), on_step)
     if isinstance(outcome, Exception):
         raise outcome
-    return model.result_of(outcome)
+    return result_with_text(parts, outcome)

@@ -13,6 +13,7 @@ from lown.evaluation.run import Answer
 from lown.evaluation.samples import Sample
 from lown.evaluation.settings import REFERENCE
 from lown.evaluation.table import comparison_cells
+from lown.models.answer_text import text_pieces
 from lown.models.model import Model
 from lown.models.planning import make_plan
 
@@ -106,7 +107,7 @@ def _thumbnails(model: Model, sample: Sample) -> str:
 
 
 def _marked(model: Model, answer: Answer) -> str:
-    pieces = model.text_pieces(answer.tokens) or [f" {token}" for token in answer.tokens]
+    pieces = text_pieces(model.parts, answer.tokens)
     full = set(answer.full_positions)
     return "".join(
         f"<mark>{escape(p)}</mark>" if i in full and p else escape(p) for i, p in enumerate(pieces)

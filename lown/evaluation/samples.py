@@ -45,7 +45,7 @@ def read_samples(path: str | os.PathLike, limit: int | None = None, **options: A
     """The first `limit` rows of a JSON Lines or CSV file. A bad row raises."""
     samples = []
     stop = None if limit is None else check_integer("limit", limit, 1)
-    for entry in itertools.islice(read_entries(path, options), stop):
+    for entry in itertools.islice(read_entries(path, options, is_data_set=True), stop):
         origin = f"{path}, line {entry.line}"
         if isinstance(entry.request, ValueError):
             raise ValueError(f"{origin}: {entry.request}")

@@ -6,9 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def expanded(name: str | os.PathLike) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown ~user)
+
+
 def existing_file(name: str | os.PathLike) -> Path:
     """A regular, non-empty file: reading a pipe or a device could wait for ever."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown ~user)
+    path = expanded(name)
     if "://" in str(name):
         raise FileNotFoundError(
             f"{name}: addresses are not fetched; download the file and give its path"

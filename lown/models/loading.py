@@ -14,12 +14,10 @@ from lown.models.hub import find_folder
 from lown.models.lavida import LAVIDA, refuse_dream
 from lown.models.llada_v import LLADA_V
 from lown.models.model import Model
-from lown.models.parts import Parts
+from lown.models.parts import Parts, allocate, blank_modules
 from lown.models.tensor_names import TOWER, UNUSED_PREFIXES, named_weights
 from lown.models.tokenizer import Tokenizer
-from lown.models.transformer import Transformer
 from lown.models.vidlada import VIDLADA
-from lown.vision.encoder import VisionEncoder
 from lown_kernels.backends import resolve_backend
 
 # The first that recognises a checkpoint takes it.
@@ -112,25 +110,21 @@ def _load_parts(
         Tokenizer(checkpoint.folder) if (checkpoint.folder / "tokenizer.json").exists() else None
     )
     token_ids = _token_ids(checkpoint, tokenizer, language.embedding_rows)
-    with torch.device("meta"):
-        transformer, vision = Transformer(language), VisionEncoder(tower, language.width)
+    transformer, vision = blank_modules(language, tower)
     checkpoint.check_tensors(
         dict(named_weights(transformer, vision, family.tensors)), UNUSED_PREFIXES
     )
 
+    # Rows of padding past the tokenizer's end must take no part in the softmax.
     if (
         family.cut_head_to_tokenizer
         and tokenizer
         and token_ids[special_tokens.MASK] < tokenizer.size < language.vocab
     ):
-        with torch.device("meta"):  # rows of padding must take no part in the softmax
-            transformer = Transformer(replace(language, vocab=tokenizer.size))
-    for module in (transformer, vision):
-        module.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+        transformer, vision = blank_modules(replace(language, vocab=tokenizer.size), tower)
+    allocate(transformer, vision, device, dtype)
     for name, weight in named_weights(transformer, vision, family.tensors):
         checkpoint.copy_into(name, weight)
-    transformer.make_rotary_table()
-    vision.make_position_ids()
     return Parts(
         family=family,
         transformer=transformer,

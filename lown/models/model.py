@@ -1,6 +1,6 @@
 """The object that `lown.load` returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from lown.decoding.result import Result, Step
 from lown.decoding.state import State
 from lown.errors import INPUT_ERRORS
+from lown.models.answer_text import result_with_text
 from lown.models.batching import DEFAULT_BATCH_SIZE, Budget, run_batches
 from lown.models.parts import Parts
 from lown.models.planning import Plan, make_plan
@@ -69,7 +70,7 @@ class Model:
         ((_, outcome),) = run_batches(self.parts, {0: plan}, Budget(1), report)
         if isinstance(outcome, Exception):
             raise outcome
-        return self.result_of(outcome)
+        return result_with_text(self.parts, outcome)
 
     def generate_batch(
         self,
@@ -121,32 +122,9 @@ class Model:
             else:
                 plans[index] = plan
         for index, outcome in run_batches(self.parts, plans, budget):
-            yield index, outcome if isinstance(outcome, Exception) else self.result_of(outcome)
-
-    def text_pieces(self, response: Sequence[int]) -> list[str] | None:
-        """What each token of a response adds to its text; `None` without a tokenizer."""
-        tokenizer = self.parts.tokenizer
-        if tokenizer is None:
-            return None
-        shown = self._shown(response)
-        pieces = dict(zip(shown, tokenizer.pieces([response[i] for i in shown]), strict=True))
-        return [pieces.get(position, "") for position in range(len(response))]
-
-    def _shown(self, response: Sequence[int]) -> list[int]:
-        """The positions whose tokens belong in the text."""
-        family = self.parts.family
-        ends, hidden = (
-            self.parts.ids_of(family.text_ends_at),
-            self.parts.ids_of(family.hidden_from_text),
-        )
-        end = next((i for i, token in enumerate(response) if token in ends), len(response))
-        return [i for i in range(end) if response[i] not in hidden]
-
-    def result_of(self, state: State) -> Result:
-        """A finished decode, with its text."""
-        result = state.result()
-        if self.parts.tokenizer:
-            response = result.tokens[: state.stop_at]
-            shown = [response[i] for i in self._shown(response)]
-            result.text = self.parts.tokenizer.decode([*shown, *state.settings.suffix])
-        return result
+            yield (
+                index,
+                outcome
+                if isinstance(outcome, Exception)
+                else result_with_text(self.parts, outcome),
+            )

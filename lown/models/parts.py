@@ -7,8 +7,8 @@ import torch
 from lown.models import special_tokens
 from lown.models.family import Family
 from lown.models.tokenizer import Tokenizer
-from lown.models.transformer import Transformer
-from lown.vision.encoder import VisionEncoder
+from lown.models.transformer import Transformer, TransformerConfig
+from lown.vision.encoder import TowerConfig, VisionEncoder
 from lown.vision.tiling import Tiling
 
 
@@ -39,3 +39,22 @@ class Parts:
 
     def ids_of(self, names: tuple[str, ...]) -> list[int]:
         return [self.token_ids[name] for name in names]
+
+
+def blank_modules(
+    language: TransformerConfig, tower: TowerConfig
+) -> tuple[Transformer, VisionEncoder]:
+    """Shapes alone, on the meta device: no memory is taken and nothing is initialised."""
+    vision = VisionEncoder(tower, language.width, "meta")
+    with torch.device("meta"):
+        return Transformer(language), vision
+
+
+def allocate(
+    transformer: Transformer, vision: VisionEncoder, device: torch.device | str, dtype: torch.dtype
+) -> None:
+    """Give blank modules memory, ready for their weights to be copied in."""
+    for module in (transformer, vision):
+        module.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+    transformer.make_rotary_table()
+    vision.make_position_ids()

@@ -34,8 +34,9 @@ def normalise(tiles: Sequence[Image.Image], device: torch.device) -> Tensor:
 
 
 class VisionEncoder(nn.Module):
-    def __init__(self, config: TowerConfig, language_width: int) -> None:
-        # Imported here so that `import lown` works beside any transformers, or none.
+    def __init__(self, config: TowerConfig, language_width: int, device: str = "cpu") -> None:
+        # Imported here so that `import lown` works beside any transformers, or none; and before
+        # the device is set, since modules that compute as they load fail on "meta".
         from transformers.models.siglip import modeling_siglip as siglip
 
         super().__init__()
@@ -54,11 +55,12 @@ class VisionEncoder(nn.Module):
         siglip_config._attn_implementation = "sdpa"
         # These two classes, unlike the model that wraps them, keep their parameter names across
         # transformers versions, and leave out the final norm that these models never apply.
-        self.embeddings = siglip.SiglipVisionEmbeddings(siglip_config)
-        self.encoder = siglip.SiglipEncoder(siglip_config)
-        self.projector_in = nn.Linear(config.width, language_width)
-        self.projector_out = nn.Linear(language_width, language_width)
-        self.newline = nn.Parameter(torch.empty(language_width))
+        with torch.device(device):
+            self.embeddings = siglip.SiglipVisionEmbeddings(siglip_config)
+            self.encoder = siglip.SiglipEncoder(siglip_config)
+            self.projector_in = nn.Linear(config.width, language_width)
+            self.projector_out = nn.Linear(language_width, language_width)
+            self.newline = nn.Parameter(torch.empty(language_width))
 
     def make_position_ids(self) -> None:
         """Call once the weights are on their device: no checkpoint stores this buffer."""

@@ -1,5 +1,6 @@
 """Geometry, pixels, embeddings, first forwards and prompts against each family's own code."""
 
+import PIL
 import pytest
 import torch
 from PIL import Image
@@ -20,6 +21,11 @@ from lown_kernels import predict
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.checkpoints import read
 from tests.conformance import cases
+
+same_pillow = pytest.mark.skipif(
+    int(PIL.__version__.split(".")[0]) < 13,
+    reason="the pixels were recorded with Pillow 13, which rounds some tall images differently",
+)
 
 
 def test_llada_v_geometry(tiny):
@@ -75,6 +81,7 @@ def test_prompt_strings(tmp_path, row):
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params("llada-v"))
+@same_pillow
 def test_llada_v_visual_tokens(tiny, family, case):
     parts = tiny(family).parts
     plan = make_plan(parts, cases.request(family, case))
@@ -90,6 +97,7 @@ def test_llada_v_visual_tokens(tiny, family, case):
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params("lavida", "vidlada"))
+@same_pillow
 def test_probes(tiny, family, case):
     parts, expected = tiny(family).parts, case["expected"]
     probes, plan = expected["probes"], make_plan(parts, cases.request(family, case))

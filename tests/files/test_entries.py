@@ -31,6 +31,8 @@ LAYOUTS = {
     "indented array": json.dumps(ROWS, indent=2),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "numbers as answers": LINES.replace('"42"', "42"),
+    "steps from a data frame": LINES.replace('"steps": 4', '"steps": 4.0'),
+    "steps as text": LINES.replace('"steps": 4', '"steps": "4"'),
     "key case": LINES.replace('"prompt"', '"Question"'),
     "backslashes": LINES.replace("in/", "in\\\\"),
     "CSV": CSV,
@@ -75,6 +77,7 @@ def test_ordinary_files_give_the_clean_result(tmp_path, layout, saving):
         (b'{"prompt": "a", "question": "b"}', "a second time"),
         (b'{"prompt": "a", "id": 0}', "already that of line 1"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"prompt": "a", "answer": NaN}', "answer must be"),
         (b'{"image": "a.png"}', "no prompt"),
         (b'{"prompt": ' + b"[" * 100000, "recursion"),
     ],
@@ -142,3 +145,20 @@ def test_csv_output_cannot_start_a_formula(tmp_path):
     write_csv(tmp_path / "a.csv", ["a"], [["=1+1"], [" @SUM(A1)"], ["-2"], ["x;=1"], [-2.5]])
     lines = (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()
     assert lines == ['"a"', '"\'=1+1"', '"\' @SUM(A1)"', '"\'-2"', '"x;=1"', "-2.5"]
+
+
+def test_each_row_takes_the_defaults_for_its_kind(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,image,video\na,a.png,\nb,,b.mp4\n")
+    read = read_entries(tmp_path / "a.csv", {"max_frames": 4, "image_mode": "pad"})
+    assert [(e.request.max_frames, e.request.image_mode) for e in read] == [
+        (None, "pad"),
+        (4, None),
+    ]
+
+
+def test_a_data_set_may_have_other_fields_but_no_typos(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,category,anwser\na,charts,\nb,maps,\nc,,7\n")
+    with pytest.warns(UserWarning, match="'category' is not used") as warned:
+        first, _, third = read_entries(tmp_path / "a.csv", {}, is_data_set=True)
+    assert len(warned) == 1 and first.request.prompt == "a"
+    assert "did you mean 'answer'" in str(third.request)

@@ -12,26 +12,19 @@ from tests.helpers import answer, demo_request, steps_of
 
 
 class Launches(TorchDispatchMode):
-    """Records the ops that compute, and the most elements that any of them returns."""
+    """Records the ops that compute, and the shapes that they return."""
 
     def __init__(self):
         super().__init__()
-        self.names, self.largest = [], 0
+        self.names, self.shapes = [], set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if not op.is_view and "view" not in op.name():
             self.names.append(op.name())
-            self.largest = max(
-                [
-                    self.largest,
-                    *(
-                        t.numel()
-                        for t in torch.utils._pytree.tree_leaves(result)
-                        if torch.is_tensor(t)
-                    ),
-                ]
-            )
+            self.shapes |= {
+                t.shape for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t)
+            }
         return result
 
 
@@ -68,7 +61,14 @@ def test_no_dense_map_and_no_logits_for_every_position(tiny, prune):
     request = cases.request("llada-v", cases.named("llada-v", "downscaled"), prune=prune)
     with Launches() as launches:
         result = answer(tiny("llada-v"), request)
-    assert launches.largest < result.cost.visual_tokens**2 / 2
+    # The long sides are the sequence, pruned or not, and the vocabulary. No tensor has two.
+    assert (
+        max(
+            sum(side >= result.cost.kept_visual_tokens for side in shape)
+            for shape in launches.shapes
+        )
+        == 1
+    )
 
 
 def test_one_compiled_block_serves_every_layer_and_length(demo):

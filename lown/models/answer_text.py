@@ -1,0 +1,35 @@
+"""From a response's tokens to its text, by the family's rules."""
+
+from collections.abc import Sequence
+
+from lown.decoding.result import Result
+from lown.decoding.state import State
+from lown.models.parts import Parts
+
+
+def _shown(parts: Parts, response: Sequence[int]) -> list[int]:
+    """The positions whose tokens belong in the text."""
+    ends, hidden = (
+        parts.ids_of(parts.family.text_ends_at),
+        parts.ids_of(parts.family.hidden_from_text),
+    )
+    end = next((i for i, token in enumerate(response) if token in ends), len(response))
+    return [i for i in range(end) if response[i] not in hidden]
+
+
+def result_with_text(parts: Parts, state: State) -> Result:
+    result = state.result()
+    if parts.tokenizer:
+        response = result.tokens[: state.stop_at]
+        shown = [response[i] for i in _shown(parts, response)]
+        result.text = parts.tokenizer.decode([*shown, *state.settings.suffix])
+    return result
+
+
+def text_pieces(parts: Parts, response: Sequence[int]) -> list[str]:
+    """What each token adds to the text; without a tokenizer, its id."""
+    if parts.tokenizer is None:
+        return [f" {token}" for token in response]
+    shown = _shown(parts, response)
+    pieces = dict(zip(shown, parts.tokenizer.pieces([response[i] for i in shown]), strict=True))
+    return [pieces.get(position, "") for position in range(len(response))]
