@@ -25,7 +25,7 @@ def encode(record: Mapping[str, Any]) -> bytes:
     return json.dumps({"format_version": FORMAT_VERSION, **record}).encode() + b"\n"
 
 
-def decode_lines(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
+def _decode(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
     """A last line that was cut off as it was written is skipped; anything else amiss raises."""
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -55,4 +55,6 @@ def decode_lines(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
 
 def read_records(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
-        yield from decode_lines(path, iter(lambda: file.readline(_LONGEST_RECORD), b""))
+        pieces = iter(lambda: file.readline(_LONGEST_RECORD), b"")
+        # Split at carriage returns too, or a file with those alone would pass for one cut line.
+        yield from _decode(path, (line for piece in pieces for line in piece.splitlines(True)))

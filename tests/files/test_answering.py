@@ -60,6 +60,13 @@ def test_a_record_cut_mid_write(cli, demo, tmp_path, kept):
     assert texts(tmp_path) == expected(demo, 3)
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+def test_records_with_other_line_endings_open_whole(tmp_path, ending):
+    stored = STORED / "evaluation.jsonl"
+    (tmp_path / "a.jsonl").write_bytes(stored.read_bytes().replace(b"\n", ending))
+    assert list(read_records(tmp_path / "a.jsonl")) == read_jsonl(stored)
+
+
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_killed_run_resumes(cli, tmp_path, sent, status):
     write_requests(tmp_path, 60)
