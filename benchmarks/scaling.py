@@ -7,12 +7,14 @@ import json
 import multiprocessing
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from PIL import Image
 
 import lown
-from benchmarks.measuring import extra_peak_bytes, interleaved, resident_bytes, seconds
+from benchmarks.measuring import extra_peak_bytes, resident_bytes, seconds
 from benchmarks.random_models import example_request, random_model
 from lown.evaluation import demo_samples
 from lown.evaluation.table import markdown_table
@@ -88,13 +90,15 @@ def batching() -> None:
     model = lown.load("demo", "cpu")
     for options in ({}, {"cache": "prefix"}):
         asked = [sample.request for sample in demo_samples(96, **options)]
-        times = interleaved(
-            {str(n): lambda n=n, asked=asked: model.generate_batch(asked, n) for n in (1, 16)}, 5
-        )
+        rounds = [
+            [seconds(partial(model.generate_batch, asked, size)) for size in (1, 16)]
+            for _ in range(12)
+        ]
+        ratios = sorted(alone / batched for alone, batched in rounds[1:])  # the first warms up
         print(
-            f"demo model, LOWN {options or ''}: {len(asked) / times['1']:.1f} answers a second at "
-            f"batch 1, {len(asked) / times['16']:.1f} at batch 16: {times['1'] / times['16']:.2f} "
-            "times"
+            f"demo model, LOWN {options}: batch 16 gives {median(ratios):.2f} times the answers a "
+            f"second of batch 1 (from {ratios[0]:.2f} to {ratios[-1]:.2f} over {len(ratios)} "
+            "paired rounds)"
         )
 
 

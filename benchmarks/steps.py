@@ -2,21 +2,35 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 
 import lown
-from benchmarks.measuring import interleaved
+from benchmarks.measuring import interleaved, seconds
 from benchmarks.random_models import SHAPES, example_request, random_model
 from lown.decoding.loop import predict_candidates
 from lown.decoding.policies import View
 from lown.evaluation.table import markdown_table
+from lown.models import prompt
+from lown.models.attention import AttentionProbe
 from lown.models.batching import Budget, make_views
 from lown.models.job import Job
 from lown.models.planning import make_plan
 from lown.models.runner import PackedRunner
+from lown.vision.pruning import Sensitivity
+
+_SCORERS = (
+    (AttentionProbe, "add"),
+    (Job, "_prune_by_attention"),
+    (Sensitivity, "__init__"),
+    (Sensitivity, "__call__"),
+    (prompt, "sensitive_and_diverse"),
+)
 
 
 def forward_of(model: lown.Model, request: lown.Request, view: View) -> Callable[[], object]:
@@ -25,6 +39,25 @@ def forward_of(model: lown.Model, request: lown.Request, view: View) -> Callable
     job = Job(model.parts, plan, make_views(model.parts, {0: plan}, Budget()))
     runner.jobs[job.state], job.state.view = job, view
     return lambda: predict_candidates([job.state], runner, {})
+
+
+def scoring_seconds(model: lown.Model, request: lown.Request) -> float:
+    """The time inside a pruner's own functions, over a decode of two steps."""
+    spent = []
+
+    def timed(function: Callable) -> Callable:
+        def wrapper(*arguments: Any) -> Any:
+            results: list[Any] = []
+            spent.append(seconds(lambda: results.append(function(*arguments))))
+            return results[0]
+
+        return wrapper
+
+    with ExitStack() as patches:
+        for owner, name in _SCORERS:
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        model.generate(**vars(replace(request, steps=2, policy="baseline")))
+    return sum(spent)
 
 
 @torch.inference_mode()
@@ -37,17 +70,6 @@ def main() -> None:
     model, compiled = (random_model(args.shape, args.device, compile) for compile in (False, True))
     request = example_request(args.shape)
 
-    def first_step(**options: Any) -> None:
-        """Encoding, the first FULL forward, and (as the second is laid out) RedVTP's choice."""
-        plan, runner = (
-            make_plan(model.parts, replace(request, **options)),
-            PackedRunner(model.parts),
-        )
-        job = Job(model.parts, plan, None)
-        runner.jobs[job.state], job.state.view = job, "full"
-        predict_candidates([job.state], runner, {})
-        job.next_rows()
-
     cached = replace(request, cache="prefix", refresh_interval=10**6)
     times = interleaved(
         {
@@ -57,14 +79,12 @@ def main() -> None:
             "TEXT-ONLY, compiled": forward_of(compiled, request, "text"),
             "cached FULL": forward_of(model, cached, "full"),
             "cached FULL, compiled": forward_of(compiled, cached, "full"),
-            "unpruned": first_step,
-            "scoring for redvtp:0.5": lambda: first_step(prune="redvtp:0.5"),
-            "scoring for zoo:0.33": lambda: first_step(prune="zoo:0.33"),
         },
         args.rounds,
     )
-    unpruned = times.pop("unpruned")
-    times = {name: time - unpruned * name.startswith("scoring") for name, time in times.items()}
+    for prune in ("redvtp:0.5", "zoo:0.33"):
+        rounds = [scoring_seconds(model, replace(request, prune=prune)) for _ in range(args.rounds)]
+        times[f"scoring for {prune}"] = median(rounds)
     rows = [
         [name, f"{1000 * time:.1f}", f"{time / times['FULL']:.3f}"] for name, time in times.items()
     ]

@@ -21,6 +21,16 @@ class Widths:
     def head_flops(self, rows: int) -> int:
         return 2 * rows * self.width * self.vocab
 
+    def executed_flops(self, rows: int, pairs: int, keys: int, candidates: int) -> int:
+        """Past the last layer's keys and values, only the candidates run, and then the head."""
+        projection = 2 * self.width * (self.width + 2 * self.kv_width)
+        last = (
+            self.layer_flops(candidates, candidates * keys) // self.layers
+            + (rows - candidates) * projection
+        )
+        earlier = self.layer_flops(rows, pairs) // self.layers * (self.layers - 1)
+        return earlier + last + self.head_flops(candidates)
+
     def paper_flops(self, rows: int, pairs: int | None = None) -> int:
         """The paper's C(n), which charges the head for every row."""
         return self.layer_flops(rows, rows**2 if pairs is None else pairs) + self.head_flops(rows)

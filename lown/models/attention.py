@@ -55,24 +55,30 @@ def fused_attention_only(device: torch.device) -> Iterator[None]:
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, segments: Sequence[Segment], layer: int
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    segments: Sequence[Segment],
+    layer: int,
+    only: tuple[Tensor, list[int]] | None = None,
 ) -> Tensor:
-    """Attend within each segment: [tokens, heads, head_dim] in, [tokens, width] out."""
+    """Attend within each segment: [tokens, heads, head_dim] in, [tokens, width] out.
+
+    `only` limits the output to some rows, none of a closed prefix, and counts them by segment.
+    """
     lengths = [segment.length for segment in segments]
-    # Query groups ride on the batch axis, which every fused backend can broadcast keys over.
-    grouped = queries.unflatten(1, (keys.shape[1], -1)).permute(2, 1, 0, 3)
-    group = grouped.shape[0]
+    kv_heads, group = keys.shape[1], queries.shape[1] // keys.shape[1]
 
-    def heads_first(rows: Tensor) -> Tensor:
-        return rows.transpose(0, 1).expand(group, -1, -1, -1)
+    def grouped(rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
+        # Query groups ride on the batch axis, which every fused backend can broadcast keys over.
+        heads_first = rows.unflatten(1, (kv_heads, -1)).permute(2, 1, 0, 3)
+        return heads_first.expand(group, -1, -1, -1).split_with_sizes(counts, 2)
 
+    all_queries = grouped(queries, lengths)
+    wanted = grouped(queries.index_select(0, only[0]), only[1]) if only else all_queries
     outputs = []
-    for segment, q, k, v in zip(
-        segments,
-        grouped.split_with_sizes(lengths, 2),
-        heads_first(keys).split_with_sizes(lengths, 2),
-        heads_first(values).split_with_sizes(lengths, 2),
-        strict=True,
+    for index, (segment, q, k, v) in enumerate(
+        zip(segments, wanted, grouped(keys, lengths), grouped(values, lengths), strict=True)
     ):
         if segment.cache is not None:
             written = slice(segment.cache_start, segment.cache_start + segment.length)
@@ -81,8 +87,8 @@ def attend(
             cached_values[:, written] = v[0]
             k, v = cached_keys.expand(group, -1, -1, -1), cached_values.expand(group, -1, -1, -1)
         if segment.probe is not None:
-            segment.probe.add(q, k)
-        if closed := segment.closed_prefix:
+            segment.probe.add(all_queries[index], k)
+        if (closed := segment.closed_prefix) and not only:
             prefix = q[:, :, :closed], k[:, :, :closed], v[:, :, :closed]
             outputs.append(scaled_dot_product_attention(*prefix).permute(2, 1, 0, 3))
             q = q[:, :, closed:]

@@ -75,8 +75,9 @@ class Job:
         closed = segment.closed_prefix
         pairs = closed**2 + (segment.length - closed) * length
         self._paper_flops += self._widths.paper_flops(segment.length, pairs)
-        self._executed_flops += self._widths.layer_flops(segment.length, pairs)
-        self._executed_flops += self._widths.head_flops(len(state.candidates))
+        self._executed_flops += self._widths.executed_flops(
+            segment.length, pairs, length, len(state.candidates)
+        )
         state.rows_run, state.cached = segment.length, segment.length < length
 
         run = np.arange(max(start - prompt_length, 0), stop - prompt_length)

@@ -52,6 +52,9 @@ class PackedRunner:
                 if p
             ]
             hidden, positions = (torch.cat(column) for column in zip(*pieces, strict=True))
-            return transformer.logits(transformer(hidden, positions, segments, batch["rows"]))
+            counts = [len(share.candidates) for share in shares]
+            return transformer.logits(
+                transformer(hidden, positions, segments, batch["rows"], counts)
+            )
 
         return indices, forward

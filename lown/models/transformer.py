@@ -1,7 +1,8 @@
 """The one language model: Llama's arithmetic, with no causal mask, on packed rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +83,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = _weight(config.width)
         self.head = _weight(config.vocab, config.width)
-        self._compiled_halves: tuple | None = None
+        self._compiled: dict[Callable, Callable] = {}
 
     def make_rotary_table(self) -> None:
         """Call once the weights are on their device, in their dtype."""
@@ -97,41 +98,47 @@ class Transformer(nn.Module):
 
     def compile_block(self) -> None:
         """Compile the block once for all layers. Attention stays one fused call a request."""
-        halves = (Block.before_attention, Block.after_attention)
-        self._compiled_halves = tuple(torch.compile(half, fullgraph=True) for half in halves)
+        halves: tuple[Callable, ...] = (Block.before_attention, Block.after_attention)
+        self._compiled = {half: torch.compile(half, fullgraph=True) for half in halves}
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return embedding(token_ids, self.embedding)
 
     def forward(
-        self, hidden: Tensor, positions: Tensor, segments: Sequence[Segment], rows: Tensor
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        segments: Sequence[Segment],
+        rows: Tensor,
+        row_counts: list[int] | None = None,
     ) -> Tensor:
-        """Run packed [tokens, width] embeddings; return the normed states of `rows` only."""
+        """Run packed [tokens, width] embeddings; return the normed states of `rows` only.
+
+        Given how many of `rows` each segment has, the last layer finishes those rows alone.
+        """
         config = self.config
-        # torch would compile a second graph for a length of 1.
-        compiled = self._compiled_halves if hidden.shape[0] > 1 else None
-        before, after = compiled or (Block.before_attention, Block.after_attention)
-        prepare = _with_any_length if compiled else _unchanged
-        rotary = prepare(self.rotary.index_select(0, positions))
+        rotary = self.rotary.index_select(0, positions)
         with fused_attention_only(hidden.device):
             for layer, block in enumerate(self.blocks):
-                hidden = prepare(hidden)
-                rotated, values = before(block, hidden, rotary)
+                rotated, values = self._run(Block.before_attention, block, hidden, rotary)
                 queries, keys = rotated.split_with_sizes([config.heads, config.kv_heads], 1)
-                attended = attend(queries, keys, values, segments, layer)
-                hidden = after(block, hidden, prepare(attended))
-        return rms_norm(hidden.index_select(0, rows), (config.width,), self.norm, config.norm_eps)
+                only = (rows, row_counts) if row_counts and layer == config.layers - 1 else None
+                attended = attend(queries, keys, values, segments, layer, only)
+                if only:
+                    hidden = hidden.index_select(0, rows)
+                hidden = self._run(Block.after_attention, block, hidden, attended)
+        states = hidden if row_counts else hidden.index_select(0, rows)
+        return rms_norm(states, (config.width,), self.norm, config.norm_eps)
 
     def logits(self, states: Tensor) -> Tensor:
         return linear(states, self.head)
 
-
-def _unchanged(rows: Tensor) -> Tensor:
-    return rows
-
-
-def _with_any_length(rows: Tensor) -> Tensor:
-    # detach() drops the link to a view's base, whose shape the compiler would guard on too.
-    rows = rows.detach()
-    torch._dynamo.mark_dynamic(rows, 0)
-    return rows
+    def _run(self, half: Callable, block: nn.Module, *inputs: Tensor) -> Any:
+        # torch would compile a second graph for a length of 1.
+        if half not in self._compiled or len(inputs[0]) == 1:
+            return half(block, *inputs)
+        # detach() drops the link to a view's base, whose shape the compiler would guard on too.
+        inputs = tuple(rows.detach() for rows in inputs)
+        for rows in inputs:
+            torch._dynamo.mark_dynamic(rows, 0)
+        return self._compiled[half](block, *inputs)

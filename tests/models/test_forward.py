@@ -49,10 +49,12 @@ def test_ops_a_layer(demo, cached, most):
         torch.arange(10),
         [Segment(10, cache)],
         torch.arange(3),
+        [3],
     )
     with torch.no_grad(), FusedNorm(), Launches() as launches:
         transformer(*inputs)
-    assert len(launches.names) <= most * config.layers + 3, launches.names
+    # Once a forward: the rotary rows, the last layer's queries and states, and the final norm.
+    assert len(launches.names) <= most * config.layers + 4, launches.names
     assert not any("cat" in name for name in launches.names)
 
 
