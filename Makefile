@@ -35,7 +35,7 @@ SETTINGS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 lown
 	routing+order period:2 period:4 period:6 random \
 	$(foreach addition,$(ADDITIONS),baseline,$(addition) lown,$(addition))
 demo-tables: $(VENV)/.installed
-	mkdir -p reports
+	mkdir -p reports && rm -f reports/demo.jsonl
 	$(BIN)/lown evaluate --model demo --limit 300 --seed 0 $(addprefix --policy ,$(SETTINGS)) \
 		--output reports/demo.jsonl --report reports/demo.html
 	$(BIN)/lown evaluate --model demo --limit 300 --seed 0 --output reports/demo.jsonl \

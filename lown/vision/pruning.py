@@ -12,7 +12,7 @@ from lown.vision.encoder import VisionEncoder
 
 ZOO_DIRECTIONS = 64
 ZOO_STEP = 0.01
-_ZOO_ELEMENTS_AT_ONCE = 2**24
+_ZOO_ELEMENTS_AT_ONCE = 2**19  # larger batches of nudges fall out of the cache
 
 
 @dataclass(frozen=True)
