@@ -9,7 +9,7 @@ from lown.files.paths import expanded
 _WANTED = ["*.json", "*.safetensors", "*.jinja"]  # never code or pickles
 
 
-def find_folder(name: str | os.PathLike, revision: str | None = None) -> Path:
+def find_folder(name: str | os.PathLike, revision: str | None, config_only: bool = False) -> Path:
     """A folder, "demo", or a hub id, which is downloaded unless it is cached."""
     path = demo.CHECKPOINT if name == "demo" else expanded(name)
     if path.is_dir():
@@ -26,9 +26,10 @@ def find_folder(name: str | os.PathLike, revision: str | None = None) -> Path:
 
     import huggingface_hub
 
+    wanted = ["config.json"] if config_only else _WANTED
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_WANTED)
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted)
         )
     except Exception as error:  # the client's errors have no common base across its versions
         raise OSError(f"{name}: {_explain(error)}") from error

@@ -1,5 +1,7 @@
 """LaViDa on LLaDA (jacklishufan/lavida-llada-v1.0-instruct): OLMo's names, and pooled tiles."""
 
+from pathlib import Path
+
 import torch
 
 from lown.models import special_tokens as token
@@ -57,14 +59,14 @@ LAVIDA = Family(
 )
 
 
-def refuse_dream(checkpoint: Checkpoint) -> None:
-    """LaViDa-Dream shares LLaDA-V's tensor names, but its logits are shifted by one position."""
+def has_dream_tensors(checkpoint: Checkpoint) -> bool:
+    """LaViDa-Dream shares LLaDA-V's tensor names, but has Qwen's biases and vocabulary."""
     vocab = checkpoint.shapes.get("model.embed_tokens.weight", ())[:1]
-    has_biases = "model.layers.0.self_attn.q_proj.bias" in checkpoint.shapes
-    if (has_biases and vocab > (150_000,)) or "dream" in str(
-        checkpoint.config.get("model_type")
-    ).lower():
-        raise ValueError(
-            f"{checkpoint.folder}: LaViDa-Dream is not supported, since it shifts its logits and "
-            "decodes by other rules; use the LLaDA-based jacklishufan/lavida-llada-v1.0-instruct"
-        )
+    return vocab > (150_000,) and "model.layers.0.self_attn.q_proj.bias" in checkpoint.shapes
+
+
+def dream_refusal(folder: Path) -> ValueError:
+    return ValueError(
+        f"{folder}: LaViDa-Dream is not supported, since it shifts its logits and decodes by "
+        "other rules; use the LLaDA-based jacklishufan/lavida-llada-v1.0-instruct"
+    )

@@ -2,16 +2,17 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from lown.devices import choose_device, choose_dtype
 from lown.errors import check_choice, check_flag, explain_out_of_memory
 from lown.models import configs, special_tokens
-from lown.models.checkpoint import Checkpoint
+from lown.models.checkpoint import Checkpoint, read_json_object
 from lown.models.family import Family
 from lown.models.hub import find_folder
-from lown.models.lavida import LAVIDA, refuse_dream
+from lown.models.lavida import LAVIDA, dream_refusal, has_dream_tensors
 from lown.models.llada_v import LLADA_V
 from lown.models.model import Model
 from lown.models.parts import Parts, allocate, blank_modules
@@ -55,9 +56,12 @@ def load(
     with explain_out_of_memory(
         f"{model} does not fit on {device}; use a 16-bit dtype or a larger device"
     ):
+        if chosen is None:  # the config alone can spare a download of gigabytes
+            _refuse_other_model_types(find_folder(model, revision, config_only=True))
         checkpoint = Checkpoint(find_folder(model, revision))
         name = _short_name(checkpoint)
-        refuse_dream(checkpoint)
+        if has_dream_tensors(checkpoint):
+            raise dream_refusal(checkpoint.folder)
         chosen = chosen or _recognise(checkpoint, name)
         if pool_images is None:
             pool_images = chosen.pool_images and "lowres" not in name
@@ -76,16 +80,27 @@ def _short_name(checkpoint: Checkpoint) -> str:
     return (folder.parent.parent if folder.parent.name == "snapshots" else folder).name.lower()
 
 
+def _refuse_other_model_types(folder: Path) -> None:
+    """Causal LLaVA models store the same tensors under the same names."""
+    kind = str(read_json_object(folder / "config.json").get("model_type") or "llada").lower()
+    if "dream" in kind:
+        raise dream_refusal(folder)
+    if "llada" not in kind:
+        raise _unknown_family(folder, f"its model_type is {kind!r}")
+
+
 def _recognise(checkpoint: Checkpoint, name: str) -> Family:
-    has_tower = any(tensor.startswith(TOWER) for tensor in checkpoint.shapes)
-    # Causal LLaVA models store the same tensors under the same names.
-    kind = str(checkpoint.config.get("model_type") or "llada")
+    if not any(tensor.startswith(TOWER) for tensor in checkpoint.shapes):
+        raise _unknown_family(checkpoint.folder, "it has no vision tower")
     for family in FAMILIES.values():
-        if has_tower and "llada" in kind.lower() and family.recognises(checkpoint, name):
+        if family.recognises(checkpoint, name):
             return family
-    raise ValueError(
-        f"{checkpoint.folder}: unknown model family (model_type {kind!r}, "
-        f"{'with a' if has_tower else 'no'} vision tower); if it is one of {', '.join(FAMILIES)}, "
+    raise _unknown_family(checkpoint.folder, "its tensors have other names")
+
+
+def _unknown_family(folder: Path, cause: str) -> ValueError:
+    return ValueError(
+        f"{folder}: unknown model family ({cause}); if it is one of {', '.join(FAMILIES)}, "
         "say which with the `family` option"
     )
 

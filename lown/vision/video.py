@@ -68,7 +68,7 @@ def _count_by_decoding(path: Path) -> int:
 
 
 def _index_overruns(stream: Any, path: Path) -> bool:
-    entries = getattr(stream, "index_entries", None)  # PyAV 16.1 and later
+    entries = getattr(stream, "index_entries", None)  # older PyAV has none
     if not entries:
         return True
     return entries[-1].pos + entries[-1].size > path.stat().st_size

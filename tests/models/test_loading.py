@@ -88,6 +88,22 @@ def test_hub_failures(monkeypatch, kind, message):
         lown.load("someone/model")
 
 
+@pytest.mark.parametrize(
+    ("kind", "message"), [("llava_qwen", "unknown model family"), ("llava_dream", "LaViDa-Dream")]
+)
+def test_another_model_is_refused_before_its_weights_download(monkeypatch, tmp_path, kind, message):
+    asked = []
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    monkeypatch.setattr(
+        huggingface_hub,
+        "snapshot_download",
+        lambda *_, allow_patterns, **__: asked.append(allow_patterns) or tmp_path,
+    )
+    with pytest.raises(ValueError, match=message):
+        lown.load("someone/model")
+    assert asked == [["config.json"]]
+
+
 def test_a_fine_tune_with_added_tokens(demo, demo_copy):
     from tokenizers import Tokenizer
 
