@@ -98,12 +98,14 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise ValueError(
             f"{path}: reading video needs PyAV: install lown's `video` extra, or `pip install av`"
         ) from None
+    # Before version 19, a title that is not UTF-8 would make the whole file unreadable.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # A playlist posing as a video must not make FFmpeg fetch anything.
         with av.open(
             f"file:{path}",
             container_options={"protocol_whitelist": "file"},
-            metadata_errors="ignore",
+            **lenient,
         ) as container:
             cover = av.stream.Disposition.attached_pic
             streams = [s for s in container.streams.video if not s.disposition & cover]

@@ -171,5 +171,5 @@ def launch_selection(
         length,
         INFINITY=infinity,
         BLOCK=block,
-        num_warps=min(max(block // 128, 1), 16),
+        num_warps=min(max(block // 64, 1), 16),  # with fewer, the sort spills at length 1024
     )

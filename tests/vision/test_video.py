@@ -60,6 +60,12 @@ def test_no_frame_count_in_the_header(tmp_path, name, options):
     assert numbers(path, FrameSampling(3)) == [0, 10, 20]
 
 
+def test_a_title_that_is_not_utf_8(tmp_path):
+    path = clips.write_clip(tmp_path / "a.mp4", 3)
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert numbers(path, FrameSampling(3)) == [0, 1, 2]
+
+
 def test_rotation(tmp_path):
     (frame,) = sampled(
         clips.turn_clockwise(clips.write_clip(tmp_path / "моё видео: 1.mp4", 2)), FrameSampling(1)
