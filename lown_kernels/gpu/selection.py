@@ -161,6 +161,7 @@ def launch_selection(
     bits, infinity = _AS_BITS[confidence.dtype]
     inputs = (text, anchor, confidence.detach().view(bits), response, candidates)
     block = max(triton.next_power_of_2(length), 32)
+    positions_a_warp = 128 if outputs[-1] is None else 64  # the sort needs more registers
     launch(
         selection_kernel,
         (batch,),
@@ -171,5 +172,5 @@ def launch_selection(
         length,
         INFINITY=infinity,
         BLOCK=block,
-        num_warps=min(max(block // 64, 1), 16),  # with fewer, the sort spills at length 1024
+        num_warps=min(max(block // positions_a_warp, 1), 16),
     )
