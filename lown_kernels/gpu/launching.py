@@ -48,6 +48,12 @@ def launch(
     """Triton launches on the current device's current stream, so make that the tensors' own."""
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            if (
+                not INTERPRETED
+                and triton.runtime.driver.active.get_current_target().backend == "cuda"
+            ):
+                # Left to choose, ptxas sometimes spills to save a few registers. 16 warps fit this.
+                kwargs["maxnreg"] = 128
             kernel[grid](*args, **kwargs)
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         if isinstance(error, RuntimeError) and "compiler" not in str(error):

@@ -78,11 +78,13 @@ def main(target):
     triton.runtime.driver.set_active(driver)
     builds = {}
 
-    def compile_only(kernel, grid, device, *args, **kwargs):
-        build = kernel.warmup(*args, grid=grid, **kwargs)
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *args, **kwargs):
+        build = run(kernel, *args, **kwargs | {"warmup": True})
         builds[build.hash] = build
 
-    prediction.launch = selection.launch = compile_only
+    triton.JITFunction.run = compile_only
     report = {}
     for name, case in CASES.items():
         builds.clear()

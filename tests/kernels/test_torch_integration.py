@@ -135,7 +135,7 @@ def test_launches_and_no_host_read(backend, monkeypatch):
 def test_a_missing_c_compiler_is_named():
     from lown_kernels.gpu.launching import launch
 
-    def kernel():
+    def kernel(**_):
         raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 
     with pytest.raises(BackendError, match=r"C compiler and Python's headers.*reference"):
