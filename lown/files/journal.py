@@ -65,9 +65,11 @@ class Journal:
         # Sent, not read from a shared disk: other machines may have none.
         candidates = path.parent.glob(f"{glob.escape(path.name)}.rank*")
         shares = [share for share in candidates if share.suffix.removeprefix(".rank").isdigit()]
-        reads_shares = ranks.is_first or os.environ.get("LOCAL_RANK", "0") == "0"
+        # Each sends its own, and one process on each machine any that earlier runs left.
+        sweeps = os.environ.get("LOCAL_RANK", "0") == "0"
+        sent = [share for share in shares if sweeps or share == self._own]
         gathered = ranks.gather(
-            [r for share in shares for r in records.read_records(share)] if reads_shares else []
+            [record for share in sent for record in records.read_records(share)]
         )
         outcome: Any = None
         if ranks.is_first:

@@ -134,6 +134,13 @@ def test_records_resume_and_two_processes_total_as_one(cli, tmp_path):
     assert "other data or settings" in cli(*flags, "--output", two, "--gen-length", 24)[2]
 
 
+def test_two_processes_need_no_output_file_or_shared_folder(cli):
+    flags = (*EVALUATE, "--steps", 4, "--limit", 3)
+    done = torchrun("lown", *flags)
+    assert done.returncode == 0, done.stderr
+    assert rows_of(done.stdout) == rows_of(cli(*flags)[1])
+
+
 def views_along(model, request, result):
     """Both views' tokens before each step, each from a one-step decode of that state."""
     state = [model.mask_id] * (request.gen_length or model.parts.gen_length)
