@@ -3,6 +3,8 @@ import json
 import os
 import pty
 import re
+import shutil
+import signal
 import subprocess
 import sys
 
@@ -142,6 +144,21 @@ for flags in (*images, "--gen-length 1000000000", "--input line.jsonl --output o
     ]
     for line, message in zip(done.stderr.splitlines()[-4:], expected, strict=True):
         assert re.search(message, line)
+
+
+@pytest.mark.parametrize("launch", [[sys.executable, "-m", "lown"], ["lown"]])
+def test_ctrl_c_while_torch_is_imported_gets_one_line(tmp_path, launch):
+    (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    if shutil.which(launch[0]) is None:
+        pytest.skip("the command is not installed")
+    done = subprocess.run(
+        [*launch, "info"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (130, "lown: interrupted\n")
 
 
 def test_info_tries_each_backend(cli, monkeypatch):
