@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import torch
 
 import lown
 from lown.evaluation import paper
+from lown.evaluation.harness_output import judge_failure, last_error, read_results
 from lown.evaluation.paper import Benchmark
 from lown.evaluation.presets import PRESETS, find_preset
 from lown.files.answering import answer_file
@@ -100,9 +100,9 @@ class Reproduction:
             if "," in key and isinstance(value, (int, float))
         }
         names = benchmark.metrics or tuple(figures)[:1]
-        if not names or any(
-            not figures.get(name, -1) >= 0 for name in names
-        ):  # a failed judge gives -1
+        if self.limit:  # the first samples may belong to only one of MME's two parts
+            names = tuple(name for name in names if name in figures) or names
+        if not names or not all(figures.get(name, -1) >= 0 for name in names):
             raise ValueError(
                 f"lmms-eval gave no usable {' + '.join(names) or 'score'} for {benchmark.task}: "
                 f"{figures}"
@@ -158,16 +158,19 @@ class Reproduction:
         )
         with log.open("wb") as file:
             status = subprocess.run(
-                command, stdout=file, stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL
+                command,
+                env=_judge_environment(task),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
             ).returncode
-        # The harness exits 0 after an error, and only logs a judge's failure.
-        output = re.sub(r"\x1b\[[0-9;]*m", "", log.read_text(errors="replace"))
-        errors = re.findall(r"(?:\| ERROR +\|.*? - |^\w*Error: )(.*)", output, re.MULTILINE)
-        results = sorted(results_folder.rglob("*results.json"))
-        if status or not results or (judge and errors):
-            cause = errors[-1][:500] if errors else "it wrote no results"
+        output, results = log.read_text(errors="replace"), read_results(results_folder)
+        error = last_error(output)
+        misjudged = (error or judge_failure(output, results_folder)) if judge else None
+        if status or results is None or misjudged:
+            cause = misjudged or error or "it wrote no results"
             raise OSError(f"lmms-eval failed on {task} under {policy} ({cause}); see {log}")
-        return json.loads(results[-1].read_text())["results"]
+        return results
 
     def _export_captions(self, task: str, images: Path) -> None:
         """Writes {file name: caption} for each policy."""
@@ -199,6 +202,18 @@ class Reproduction:
             )
         del model
         torch.cuda.empty_cache()  # the harness loads its own copy, in another process
+
+
+def _judge_environment(task: str) -> dict[str, str]:
+    """MMBench reads OPENAI_API_URL as the endpoint, and the paper's other tasks as its base."""
+    environment, endpoint = dict(os.environ), "/chat/completions"
+    if url := environment.get("OPENAI_API_URL"):
+        base = url.rstrip("/").removesuffix(endpoint)
+        if task.startswith("mmbench"):
+            environment["OPENAI_API_URL"] = base + endpoint
+        elif any(task == benchmark.task for benchmark in paper.TABLE_1):
+            environment["OPENAI_API_URL"] = base
+    return environment
 
 
 def table_cells(outcomes: Sequence[Outcome]) -> list[list[str]]:

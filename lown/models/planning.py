@@ -194,7 +194,9 @@ def _settings(parts: Parts, request: Request, has_image: bool) -> Settings:
     def ids(name: str, value: Any) -> tuple[int, ...]:
         # These are settings, not the user's question, so they may name control tokens.
         if isinstance(value, str):
-            value = _tokenizer(parts, name).encode_with_controls(value)
+            text, value = value, _tokenizer(parts, name).encode_with_controls(value)
+            if text and not value:
+                raise ValueError(f"{name} needs a token, and this model has none for {text[:20]!r}")
         return _within_vocabulary(parts, name, value)
 
     family = parts.family

@@ -11,7 +11,7 @@ from lown.demo import PROMPT
 from lown.evaluation import paper
 from lown.evaluation.presets import find_preset
 from lown.evaluation.questions import Question
-from lown.evaluation.reproduction import Outcome, table_cells
+from lown.evaluation.reproduction import Outcome, Reproduction, table_cells
 from lown.models.chat import make_turns
 from tests.helpers import read_jsonl, scene, torchrun, write_jsonl
 
@@ -143,6 +143,19 @@ def test_a_missing_judge_is_refused(cli, tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     status, _, err = cli("reproduce", "--output", tmp_path)
     assert status == 2 and "MathVista, MMBench, LLaVA-Bench need a judge" in err
+
+
+@needs_harness
+def test_only_a_limited_run_may_lack_a_part_of_mme(tmp_path, monkeypatch):
+    results = {"mme": {"mme_cognition_score,none": 150.0}}
+    monkeypatch.setattr(Reproduction, "_run_harness", lambda *_, **__: results)
+    for policy in ("baseline", "lown"):
+        (tmp_path / f"mme.{policy}.jsonl").touch()
+    mme = [benchmark for benchmark in paper.TABLE_1 if benchmark.task == "mme"]
+    (outcome,) = Reproduction("demo", tmp_path, {}, 1, limit=2).run(mme, "score", {})
+    assert outcome.scores == [150, 150]
+    with pytest.raises(ValueError, match="no usable mme_perception_score"):
+        Reproduction("demo", tmp_path, {}, 1).run(mme, "score", {})
 
 
 def test_the_published_rows_average_to_the_papers_headline():

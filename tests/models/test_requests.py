@@ -115,6 +115,8 @@ def test_an_idle_refresh_interval_is_pointed_out(demo):
         ({"prune": "redvtp:1.01"}, r"\(0, 1\]"),
         ({"stop": [5]}, "each stop must be a list"),
         ({"stop": [""]}, "stop must not be empty"),
+        ({"stop": ["\n"]}, r"this model has none for '\\n'"),
+        ({"suffix": " "}, "suffix needs a token"),
         ({"draft": [1] * 49}, "more than gen_length"),
         ({"suffix": [10**6]}, "outside the model's"),
         ({"max_frames": 4}, "only to a video file"),
