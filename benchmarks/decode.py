@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import lown
+from benchmarks.baselines import softmax_in_float64
 from benchmarks.measuring import extra_peak_bytes, seconds
 from benchmarks.random_models import SHAPES, example_request, random_model
 from lown.decoding.state import State
@@ -51,10 +52,9 @@ def plain_decode(model: lown.Model, request: lown.Request) -> list[int]:
             transformer(hidden, everything, [Segment(len(hidden))], everything)
         ).float()
         logits[:, [model.mask_id, *parts.ids_of(parts.family.banned)]] = -torch.inf
-        tokens = logits.argmax(-1)
-        confidence = logits.double().softmax(-1).gather(1, tokens[:, None])[len(prompt) :, 0]
+        tokens, confidence = (column[len(prompt) :] for column in softmax_in_float64(logits))
         best = confidence.masked_fill(response != model.mask_id, -torch.inf).argmax()
-        response[best] = tokens[len(prompt) + best]
+        response[best] = tokens[best]
     return response.tolist()
 
 

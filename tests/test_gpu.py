@@ -7,10 +7,11 @@ import torch
 
 import lown
 from lown.decoding import transfer
-from lown_kernels import certify_and_select, predict
+from lown_kernels import predict
 from tests.backends import TRITON_DEVICE as DEVICE
 from tests.conformance import cases
 from tests.helpers import answer, demo_request, steps_of
+from tests.kernels.step import full_step
 
 pytestmark = pytest.mark.gpu
 REAL = DEVICE == "cuda"
@@ -33,18 +34,7 @@ def sync_mode(mode):
 
 
 def step(logits, text, response, banned, backend="triton"):
-    anchor, scores = predict(logits, banned=banned, backend=backend)
-    decision = certify_and_select(
-        text,
-        anchor,
-        scores,
-        response,
-        response == 0,
-        2,
-        fresh=True,
-        return_order=True,
-        backend=backend,
-    )
+    anchor, decision = full_step(logits, text, response, 2, backend, banned=banned)
     return anchor, decision.unmask, decision.order
 
 

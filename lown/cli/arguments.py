@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
 from lown.models.batching import DEFAULT_BATCH_SIZE, Budget
+from lown.models.loading import LOAD_OPTIONS
 from lown.option_text import read_option
 from lown.request import OPTIONS
 
-_LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
 _DECODING = {
     "image_mode": "anyres or pad (default: anyres for one image, pad for several)",
     "gen_length": "the response's length in tokens (default: 128, or the model's own)",
@@ -82,7 +82,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = N
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _LOAD_OPTIONS if getattr(args, name) is not None}
+    return {name: getattr(args, name) for name in LOAD_OPTIONS if getattr(args, name) is not None}
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from lown.demo import PROMPT, scenes
+from lown.models import special_tokens
 from lown.models.llada_v import LLADA_V
 from lown.models.tensor_names import TOWER, named_weights
 from lown.models.tokenizer import CHAT_TEMPLATE
@@ -18,12 +19,12 @@ GEN_LENGTH = 48
 MAX_PROMPT_TOKENS = 16384
 PROMPTS = (PROMPT, "Describe this picture.", "What is in the image?", "What do you see?")
 SPECIAL_TOKENS = (
-    "<|startoftext|>",
-    "<|endoftext|>",
-    "<|mdm_mask|>",
-    "<|start_header_id|>",
-    "<|end_header_id|>",
-    "<|eot_id|>",
+    special_tokens.START_OF_TEXT,
+    special_tokens.END_OF_TEXT,
+    special_tokens.MASK,
+    special_tokens.START_HEADER,
+    special_tokens.END_HEADER,
+    special_tokens.END_OF_TURN,
 )
 # LLaDA-V's template, less the system message, which would be most of this model's text.
 DEMO_TEMPLATE = CHAT_TEMPLATE.replace("in messages", "in messages if turn['role'] != 'system'")
@@ -81,8 +82,8 @@ def save(
     }
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": "<|startoftext|>",
-        "eos_token": "<|endoftext|>",
+        "bos_token": special_tokens.START_OF_TEXT,
+        "eos_token": special_tokens.END_OF_TEXT,
         "chat_template": DEMO_TEMPLATE,
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from lown.decoding.policies import View
 from lown.decoding.result import Result
 from lown.decoding.state import State
 from lown.models.answer_text import result_with_text
-from lown.models.batching import Budget, make_views, run_batches
+from lown.models.batching import Budget, make_views, run_alone
 from lown.models.job import Job
 from lown.models.model import Model
 from lown.models.planning import make_plan
@@ -145,7 +145,4 @@ def _watched(model: Model, request: Request, watch: Watcher) -> Result:
             [*state.trace],
         )
 
-    ((_, outcome),) = run_batches(parts, {0: plan}, Budget(1), on_step)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return result_with_text(parts, outcome)
+    return result_with_text(parts, run_alone(parts, plan, on_step))

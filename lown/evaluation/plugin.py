@@ -17,11 +17,11 @@ from lown.evaluation.questions import Question, read_options
 from lown.files.entries import fingerprint
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
+from lown.models.loading import LOAD_OPTIONS
 from lown.option_text import read_flag
 
 # The harness decodes a document's images when it is asked for them, so ask a few batches at a time.
 _BATCHES_AT_ONCE = 8
-_LOAD_OPTIONS = ("dtype", "backend", "family", "revision", "compile", "pool_images")
 
 
 class LownModel(lmms):
@@ -47,7 +47,7 @@ class LownModel(lmms):
         self._batch_size = check_integer(
             "batch_size", int(batch_size) if str(batch_size).isdigit() else batch_size, 1
         )
-        given = {name: str(options.pop(name, None)) for name in _LOAD_OPTIONS}
+        given = {name: str(options.pop(name, None)) for name in LOAD_OPTIONS}
         self._load_options: dict[str, Any] = {
             name: read_flag(text) if name in ("compile", "pool_images") else text
             for name, text in given.items()

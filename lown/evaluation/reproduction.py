@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
@@ -17,6 +16,7 @@ import lown
 from lown.evaluation import paper
 from lown.evaluation.harness_output import judge_failure, last_error, read_results
 from lown.evaluation.paper import Benchmark
+from lown.evaluation.paper_table import Outcome
 from lown.evaluation.presets import PRESETS, find_preset
 from lown.files.answering import answer_file
 from lown.files.paths import write_text
@@ -25,13 +25,6 @@ from lown.files.records import read_records
 
 POLICIES = ("baseline", "lown")
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    benchmark: Benchmark
-    scores: list[float] | None = None  # for each of POLICIES
-    relative_flops: float | None = None  # executed FLOPs over the baseline's
 
 
 @dataclass(frozen=True)
@@ -214,55 +207,3 @@ def _judge_environment(task: str) -> dict[str, str]:
         elif any(task == benchmark.task for benchmark in paper.TABLE_1):
             environment["OPENAI_API_URL"] = base
     return environment
-
-
-def table_cells(outcomes: Sequence[Outcome]) -> list[list[str]]:
-    """Ours beside the published figures. The averages cover the rows that have a score of ours."""
-
-    def shown(values: Sequence[float | None] | None) -> list[str]:
-        digits = (2, 2, 3)
-        return [
-            "-" if v is None else f"{v:.{d}f}"
-            for v, d in zip(values or [None] * 3, digits, strict=True)
-        ]
-
-    cells = [
-        [
-            "benchmark",
-            "baseline",
-            "LOWN",
-            "FLOPs",
-            "published baseline",
-            "published LOWN",
-            "published FLOPs",
-        ]
-    ]
-    for o in outcomes:
-        cells.append(
-            [
-                o.benchmark.name,
-                *shown([*(o.scores or (None, None)), o.relative_flops]),
-                *shown(o.benchmark.published),
-            ]
-        )
-    scored = [
-        (o.benchmark, (*o.scores, o.relative_flops or 0.0))
-        for o in outcomes
-        if o.scores and o.scores[0]
-    ]
-    if scored:
-        published = [
-            (benchmark, benchmark.published) for benchmark, _ in scored if benchmark.published
-        ]
-        averages = [
-            [
-                100,
-                fmean(paper.share_of_baseline(b, *row[:2]) for b, row in rows),
-                fmean(row[2] for _, row in rows),
-            ]
-            if len(rows) == len(scored)
-            else None
-            for rows in (scored, published)
-        ]
-        cells.append([f"average of {len(scored)}, %", *shown(averages[0]), *shown(averages[1])])
-    return cells

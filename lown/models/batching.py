@@ -128,3 +128,11 @@ def run_batches(
         for state in [state for state in live if state.done]:
             runner.jobs.pop(state).finish()
             yield live.pop(state), state.error or state
+
+
+def run_alone(parts: Parts, plan: Plan, on_step: Callable[[State], None]) -> State:
+    """One request's final state. Its error is raised."""
+    ((_, outcome),) = run_batches(parts, {0: plan}, Budget(1), on_step)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

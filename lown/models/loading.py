@@ -23,6 +23,7 @@ from lown_kernels.backends import resolve_backend
 
 # The first that recognises a checkpoint takes it.
 FAMILIES = {family.name: family for family in (LAVIDA, VIDLADA, LLADA_V)}
+LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
 
 
 def load(

@@ -9,7 +9,7 @@ from lown.decoding.result import Result, Step
 from lown.decoding.state import State
 from lown.errors import INPUT_ERRORS
 from lown.models.answer_text import result_with_text
-from lown.models.batching import DEFAULT_BATCH_SIZE, Budget, run_batches
+from lown.models.batching import DEFAULT_BATCH_SIZE, Budget, run_alone, run_batches
 from lown.models.parts import Parts
 from lown.models.planning import Plan, make_plan
 from lown.request import Prompt, Request
@@ -67,10 +67,7 @@ class Model:
                 on_step(state.response[: state.stop_at].tolist(), state.trace)
 
         plan = make_plan(self.parts, Request(prompt, images, **options))
-        ((_, outcome),) = run_batches(self.parts, {0: plan}, Budget(1), report)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return result_with_text(self.parts, outcome)
+        return result_with_text(self.parts, run_alone(self.parts, plan, report))
 
     def generate_batch(
         self,

@@ -18,6 +18,7 @@ from lown_kernels import (
     selection,
 )
 from tests.backends import BACKENDS, needs_triton, on
+from tests.kernels.step import full_step
 from tests.kernels.test_selection import random_batch
 
 
@@ -72,17 +73,8 @@ def test_opcheck(backend, everything):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_one_graph_serves_every_size(backend):
     def step(logits, text, response, k):
-        anchor, scores = predict(logits, banned=[0, 3], temperature=0.5, seed=4, backend=backend)
-        decision = certify_and_select(
-            text,
-            anchor,
-            scores,
-            response,
-            response == 0,
-            k,
-            fresh=True,
-            return_order=True,
-            backend=backend,
+        anchor, decision = full_step(
+            logits, text, response, k, backend, banned=[0, 3], temperature=0.5, seed=4
         )
         return torch.where(decision.unmask, anchor, response), decision.order
 
