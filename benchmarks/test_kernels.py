@@ -118,5 +118,12 @@ def test_predict(benchmark, rows, dtype, name):
     }
     benchmark.group = f"predict, {rows} rows, {dtype}"
     result = run(benchmark, name, functions)
-    if name != "memory read":
-        assert (result[0] == logits.argmax(-1)).float().mean() > 0.9  # the others have no bans
+    if name == "memory read":
+        return
+    exact = logits.double()
+    if name.partition(",")[0] in ("triton", "cpp", "reference"):  # the baselines have no bans
+        exact[:, banned] = -torch.inf
+    tokens, scores = result
+    log_confidence = scores.log() if name == "published recipe" else scores.double()
+    assert torch.equal(exact.gather(1, tokens[:, None])[:, 0], exact.amax(-1))
+    torch.testing.assert_close(log_confidence, exact.log_softmax(-1).amax(-1), rtol=1e-4, atol=0)

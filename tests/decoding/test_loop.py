@@ -141,15 +141,17 @@ def test_lown_is_never_slower_and_writes_only_what_the_image_gave(seed):
 
     def forward(ids, with_image):
         logits = model(ids, with_image)
-        calls.append((with_image, logits[:, :MASK].argmax(-1).tolist()))
+        confidences, tokens = logits[:, :MASK].double().softmax(-1).max(-1)
+        calls.append((with_image, tokens.tolist(), confidences))
         return logits
 
     result = decode(forward, **options)
-    anchors = iter([tokens for with_image, tokens in calls if with_image])
+    anchors = iter([prediction for with_image, *prediction in calls if with_image])
     for step in result.trace:
         if step.route == "full":
-            anchor = next(anchors)
+            anchor, confidences = next(anchors)
         assert step.tokens == [anchor[position] for position in step.positions]
+        assert step.confidences == pytest.approx(confidences[step.positions].tolist(), rel=1e-4)
         assert len(step.positions) >= step.need and (step.anchor_age == 0) == (step.route == "full")
     assert len(result.trace) <= len(decode(model, policy="baseline", **options).trace)
     assert result.cost.full_forwards + result.cost.text_forwards == len(calls)

@@ -1,10 +1,12 @@
 import itertools
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lown
 from lown.decoding import transfer
@@ -135,15 +137,32 @@ def test_a_file_that_fails_on_admission_spares_the_rest(demo, tmp_path):
     assert outcomes[0].text == outcomes[2].text != ""
 
 
-def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch):
+class Uploads(TorchDispatchMode):
+    """Logs each copy from the host to the meta device, whichever function makes it."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        from_host = any(torch.is_tensor(a) and a.is_cpu and a.dim() > 0 for a in args)
+        if from_host and torch.is_tensor(result) and result.is_meta:
+            self.log.append("upload")
+        return result
+
+
+@pytest.mark.parametrize("prunes", [(None, "zoo:0.01"), ("zoo:0.01", "redvtp:0.5")], ids=str)
+def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch, prunes):
     """With the model on the meta device, any other read of it would raise."""
     model = lown.load("demo", device="cpu", backend="reference")
     for module in (model.parts.transformer, model.parts.vision):
         module.to("meta")
-    reads, uploads, upload = [], [], transfer.upload
+    log = []
 
     def download(tokens, log_confidence, unmask):
-        reads.append(tokens.is_meta)
+        assert tokens.is_meta
+        log.append("read")
         first = torch.arange(len(tokens)) % 2 == 0
         return (
             torch.full(tokens.shape, 9).numpy(),
@@ -152,7 +171,6 @@ def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch):
         )
 
     monkeypatch.setattr(transfer, "download", download)
-    monkeypatch.setattr(transfer, "upload", lambda *args: uploads.append(1) or upload(*args))
     options = {
         "gen_length": 8,
         "temperature": 0.5,
@@ -160,7 +178,25 @@ def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch):
         "cache": "dual",
         "policy": "period:2",
     }
-    model.generate_batch(
-        [demo_request(prune=prune, **options) for prune in ("zoo:0.01", "redvtp:0.5")]
-    )
-    assert reads == [True] * len(live_states) and len(uploads) == len(live_states) > 1
+    with Uploads(log):
+        model.generate_batch([demo_request(prune=prune, **options) for prune in prunes])
+    # The images go up before the first iteration. RedVTP prunes once, after it.
+    pruning = ["upload"] if "redvtp:0.5" in prunes else []
+    later_iterations = ["upload", "read"] * (len(live_states) - 1)
+    assert log[log.index("read") + 1 :] == pruning + later_iterations and later_iterations
+
+
+def test_each_request_is_charged_its_share_of_the_time(demo, monkeypatch):
+    """The clock moves only in a forward, by a second for each row."""
+    clock = [0.0]
+
+    def tick(_, args):
+        clock[0] += len(args[0])
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    with demo.parts.transformer.register_forward_pre_hook(tick):
+        results = demo.generate_batch([demo_request(0), demo_request(1, steps=6)])
+    plan = make_plan(demo.parts, demo_request())
+    for cost in (result.cost for result in results):
+        rows = cost.full_forwards * plan.full_length + cost.text_forwards * plan.text_length
+        assert cost.seconds == pytest.approx(rows)
