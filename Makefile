@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that CI tests. The package itself admits any torch from 2.6.
 TORCH ?= torch==2.13.0
+# The dry run needs torch's CUDA build, which takes 5 GB, so it has an environment of its own.
+DRY_VENV ?= .venv-dry-run
+DRY_TORCH ?= torch==2.14.1
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 # Freed memory stays on the heap, so that benchmarks do not time page faults.
 KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: demo test lint bench bench-models demo-tables gpu-check sanitize wheel-check
+.PHONY: demo test lint bench bench-models demo-tables gpu-check gpu-dry-run sanitize wheel-check
 
 demo: $(VENV)/.installed
 	$(BIN)/lown generate --model demo --pause 0.2
@@ -47,6 +50,9 @@ gpu-check:
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -m benchmarks.gpu_check $(if $(REHEARSE),--rehearse) $(if $(REPORT),--report $(REPORT))
 
+gpu-dry-run: $(DRY_VENV)/.installed
+	tests/dry_run/run $(DRY_VENV)/bin/python -m pytest -q -n 2 --dist worksteal -m gpu $(TESTS)
+
 # Needs GCC. Leak checks are off, since Python itself frees little at exit.
 sanitize: $(VENV)/.dev
 	rm -rf build/sanitize && mkdir -p build/sanitize
@@ -75,4 +81,9 @@ $(VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) install -q -e ".[dev]"
 	$(PIP) install -q --no-deps lmms-eval==0.7.3
+	touch $@
+
+$(DRY_VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	test -x $(DRY_VENV)/bin/python || $(PYTHON) -m venv $(DRY_VENV)
+	$(DRY_VENV)/bin/python -m pip install -q "$(DRY_TORCH)" pytest pytest-xdist -e ".[video]"
 	touch $@
