@@ -1,9 +1,9 @@
 """What the kernels' launchers share."""
 
+import functools
 import inspect
 import subprocess
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +13,19 @@ from torch import Tensor
 
 from lown_kernels.backends import BackendError
 
+# Triton's own launch spends most of its time finding the build for the arguments, so the builds
+# are kept here. That relies on how these versions specialise arguments and call a build.
+_TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+_KEEPS_BUILDS = (3, 6) <= _TRITON_VERSION <= (3, 9) and torch.version.hip is None
+_builds: dict[tuple, Any] = {}
+_INT32 = range(-(2**31), 2**31)
+
 
 def jit(*specialise: str) -> Callable[[Callable], Any]:
-    """`triton.jit`, with no new build when a size or stride becomes 1 or a multiple of 16."""
+    """`triton.jit`, with no new build when a size or stride becomes 1 or a multiple of 16.
+
+    The arguments named in `specialise` do get such builds, which wide loads need.
+    """
 
     def decorate(function: Callable) -> Any:
         parameters = inspect.signature(function).parameters.values()
@@ -42,19 +52,65 @@ def read_option(option: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tens
 INTERPRETED = not isinstance(read_option, triton.JITFunction)
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Triton's `cdiv` and `next_power_of_2` each cost microseconds when called from Python."""
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """The interpreter is given an H100's count, so that it takes the paths that a GPU takes."""
+    if device.type != "cuda":
+        return 132
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def launch(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **kwargs: Any
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
 ) -> None:
-    """Triton launches on the current device's current stream, so make that the tensors' own."""
+    """Launch on the current stream of the tensors' own device.
+
+    `args` are the kernel's run-time arguments. `options` are its compile-time ones, which follow
+    them in its signature, and Triton's own.
+    """
+    if device.type != "cuda" or INTERPRETED:
+        _build_and_launch(kernel, grid, args, options)
+    elif device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(kernel, grid, device, *args, **options)
+    elif not _KEEPS_BUILDS:
+        _build_and_launch(kernel, grid, args, options)
+    else:
+        key = (id(kernel), device.index, *options.items(), *map(_specialisation, args))
+        if key in _builds:
+            build, constants = _builds[key]
+            build[(*grid, 1, 1)[:3]](*args, *constants)
+        else:
+            constants = [options[name] for name in kernel.arg_names[len(args) :]]
+            _builds[key] = _build_and_launch(kernel, grid, args, options), constants
+
+
+def _specialisation(argument: Any) -> Any:
+    """All that Triton may build into a kernel about this argument."""
+    if type(argument) is int:
+        return argument == 1, argument % 16 == 0, argument in _INT32
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return type(argument)
+
+
+def _build_and_launch(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict) -> Any:
+    options = dict(options)
+    # Left to choose, ptxas sometimes spills to save a few registers. 16 warps fit 128 each.
+    registers = options.pop("maxnreg", 128)
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            if (
-                not INTERPRETED
-                and triton.runtime.driver.active.get_current_target().backend == "cuda"
-            ):
-                # Left to choose, ptxas sometimes spills to save a few registers. 16 warps fit this.
-                kwargs["maxnreg"] = 128
-            kernel[grid](*args, **kwargs)
+        if not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda":
+            options["maxnreg"] = registers
+        return kernel[grid](*args, **options)
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         if isinstance(error, RuntimeError) and "compiler" not in str(error):
             raise

@@ -8,11 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import jit, launch, option_arguments, read_option
+from lown_kernels.gpu.launching import (
+    ceil_div,
+    jit,
+    launch,
+    next_power_of_2,
+    option_arguments,
+    read_option,
+)
 
 _TILE = 4096
 # A tile's record: its top logit, the sum over its other tokens, and the score, logit and place
 # of the token that it would choose.
+TOP, OTHERS, SCORE, LOGIT, PLACE = (tl.constexpr(field) for field in range(5))
 FIELDS = tl.constexpr(5)
 LOWEST = tl.constexpr(float("-inf"))
 # Terms are summed times 2^64, so that ones below float32's range still add up.
@@ -50,17 +58,22 @@ def tile_kernel(
     temperature: tl.tensor, temperature_step: tl.tensor,
     seed: tl.tensor, seed_step: tl.tensor,
     offset: tl.tensor, offset_step: tl.tensor,
-    records: tl.tensor, CONFIDENCE: tl.constexpr, TILE: tl.constexpr,
+    records: tl.tensor, CONFIDENCE: tl.constexpr, TILE: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * TILE
     index = tl.arange(0, TILE)
-    logits += row // inner * outer_stride + row % inner * inner_stride
-    inside = start + index < vocab
-    values = tl.load(logits + (start + index).to(tl.int64) * step, inside).to(tl.float32)
-    values = tl.where(inside, values, LOWEST)
+    row_start = row // inner * outer_stride + row % inner * inner_stride
+    # Loads are wide only where the compiler sees an aligned row and no mask.
+    pointers = logits + row_start // ROW_MULTIPLE * ROW_MULTIPLE
+    pointers += (start + index).to(tl.int64) * step
+    if start + TILE <= vocab:
+        values = tl.load(pointers).to(tl.float32)
+    else:
+        inside = start + index < vocab
+        values = tl.where(inside, tl.load(pointers, inside).to(tl.float32), LOWEST)
     if banned is not None:
-        ban = row - row
+        ban = tl.zeros((), tl.int64)
         while ban < banned_count:
             place = tl.load(banned + ban * banned_step) - start
             if (place >= 0) & (place < TILE):
@@ -71,14 +84,9 @@ def tile_kernel(
     top, top_place = _first_max(ranked, index)
     record = records + (row * tl.num_programs(1) + tl.program_id(1)) * FIELDS
     if CONFIDENCE:
-        tl.store(record, top)
-        tl.store(
-            record + 1,
-            tl.sum(
-                tl.where((index == top_place) & (values == values), 0.0, _exp(values, top, SHIFT)),
-                0,
-            ),
-        )
+        is_top = (index == top_place) & (values == values)
+        tl.store(record + TOP, top)
+        tl.store(record + OTHERS, tl.sum(tl.where(is_top, 0.0, _exp(values, top, SHIFT)), 0))
 
     score, logit, place_chosen = top, top, top_place
     if temperature is not None:
@@ -90,9 +98,9 @@ def tile_kernel(
             noise = _gumbel(read_option(seed, seed_step, row).to(tl.int64), stream, start, TILE)
             score, place_chosen = _first_max(ranked + scale * noise, index)
             logit = tl.max(tl.where(index == place_chosen, ranked, LOWEST), 0)
-    tl.store(record + 2, score)
-    tl.store(record + 3, logit)
-    tl.store(record + 4, place_chosen.to(tl.float32))
+    tl.store(record + SCORE, score)
+    tl.store(record + LOGIT, logit)
+    tl.store(record + PLACE, place_chosen.to(tl.float32))
 
 
 @jit()
@@ -104,12 +112,13 @@ def merge_kernel(
     tile = tl.arange(0, BLOCK)
     inside = tile < tiles
     records += row * tiles * FIELDS
-    _, winner = _first_max(tl.load(records + tile * FIELDS + 2, inside, other=LOWEST), tile)
-    tl.store(tokens_out + row, winner * TILE + tl.load(records + winner * FIELDS + 4).to(tl.int32))
+    _, winner = _first_max(tl.load(records + tile * FIELDS + SCORE, inside, other=LOWEST), tile)
+    place = tl.load(records + winner * FIELDS + PLACE).to(tl.int32)
+    tl.store(tokens_out + row, winner * TILE + place)
     if confidence_out is not None:
-        tops = tl.load(records + tile * FIELDS, inside, other=LOWEST)
+        tops = tl.load(records + tile * FIELDS + TOP, inside, other=LOWEST)
         top, top_tile = _first_max(tops, tile)
-        sums = tl.load(records + tile * FIELDS + 1, inside, other=0.0) * (1.0 / 2.0**SHIFT)
+        sums = tl.load(records + tile * FIELDS + OTHERS, inside, other=0.0) * (1.0 / 2.0**SHIFT)
         # Relative to its own top, a tile sums to 1 + sums. The top tile's 1 is left out.
         beside_top = tl.where(
             tile == top_tile, sums * 2.0**SHIFT, (1 + sums) * _exp(tops, top, SHIFT)
@@ -118,7 +127,8 @@ def merge_kernel(
         series = others * (1 - others * (0.5 - others * (1.0 / 3)))
         log_total = tl.where(others < 0.01, series, tl.log(1 + others))
         # inf - inf makes the NaN that a row with +inf, or nothing allowed, must give.
-        tl.store(confidence_out + row, tl.load(records + winner * FIELDS + 3) - top - log_total)
+        logit = tl.load(records + winner * FIELDS + LOGIT)
+        tl.store(confidence_out + row, logit - top - log_total)
 
 
 def launch_prediction(
@@ -133,17 +143,21 @@ def launch_prediction(
     """Takes [outer, inner, vocab] logits, and options that are numbers or flat tensors."""
     outer, inner, vocab = logits.shape
     rows, device = outer * inner, logits.device
-    tile = min(_TILE, max(triton.next_power_of_2(vocab), 128))
-    tiles = triton.cdiv(vocab, tile)
+    tile = min(_TILE, max(next_power_of_2(vocab), 128))
+    tiles = ceil_div(vocab, tile)
     records = logits.new_empty((rows, tiles, FIELDS.value), dtype=torch.float32)
     sampling = isinstance(temperature, Tensor) or temperature > 0
     noise_options = (temperature, seed, offset) if sampling else (None, None, None)
+    outer_stride, inner_stride, step = logits.stride()
+    rows_are_aligned = inner_stride % 8 == 0 and (outer == 1 or outer_stride % 8 == 0)
     launch(
         tile_kernel,
         (rows, tiles),
         device,
         logits,
-        *logits.stride(),
+        outer_stride,
+        inner_stride,
+        step,
         inner,
         vocab,
         *option_arguments(banned),
@@ -152,9 +166,10 @@ def launch_prediction(
         records,
         CONFIDENCE=log_confidence is not None,
         TILE=tile,
+        ROW_MULTIPLE=8 if rows_are_aligned else 1,
         num_warps=max(tile // 512, 1),
     )
-    block = max(triton.next_power_of_2(tiles), 32)
+    block = max(next_power_of_2(tiles), 32)
     launch(
         merge_kernel,
         (rows,),

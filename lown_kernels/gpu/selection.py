@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import jit, launch, option_arguments, read_option
+from lown_kernels.gpu.launching import jit, launch, next_power_of_2, option_arguments, read_option
 
 # A key is: disagreement (1 bit), score (32 bits), inverted position (13 bits).
 POSITION_BITS = tl.constexpr(13)
@@ -52,7 +52,7 @@ def _nth_largest(keys: tl.tensor, n: tl.tensor) -> tl.tensor:
             bound = tl.max(tl.where(keys < bound, keys, -1), 0)
             left -= 1
     else:
-        bound = top - top
+        bound = tl.zeros((), tl.int64)
         bit = top >> 1
         while bit > 0:
             enough = tl.sum((keys >= bound + bit).to(tl.int32), 0) >= n
@@ -114,7 +114,7 @@ def selection_kernel(
     if INFINITY >= 2**31:
         # float64 does not fit in a key: stand in for it the count of lower scores.
         lower = tl.zeros((BLOCK,), tl.int32)
-        other = row - row
+        other = tl.zeros((), tl.int64)
         while other < length:
             counts = tl.load(candidates + other * candidates_step) != 0
             lower += (_scores(confidence + other * confidence_step, counts, INFINITY) < score).to(
@@ -160,7 +160,7 @@ def launch_selection(
         return
     bits, infinity = _AS_BITS[confidence.dtype]
     inputs = (text, anchor, confidence.detach().view(bits), response, candidates)
-    block = max(triton.next_power_of_2(length), 32)
+    block = max(next_power_of_2(length), 32)
     positions_a_warp = 128 if outputs[-1] is None else 64  # the sort needs more registers
     launch(
         selection_kernel,
