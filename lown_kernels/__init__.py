@@ -1,5 +1,6 @@
 """The ops of LOWN's decoding step, for any masked-diffusion decoder. Needs torch alone."""
 
+from lown_kernels.attention import attend
 from lown_kernels.backends import BACKENDS, BackendError, default_backend
 from lown_kernels.kv_views import KVViews
 from lown_kernels.prediction import predict
@@ -13,6 +14,7 @@ __all__ = [
     "Decision",
     "KVViews",
     "__version__",
+    "attend",
     "certify_and_select",
     "default_backend",
     "predict",

@@ -58,6 +58,11 @@ class KVViews:
         self._storage = torch.empty(shape, dtype=dtype, device=device)
 
     @property
+    def storage(self) -> Tensor:
+        """The whole arena, as [layers, 2, capacity_tokens, kv_heads, head_dim], keys first."""
+        return self._storage
+
+    @property
     def free_tokens(self) -> int:
         return self._arena.free_tokens()
 
@@ -72,9 +77,13 @@ class KVViews:
     def release(self, handle: int) -> None:
         self._arena.release(handle)
 
+    def span(self, handle: int, view: str) -> tuple[int, int]:
+        """The "full" or "text" view's first token in `storage`, and its length."""
+        return self._arena.span(handle, view)
+
     def all_layers(self, handle: int, view: str) -> Tensor:
         """The "full" or "text" view as [layers, 2, tokens, kv_heads, head_dim], keys first."""
-        return self._storage.narrow(2, *self._arena.span(handle, view))
+        return self._storage.narrow(2, *self.span(handle, view))
 
     def view(self, handle: int, view: str, layer: int) -> tuple[Tensor, Tensor]:
         """One layer's keys and values, each a contiguous [tokens, kv_heads, head_dim]."""

@@ -1,7 +1,19 @@
 """The Triton kernels. They compile at first use, and need no nvcc."""
 
+from lown_kernels.gpu.attention import launch_attention
 from lown_kernels.gpu.launching import INTERPRETED
+from lown_kernels.gpu.normalisation import add_rms_norm
 from lown_kernels.gpu.prediction import launch_prediction
+from lown_kernels.gpu.rotary import rotate_and_store
 from lown_kernels.gpu.selection import launch_selection
+from lown_kernels.gpu.swiglu import swiglu
 
-__all__ = ["INTERPRETED", "launch_prediction", "launch_selection"]
+__all__ = [
+    "INTERPRETED",
+    "add_rms_norm",
+    "launch_attention",
+    "launch_prediction",
+    "launch_selection",
+    "rotate_and_store",
+    "swiglu",
+]

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from lown_kernels import gpu
 from lown_kernels.gpu import prediction, selection
 
 TARGETS = {
@@ -27,14 +28,21 @@ TARGETS = {
 
 def resources(build):
     if "cubin" not in build.asm:
-        return {"bytes": len(build.asm["hsaco"])}
+        return {"bytes": len(build.asm["hsaco"]), "shared": build.metadata.shared}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(build.asm["cubin"])
         cubin.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"bytes": len(build.asm["cubin"]), "registers": int(registers), "spilled": int(stack)}
+    return {
+        "bytes": len(build.asm["cubin"]),
+        "registers": int(registers),
+        "spilled": int(stack),
+        "shared": build.metadata.shared,
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma", build.asm["ptx"])),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg", build.asm["ptx"])),
+    }
 
 
 def select(batch, length, k=2, dtype=torch.float32, order=False, per_row=False):
@@ -46,11 +54,28 @@ def select(batch, length, k=2, dtype=torch.float32, order=False, per_row=False):
     selection.launch_selection([tokens, tokens, tokens.to(dtype), tokens, flags], options, outputs)
 
 
-def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False):
-    logits, tokens = torch.empty(1, rows, 126349, dtype=dtype), torch.zeros(rows, dtype=torch.int64)
+def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False, stride=126349):
+    logits = torch.empty(1, rows, stride, dtype=dtype)[..., :126349]
+    tokens = torch.zeros(rows, dtype=torch.int64)
     noise = (tokens.float(), tokens, tokens) if per_row else (temperature, 1, None)
     scores = tokens.float() if confidence else None
     prediction.launch_prediction(logits, torch.tensor([1, 2]), *noise, tokens, scores)
+
+
+def attend(dtype, rows=128, requests=1, tokens=3097, heads=32, kv_heads=32, head_dim=128):
+    queries = torch.empty(rows, heads, head_dim, dtype=dtype)
+    keys = torch.empty(tokens, kv_heads, head_dim, dtype=dtype)
+    offsets = torch.zeros(requests + 1, dtype=torch.int64)
+    gpu.launch_attention(queries, keys, keys, offsets, offsets[1:], offsets[1:], rows)
+
+
+def layer(dtype, rows, cached):
+    hidden = torch.empty(rows, 4096, dtype=dtype)
+    gpu.add_rms_norm(hidden, hidden if cached else None, hidden[0], 1e-5)
+    heads, rotary = hidden.new_empty(rows, 96, 128), hidden.new_empty(rows, 2, 1, 128)
+    cache = (hidden.new_empty(2, rows + 9, 32, 128), torch.arange(rows)) if cached else (None, None)
+    gpu.rotate_and_store(heads, rotary, 32, *cache)
+    gpu.swiglu(hidden.new_empty(rows, 2 * 12288))
 
 
 CASES = {
@@ -66,6 +91,16 @@ CASES = {
     "predict argmax": lambda: predict(32, torch.float32, confidence=False),
     "predict sampled": lambda: predict(32, torch.float16, temperature=1.0),
     "predict sampled by row": lambda: predict(32, torch.float32, per_row=True),
+    "predict wide": lambda: [predict(rows, torch.bfloat16, stride=126464) for rows in (1, 32)],
+    "attend wide, bfloat16": lambda: [
+        attend(torch.bfloat16, rows, requests) for rows, requests in [(128, 1), (99, 8), (112, 16)]
+    ],
+    "attend wide, float16, unsplit": lambda: attend(torch.float16, 1344, 8),
+    "attend wide, float16, grouped": lambda: attend(torch.float16, 16, 1, 999, 28, 4, 16),
+    "attend float32": lambda: attend(torch.float32, 32),
+    "attend float32, narrow": lambda: attend(torch.float32, 32, head_dim=16),
+    "layer wide, cached": lambda: [layer(torch.bfloat16, rows, True) for rows in (1, 16, 93)],
+    "layer wide, float32": lambda: layer(torch.float32, 93, False),
 }
 
 
@@ -76,6 +111,7 @@ def main(target):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    torch.version.hip = "7.0" if target == "gfx942" else None
     builds = {}
 
     run = triton.JITFunction.run

@@ -1,0 +1,151 @@
+"""`attend`: checks, registration and dispatch."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lown_kernels.arguments import INTEGERS, check_tensor, integer, is_traced, library
+from lown_kernels.backends import resolve_backend, triton_kernels
+from lown_kernels.reference import attention as reference
+
+MAX_HEAD_DIM = 128
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_offsets: Tensor,
+    key_starts: Tensor,
+    key_lengths: Tensor,
+    max_queries: int,
+    backend: str | None = None,
+) -> Tensor:
+    """Bidirectional attention for requests packed end to end, each over its own range of keys.
+
+    On Triton this is one launch and at most a small merge, whatever the number of requests, and
+    nothing is read back to the host. It has no gradient.
+
+    Args:
+        queries: [rows, heads, head_dim] in float32, float16 or bfloat16; head_dim up to 128.
+        keys: [tokens, kv_heads, head_dim] in the same dtype: one layer of a `KVViews` arena, or
+            any tensor of that shape. Each key head serves heads / kv_heads adjacent query heads.
+        values: the same shape and dtype as `keys`.
+        query_offsets: int64 or int32 [requests + 1], ascending. Request i has the rows from entry
+            i up to entry i + 1, which may be none.
+        key_starts: int64 or int32 [requests], each request's first token in `keys`.
+        key_lengths: the same, the number of its tokens. It attends to all of them, with no mask.
+        max_queries: at least the longest request's rows. It helps to size the grid.
+        backend: "triton", "cpp" or "reference". By default the tensors' device chooses. The last
+            two both run torch's attention once for each request, and read the ranges on the host.
+
+    Returns:
+        softmax(q k / sqrt(head_dim)) v, in the shape and dtype of `queries`. A row with no keys,
+        or in no request, is zero. A range that leaves `keys` raises `ValueError`; on Triton,
+        which cannot raise, its rows are NaN.
+
+    Example:
+        >>> queries = torch.zeros(3, 1, 16)  # two rows of one request, then one of another
+        >>> values = torch.arange(6.0).view(6, 1, 1).expand(6, 1, 16)
+        >>> offsets = torch.tensor([0, 2, 3])
+        >>> starts, lengths = torch.tensor([0, 4]), torch.tensor([3, 2])
+        >>> attend(queries, values, values, offsets, starts, lengths, 2)[:, 0, 0].tolist()
+        [1.0, 1.0, 4.5]
+    """
+    tensors = (queries, keys, values, query_offsets, key_starts, key_lengths)
+    if not is_traced(queries):
+        return _run(*tensors, max_queries, backend)
+    _check(*tensors)
+    max_queries = integer("max_queries", max_queries, 0)
+    return torch.ops.lown.attend(*(tensor.detach() for tensor in tensors), max_queries, backend)
+
+
+def _check(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_offsets: Tensor,
+    key_starts: Tensor,
+    key_lengths: Tensor,
+) -> None:
+    """Refuse what a kernel could misread."""
+    check_tensor("queries", queries, _FLOATS)
+    device = queries.device
+    check_tensor("keys", keys, (queries.dtype,), device)
+    check_tensor("values", values, (queries.dtype,), device)
+    check_tensor("query_offsets", query_offsets, INTEGERS, device)
+    check_tensor("key_starts", key_starts, INTEGERS, device)
+    check_tensor("key_lengths", key_lengths, INTEGERS, device)
+    if queries.dim() != 3 or not 1 <= queries.shape[2] <= MAX_HEAD_DIM:
+        raise ValueError(
+            f"queries must be [rows, heads, head_dim] with head_dim from 1 to {MAX_HEAD_DIM}, not "
+            f"{list(queries.shape)}"
+        )
+    _, heads, head_dim = queries.shape
+    if keys.dim() != 3 or keys.shape[2] != head_dim or keys.shape[1] == 0 or heads % keys.shape[1]:
+        raise ValueError(
+            f"keys must be [tokens, kv_heads, {head_dim}] with kv_heads dividing {heads}, not "
+            f"{list(keys.shape)}"
+        )
+    if values.shape != keys.shape:
+        raise ValueError(f"values must have shape {list(keys.shape)}, not {list(values.shape)}")
+    if query_offsets.dim() != 1 or query_offsets.shape[0] == 0:
+        raise ValueError(f"query_offsets must be [requests + 1], not {list(query_offsets.shape)}")
+    requests = query_offsets.shape[0] - 1
+    for name, tensor in (("key_starts", key_starts), ("key_lengths", key_lengths)):
+        if tensor.shape != (requests,):
+            raise ValueError(f"{name} must have shape [{requests}], not {list(tensor.shape)}")
+
+
+def _check_ranges(
+    offsets: list[int], starts: list[int], lengths: list[int], rows: int, tokens: int
+) -> None:
+    if any(end < begin for begin, end in itertools.pairwise([0, *offsets, rows])):
+        raise ValueError(f"query_offsets must ascend from 0 to at most {rows}, the number of rows")
+    for request, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        has_rows = offsets[request + 1] > offsets[request]
+        if has_rows and length != 0 and not 0 <= start < start + length <= tokens:
+            raise ValueError(
+                f"key_starts and key_lengths give request {request} the {length} keys from "
+                f"{start}, but there are {tokens}"
+            )
+
+
+def _run(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_offsets: Tensor,
+    key_starts: Tensor,
+    key_lengths: Tensor,
+    max_queries: int,
+    backend: str | None,
+) -> Tensor:
+    spans = (query_offsets, key_starts, key_lengths)
+    _check(queries, keys, values, *spans)
+    max_queries = integer("max_queries", max_queries, 0)
+    if backend is not None or queries.device.type != "cpu":  # a CPU needs no extension for this
+        backend = resolve_backend(backend, queries.device)
+    if queries.numel() == 0:
+        return _fake(queries)
+    if backend == "triton":
+        return triton_kernels().launch_attention(queries, keys, values, *spans, max_queries)
+    offsets, starts, lengths = (span.tolist() for span in spans)
+    _check_ranges(offsets, starts, lengths, len(queries), len(keys))
+    with torch.no_grad():
+        return reference.attend(queries, keys, values, offsets, starts, lengths).contiguous()
+
+
+def _fake(queries: Tensor, *_: Any) -> Tensor:
+    return queries.new_empty(queries.shape)
+
+
+library.define(
+    "attend(Tensor queries, Tensor keys, Tensor values, Tensor query_offsets, Tensor key_starts, "
+    "Tensor key_lengths, SymInt max_queries, str? backend) -> Tensor"
+)
+library.impl("attend", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("lown::attend", _fake, lib=library)

@@ -1,0 +1,80 @@
+"""`rotate_and_store`: rotate queries and keys where they lie, and copy to the cache in passing."""
+
+import triton.language as tl
+from torch import Tensor
+
+from lown_kernels.gpu.launching import ceil_div, jit, launch, next_power_of_2
+
+# A pair is the two values that one angle turns. On an H100, 512 to 2,048 are equally fast.
+_PAIRS_A_PROGRAM = 1024
+
+
+@jit("heads_ptr", "rotary_ptr", "cache_ptr", "cache_values_stride")
+def rotary_kernel(
+    heads_ptr: tl.tensor, rotary_ptr: tl.tensor,
+    cache_ptr: tl.tensor, cache_values_stride: tl.tensor, cache_tokens: tl.tensor,
+    slots_ptr: tl.tensor, rows: tl.tensor,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VECTORS: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A vector is one head of one row. The value heads are read only if there is a cache."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    ROTATED_HEADS: tl.constexpr = QUERY_HEADS + KV_HEADS
+    ALL_HEADS: tl.constexpr = ROTATED_HEADS + KV_HEADS
+    READ_HEADS: tl.constexpr = ROTATED_HEADS if cache_ptr is None else ALL_HEADS
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    row = (vector // READ_HEADS).to(tl.int64)
+    head = vector % READ_HEADS
+    pair = tl.arange(0, PAIRS)[None, :]
+    inside = (row < rows) & (pair < HALF)
+    is_rotated = head < ROTATED_HEADS
+
+    # 1. Rotate each head's first half with its second.
+    first_ptrs = heads_ptr + (row * ALL_HEADS + head) * HEAD_DIM + pair
+    first = tl.load(first_ptrs, inside).to(tl.float32)
+    second = tl.load(first_ptrs + HALF, inside).to(tl.float32)
+    cos_ptrs = rotary_ptr + row * (2 * HEAD_DIM) + pair
+    cos = tl.load(cos_ptrs, inside & is_rotated).to(tl.float32)
+    sin = tl.load(cos_ptrs + HEAD_DIM + HALF, inside & is_rotated).to(tl.float32)
+    dtype = heads_ptr.dtype.element_ty
+    new_first = tl.where(is_rotated, first * cos - second * sin, first).to(dtype)
+    new_second = tl.where(is_rotated, second * cos + first * sin, second).to(dtype)
+    tl.store(first_ptrs, new_first, inside & is_rotated)
+    tl.store(first_ptrs + HALF, new_second, inside & is_rotated)
+
+    # 2. Copy the keys and the values to their slots.
+    if cache_ptr is not None:
+        slot = tl.load(slots_ptr + row, row < rows, other=-1).to(tl.int64)
+        is_stored = inside & (head >= QUERY_HEADS) & (slot >= 0) & (slot < cache_tokens)
+        kv_head = tl.where(is_rotated, head - QUERY_HEADS, head - ROTATED_HEADS)
+        cache_ptrs = cache_ptr + (slot * KV_HEADS + kv_head) * HEAD_DIM + pair
+        cache_ptrs += tl.where(is_rotated, 0, cache_values_stride)
+        tl.store(cache_ptrs, new_first, is_stored)
+        tl.store(cache_ptrs + HALF, new_second, is_stored)
+
+
+def rotate_and_store(
+    heads: Tensor, rotary: Tensor, kv_heads: int, cache: Tensor | None, slots: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See the reference. The results are views of `heads`, which is overwritten."""
+    heads = heads.contiguous()
+    rows, all_heads, head_dim = heads.shape
+    query_heads = all_heads - 2 * kv_heads
+    pairs = next_power_of_2(head_dim // 2)
+    vectors_a_program = max(_PAIRS_A_PROGRAM // pairs, 1)
+    if cache is None or slots is None:
+        vectors = rows * (query_heads + kv_heads)
+        destination: tuple = (None, None, None, None)
+    else:
+        if cache.stride()[1:] != (kv_heads * head_dim, head_dim, 1):
+            raise ValueError("the cache's keys, and its values, must each be contiguous")
+        vectors = rows * all_heads
+        destination = (cache, cache.stride(0), cache.shape[1], slots.contiguous())
+    launch(
+        rotary_kernel, (ceil_div(vectors, vectors_a_program),), heads.device,
+        heads, rotary.contiguous(), *destination, rows,
+        QUERY_HEADS=query_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
+        VECTORS=vectors_a_program, PAIRS=pairs, num_warps=4,
+    )  # fmt: skip
+    queries, keys, values = heads.split_with_sizes([query_heads, kv_heads, kv_heads], 1)
+    return queries, keys, values

@@ -1,0 +1,42 @@
+"""The definitions of the three fused ops of a transformer layer. They are also the CPU's path."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
+
+
+def add_rms_norm(
+    hidden: Tensor, update: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Add an update, if any, to the [rows, width] residual stream. Return it and its RMSNorm."""
+    total = hidden if update is None else hidden + update
+    return total, rms_norm(total, weight.shape, weight, eps)
+
+
+def rotate_and_store(
+    heads: Tensor, rotary: Tensor, kv_heads: int, cache: Tensor | None, slots: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rotated queries, the rotated keys and the values, and cache the last two.
+
+    Args:
+        heads: [rows, query heads + 2 * kv_heads, head_dim]: queries, then keys, then values.
+        rotary: [rows, 2, 1, head_dim]: each row's (cos, cos) and (-sin, sin).
+        kv_heads: the number of key heads.
+        cache: [2, tokens, kv_heads, head_dim], keys first: one layer of an arena. Or `None`.
+        slots: int64 [rows], the token of the cache that each row is written to.
+    """
+    _, all_heads, head_dim = heads.shape
+    plain, values = heads.split_with_sizes([all_heads - kv_heads, kv_heads], 1)
+    cos, signed_sin = rotary.unbind(1)
+    rotated = torch.addcmul(plain * cos, plain.roll(head_dim // 2, -1), signed_sin).to(heads.dtype)
+    queries, keys = rotated.split_with_sizes([all_heads - 2 * kv_heads, kv_heads], 1)
+    if cache is not None and slots is not None:
+        cache[0].index_copy_(0, slots, keys)
+        cache[1].index_copy_(0, slots, values)
+    return queries, keys, values
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """[rows, 2 * width], the gate first, to silu(gate) * up."""
+    gate, up = gate_up.chunk(2, -1)
+    return silu(gate) * up
