@@ -18,10 +18,10 @@ from benchmarks.baselines import softmax_in_float64
 from benchmarks.measuring import extra_peak_bytes, seconds
 from benchmarks.random_models import SHAPES, example_request, random_model
 from lown.decoding.state import State
+from lown.engine.planning import make_plan
+from lown.engine.prompt import embed_prompt
 from lown.evaluation.table import markdown_table
-from lown.models.attention import Segment
-from lown.models.planning import make_plan
-from lown.models.prompt import embed_prompt
+from lown.layers.attention import Segment
 
 # Tokens that each step certifies; at 0 it runs FULL and writes one.
 CERTIFIED = (0, 0, 3, 0, 0, 3, 0, 0, 3, 0, 0, 3, 0, 0, 3, 0, 0, 2, 0, 2)

@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 
 import lown
+from lown.layers.transformer import TransformerConfig
 from lown.models.llada_v import LLADA_V
 from lown.models.parts import Parts, allocate, blank_modules
-from lown.models.special_tokens import PLACEHOLDER, RELEASED_IDS
-from lown.models.transformer import TransformerConfig
+from lown.text.special_tokens import PLACEHOLDER, RELEASED_IDS
 from lown.vision.encoder import TowerConfig
 from lown.vision.tiling import Tiling
 from lown_kernels import default_backend

@@ -15,13 +15,13 @@ from benchmarks.measuring import interleaved, seconds
 from benchmarks.random_models import SHAPES, example_request, random_model
 from lown.decoding.loop import predict_candidates
 from lown.decoding.policies import View
+from lown.engine import prompt
+from lown.engine.job import Job
+from lown.engine.planning import make_plan
+from lown.engine.runner import PackedRunner
+from lown.engine.scheduler import Budget, make_views
 from lown.evaluation.table import markdown_table
-from lown.models import prompt
-from lown.models.attention import AttentionProbe
-from lown.models.batching import Budget, make_views
-from lown.models.job import Job
-from lown.models.planning import make_plan
-from lown.models.runner import PackedRunner
+from lown.layers.attention import AttentionProbe
 from lown.vision.pruning import Sensitivity
 
 _SCORERS = (

@@ -16,24 +16,23 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from lown.adapters.apply import apply
+    from lown.adapters.decode import decode
     from lown.decoding.cost import Cost
-    from lown.decoding.custom import decode
     from lown.decoding.result import Result, Step
-    from lown.models.loading import load
-    from lown.models.model import Model
-    from lown.models.upstream import apply
+    from lown.model import Model, load
     from lown.request import Request
     from lown_kernels import __version__
 else:
     # Imported on first use, so that the command handles Ctrl-C before torch's long import begins.
     _HOMES = {
         "Cost": "lown.decoding.cost",
-        "decode": "lown.decoding.custom",
+        "decode": "lown.adapters.decode",
         "Result": "lown.decoding.result",
         "Step": "lown.decoding.result",
-        "load": "lown.models.loading",
-        "Model": "lown.models.model",
-        "apply": "lown.models.upstream",
+        "load": "lown.model",
+        "Model": "lown.model",
+        "apply": "lown.adapters.apply",
         "Request": "lown.request",
         "__version__": "lown_kernels",
     }

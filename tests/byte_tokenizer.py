@@ -4,7 +4,7 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lown.models.special_tokens import RELEASED_IDS
+from lown.text.special_tokens import RELEASED_IDS
 
 
 def write_byte_tokenizer(folder, size=None):

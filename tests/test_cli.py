@@ -14,7 +14,7 @@ from PIL import Image
 from lown.cli import info
 from lown.cli.terminal import printable
 from lown.demo import PICTURE
-from lown.models.tokenizer import Tokenizer
+from lown.text.tokenizer import Tokenizer
 from tests.helpers import python
 
 DEMO = ("generate", "--model", "demo", "--device", "cpu")

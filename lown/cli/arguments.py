@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
-from lown.models.batching import DEFAULT_BATCH_SIZE, Budget
-from lown.models.loading import LOAD_OPTIONS
-from lown.option_text import read_option
+from lown.files.option_text import read_option
+from lown.model import LOAD_OPTIONS
 from lown.request import OPTIONS
 
 _DECODING = {

@@ -14,9 +14,9 @@ from lown.evaluation.report import render_report
 from lown.evaluation.scoring import METRICS, choose_metric
 from lown.evaluation.settings import Setting
 from lown.evaluation.table import comparison_cells, markdown_table
-from lown.files.paths import check_outputs, write_text
 from lown.files.ranks import is_first_process
 from lown.files.tables import write_csv
+from lown.paths import check_outputs, write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

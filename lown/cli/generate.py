@@ -10,14 +10,14 @@ import lown
 from lown import demo
 from lown.cli import arguments
 from lown.cli.terminal import LiveAnswer, is_terminal, note, printable, spans, styled
+from lown.engine.planning import check_options
 from lown.errors import check_number
 from lown.files.answering import answer_file
 from lown.files.entries import read_entries
-from lown.files.paths import check_outputs, existing_file
 from lown.files.ranks import Ranks
 from lown.files.records import read_records
 from lown.files.tables import write_csv
-from lown.models.planning import check_options
+from lown.paths import check_outputs, existing_file
 from lown.vision.images import image_size
 
 _CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "seconds")

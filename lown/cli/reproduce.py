@@ -9,13 +9,13 @@ from pathlib import Path
 from lown.cli import arguments
 from lown.cli.terminal import note, printable
 from lown.errors import check_integer
-from lown.evaluation import paper
-from lown.evaluation.paper_table import table_cells
-from lown.evaluation.presets import PRESETS
-from lown.evaluation.reproduction import Reproduction
+from lown.evaluation.harness import paper
+from lown.evaluation.harness.paper_table import table_cells
+from lown.evaluation.harness.presets import PRESETS
+from lown.evaluation.harness.reproduction import Reproduction
 from lown.evaluation.table import markdown_table
 from lown.files import records
-from lown.files.paths import write_text
+from lown.paths import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from lown.decoding.result import Step
-from lown.models.answer_text import text_pieces
-from lown.models.model import Model
+from lown.engine.answer_text import text_pieces
+from lown.model import Model
 
 # Control characters but newline and tab, text-direction overrides, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

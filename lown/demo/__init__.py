@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-CHECKPOINT = Path(__file__).parent / "checkpoint"
+from lown.model import DEMO_CHECKPOINT
+
+CHECKPOINT = DEMO_CHECKPOINT
 PICTURE = Path(__file__).parent / "scene.png"
 PROMPT = "Describe the image."
 NOTICE = (

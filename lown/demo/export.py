@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from lown.demo import PROMPT, scenes
-from lown.models import special_tokens
+from lown.layers.transformer import Transformer
 from lown.models.llada_v import LLADA_V
 from lown.models.tensor_names import TOWER, named_weights
-from lown.models.tokenizer import CHAT_TEMPLATE
-from lown.models.transformer import Transformer
+from lown.text import special_tokens
+from lown.text.tokenizer import CHAT_TEMPLATE
 from lown.vision.encoder import VisionEncoder
 
 GEN_LENGTH = 48

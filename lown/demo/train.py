@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lown.demo import export, scenes
-from lown.models.attention import Segment
-from lown.models.transformer import Transformer, TransformerConfig
+from lown.layers.attention import Segment
+from lown.layers.transformer import Transformer, TransformerConfig
 from lown.vision.encoder import TowerConfig, VisionEncoder, normalise
 
 TOWER = TowerConfig(layers=2, width=64, heads=2, ffn_width=128, tile_size=scenes.SIZE, patch_size=8)

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from lown.demo.scenes import grammar_score
+from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import check_integer
 from lown.evaluation import scoring
 from lown.evaluation.run import Answer, Run
@@ -17,8 +18,7 @@ from lown.evaluation.settings import REFERENCE, Setting
 from lown.files.answering import run_settings
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
-from lown.models.batching import DEFAULT_BATCH_SIZE
-from lown.models.model import Model
+from lown.model import Model
 
 
 @dataclass(frozen=True)

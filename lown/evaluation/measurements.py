@@ -12,12 +12,12 @@ from lown.decoding.loop import predict_candidates
 from lown.decoding.policies import View
 from lown.decoding.result import Result
 from lown.decoding.state import State
-from lown.models.answer_text import result_with_text
-from lown.models.batching import Budget, make_views, run_alone
-from lown.models.job import Job
-from lown.models.model import Model
-from lown.models.planning import make_plan
-from lown.models.runner import PackedRunner
+from lown.engine.answer_text import result_with_text
+from lown.engine.job import Job
+from lown.engine.planning import make_plan
+from lown.engine.runner import PackedRunner
+from lown.engine.scheduler import Budget, make_views, run_alone
+from lown.model import Model
 from lown.request import Request
 
 # The candidates before the last step, and a function giving a view's tokens for them then.

@@ -6,6 +6,8 @@ from dataclasses import replace
 from html import escape
 
 from lown import demo
+from lown.engine.answer_text import text_pieces
+from lown.engine.planning import make_plan
 from lown.evaluation.comparison import Comparison
 from lown.evaluation.figures import disagreement_map, score_against_flops
 from lown.evaluation.measurements import image_dependence
@@ -13,9 +15,7 @@ from lown.evaluation.run import Answer
 from lown.evaluation.samples import Sample
 from lown.evaluation.settings import REFERENCE
 from lown.evaluation.table import comparison_cells
-from lown.models.answer_text import text_pieces
-from lown.models.model import Model
-from lown.models.planning import make_plan
+from lown.model import Model
 
 _SAMPLES_SHOWN = 8
 _SAMPLES_MAPPED = 32

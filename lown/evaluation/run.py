@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from lown.engine.planning import make_plan
 from lown.errors import INPUT_ERRORS
 from lown.evaluation import scoring
 from lown.evaluation.samples import Sample
@@ -16,8 +17,7 @@ from lown.files.entries import fingerprint
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
 from lown.files.records import Record
-from lown.models.model import Model
-from lown.models.planning import make_plan
+from lown.model import Model
 from lown.request import OPTIONS, Request, changed_options
 
 

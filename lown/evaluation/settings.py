@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lown.decoding.policies import Policy
-from lown.option_text import read_option
+from lown.files.option_text import read_option
 from lown.request import DEFAULT_REFRESH_INTERVAL, Request
 
 _MATCHED = ("random", "random:matched")

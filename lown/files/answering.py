@@ -11,7 +11,7 @@ from lown.devices import dtype_name
 from lown.files.entries import Entry, read_entries
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
-from lown.models.model import Model
+from lown.model import Model
 from lown.request import Request, changed_options
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from lown.errors import suggestion
-from lown.files.paths import existing_file
+from lown.files.option_text import NUMERIC_OPTIONS, read_option, text_or_list
 from lown.files.tables import read_rows
-from lown.option_text import NUMERIC_OPTIONS, read_option, text_or_list
+from lown.paths import existing_file
 from lown.request import FIELDS, Request
 
 _ALIASES = {

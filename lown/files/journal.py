@@ -12,9 +12,9 @@ from typing import Any
 import filelock
 
 from lown.files import records
-from lown.files.paths import naming_failures
 from lown.files.ranks import Ranks
 from lown.files.records import Record
+from lown.paths import naming_failures
 
 
 class Journal:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lown.files.paths import naming_failures
 from lown.files.text import MAX_LINE, check_decoded, read_lines
+from lown.paths import naming_failures
 
 MAX_JSON_DOCUMENT = 2**28  # characters; JSON Lines and CSV are read a line at a time
 _LINES_BEFORE_HEADER = 50

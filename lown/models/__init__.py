@@ -1,1 +1,1 @@
-"""One bidirectional transformer, a thin file for each family, and what runs them."""
+"""The model families, and loading one from a checkpoint."""

@@ -2,12 +2,12 @@
 
 import re
 
+from lown.checkpoints.checkpoint import Checkpoint
 from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.errors import check_integer, check_number
-from lown.models.checkpoint import Checkpoint
+from lown.layers.transformer import TransformerConfig
 from lown.models.family import Family
 from lown.models.tensor_names import TOWER
-from lown.models.transformer import TransformerConfig
 from lown.vision.encoder import TowerConfig
 from lown.vision.tiling import Tiling
 

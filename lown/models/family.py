@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lown.models.checkpoint import Checkpoint
+from lown.checkpoints.checkpoint import Checkpoint
 from lown.models.tensor_names import LanguageNames
 from lown.vision.sampling import FrameSampling
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from lown.models import special_tokens as token
-from lown.models.checkpoint import Checkpoint
+from lown.checkpoints.checkpoint import Checkpoint
 from lown.models.family import ConfigKeys, Family
 from lown.models.tensor_names import LanguageNames
+from lown.text import special_tokens as token
 
 _MUST_BE_OFF = (
     "alibi",

@@ -2,9 +2,9 @@
 
 import torch
 
-from lown.models import special_tokens as token
 from lown.models.family import ConfigKeys, Family
 from lown.models.tensor_names import LanguageNames
+from lown.text import special_tokens as token
 from lown.vision.sampling import FrameSampling
 
 LLADA_V = Family(

@@ -6,50 +6,35 @@ from pathlib import Path
 
 import torch
 
+from lown.checkpoints.checkpoint import Checkpoint, read_json_object
+from lown.checkpoints.hub import find_folder
 from lown.devices import choose_device, choose_dtype
 from lown.errors import check_choice, check_flag, explain_out_of_memory
-from lown.models import configs, special_tokens
-from lown.models.checkpoint import Checkpoint, read_json_object
+from lown.models import configs
 from lown.models.family import Family
-from lown.models.hub import find_folder
 from lown.models.lavida import LAVIDA, dream_refusal, has_dream_tensors
 from lown.models.llada_v import LLADA_V
-from lown.models.model import Model
 from lown.models.parts import Parts, allocate, blank_modules
 from lown.models.tensor_names import TOWER, UNUSED_PREFIXES, named_weights
-from lown.models.tokenizer import Tokenizer
 from lown.models.vidlada import VIDLADA
+from lown.text import special_tokens
+from lown.text.tokenizer import Tokenizer
 from lown_kernels.backends import resolve_backend
 
 # The first that recognises a checkpoint takes it.
 FAMILIES = {family.name: family for family in (LAVIDA, VIDLADA, LLADA_V)}
-LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
 
 
-def load(
+def load_parts(
     model: str | os.PathLike,
-    device: torch.device | str | None = None,
-    dtype: torch.dtype | str | None = None,
-    backend: str | None = None,
-    *,
-    family: str | None = None,
-    compile: bool = False,
-    pool_images: bool | None = None,
-    revision: str | None = None,
-) -> Model:
-    """Load LLaDA-V, LaViDa or VidLaDA.
-
-    Args:
-        model: a hub id, a folder, or "demo".
-        device: by default a GPU if there is one, else the CPU.
-        dtype: by default the family's own on a GPU, and float32 on the CPU.
-        backend: the kernels' backend. By default the device chooses.
-        family: "llada-v", "lavida" or "vidlada". By default told from the files.
-        compile: compile the transformer's block with `torch.compile`, at its first use.
-        pool_images: halve each side of an image's tiles. By default only LaViDa does, less its
-            "lowres" release.
-        revision: a branch, tag or commit on the hub.
-    """
+    device: torch.device | str | None,
+    dtype: torch.dtype | str | None,
+    backend: str | None,
+    family: str | None,
+    compile: bool,
+    pool_images: bool | None,
+    revision: str | None,
+) -> Parts:
     device = choose_device(device)
     backend = resolve_backend(backend, device)
     choose_dtype(dtype, device, torch.float32)  # a typo should not wait for the download
@@ -72,7 +57,7 @@ def load(
         )
     if check_flag("compile", compile):
         parts.transformer.compile_block()
-    return Model(os.fspath(model), parts, revision)
+    return parts
 
 
 def _short_name(checkpoint: Checkpoint) -> str:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from lown.models import special_tokens
+from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.family import Family
-from lown.models.tokenizer import Tokenizer
-from lown.models.transformer import Transformer, TransformerConfig
+from lown.text import special_tokens
+from lown.text.tokenizer import Tokenizer
 from lown.vision.encoder import TowerConfig, VisionEncoder
 from lown.vision.tiling import Tiling
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lown.models.transformer import Transformer
+from lown.layers.transformer import Transformer
 from lown.vision.encoder import VisionEncoder
 
 TOWER = "model.vision_tower.vision_tower.vision_model."

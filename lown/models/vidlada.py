@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lown.models.checkpoint import Checkpoint
+from lown.checkpoints.checkpoint import Checkpoint
 from lown.models.llada_v import LLADA_V
 from lown.vision.sampling import FrameSampling
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from lown.files.paths import existing_file
+from lown.paths import existing_file
 
 MAX_PIXELS = 2**28  # 268 million: above a 200-megapixel photograph
 ImageSource = str | os.PathLike | Image.Image | np.ndarray | torch.Tensor

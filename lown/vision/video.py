@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from lown.files.paths import existing_file
+from lown.paths import existing_file
 from lown.vision.images import check_size
 
 # Streams may end this much before the duration in the header without the file being cut.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lown.decoding.cost import Widths
 from lown.decoding.schedules import Schedule
+from lown.layers.flops import FlopModel
 from tests.checkpoints import read
 from tests.conformance import cases
 
@@ -54,7 +54,7 @@ def test_lavida_schedules():
 
 def test_cost_formula_gives_the_authors_counts():
     """From their run of LLaDA-V on COCO image 285 (hyeon9698/LOWN, assets/bear.json)."""
-    widths = Widths(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)
+    widths = FlopModel(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)
     full, text = widths.paper_flops(3576), widths.paper_flops(93)
     assert (full, text) == (60321929822208, 1398948175872)
     assert 32 * widths.head_flops(3576) == 118442956947456

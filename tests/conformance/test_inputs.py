@@ -7,14 +7,14 @@ from PIL import Image
 from pytest import approx
 
 from lown.decoding.transfer import upload
-from lown.models.batching import Budget, make_views
-from lown.models.chat import make_turns
-from lown.models.job import Job
-from lown.models.planning import make_plan
-from lown.models.prompt import embed_prompt, encode_visual
-from lown.models.runner import PackedRunner
-from lown.models.special_tokens import PLACEHOLDER
-from lown.models.tokenizer import Tokenizer
+from lown.engine.job import Job
+from lown.engine.planning import make_plan
+from lown.engine.prompt import embed_prompt, encode_visual
+from lown.engine.runner import PackedRunner
+from lown.engine.scheduler import Budget, make_views
+from lown.text.chat import make_turns
+from lown.text.special_tokens import PLACEHOLDER
+from lown.text.tokenizer import Tokenizer
 from lown.vision.encoder import normalise
 from lown.vision.sampling import FrameSampling, time_instruction
 from lown_kernels import predict

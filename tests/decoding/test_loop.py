@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lown
-from lown.decoding import custom
+from lown.adapters import decode as custom
 from lown.decoding.schedules import Schedule
 from tests.helpers import steps_of
 from tests.kernels.walk import walk

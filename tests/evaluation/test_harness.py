@@ -8,12 +8,12 @@ import pytest
 
 import lown
 from lown.demo import PROMPT
-from lown.evaluation import paper
-from lown.evaluation.paper_table import Outcome, table_cells
-from lown.evaluation.presets import find_preset
-from lown.evaluation.questions import Question
-from lown.evaluation.reproduction import Reproduction
-from lown.models.chat import make_turns
+from lown.evaluation.harness import paper
+from lown.evaluation.harness.paper_table import Outcome, table_cells
+from lown.evaluation.harness.presets import find_preset
+from lown.evaluation.harness.questions import Question
+from lown.evaluation.harness.reproduction import Reproduction
+from lown.text.chat import make_turns
 from tests.helpers import read_jsonl, scene, torchrun, write_jsonl
 
 needs_harness = pytest.mark.skipif(

@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 import lown
-from lown.models import transformer as transformer_module
-from lown.models.planning import make_plan
-from lown.models.prompt import embed_prompt
+from lown.engine.planning import make_plan
+from lown.engine.prompt import embed_prompt
+from lown.layers import transformer as transformer_module
 from lown.vision.encoder import normalise
 from lown.vision.pruning import sensitive_and_diverse, zoo_directions
 from tests.conformance import cases

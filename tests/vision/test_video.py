@@ -4,7 +4,7 @@ import wave
 import pytest
 
 import lown
-from lown.models.planning import make_plan
+from lown.engine.planning import make_plan
 from lown.vision.sampling import FrameSampling
 from lown.vision.video import probe, read_frames
 from tests.helpers import steps_of

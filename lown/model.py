@@ -1,18 +1,24 @@
-"""The object that `lown.load` returns."""
+"""`lown.load`, and the `Model` that it returns."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lown.decoding.result import Result, Step
 from lown.decoding.state import State
+from lown.engine.answer_text import result_with_text
+from lown.engine.planning import Plan, make_plan
+from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, run_alone, run_batches
 from lown.errors import INPUT_ERRORS
-from lown.models.answer_text import result_with_text
-from lown.models.batching import DEFAULT_BATCH_SIZE, Budget, run_alone, run_batches
+from lown.models.loading import load_parts
 from lown.models.parts import Parts
-from lown.models.planning import Plan, make_plan
 from lown.request import Prompt, Request
+
+DEMO_CHECKPOINT = Path(__file__).parent / "demo" / "checkpoint"
+LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
 
 
 class Model:
@@ -125,3 +131,32 @@ class Model:
                 if isinstance(outcome, Exception)
                 else result_with_text(self.parts, outcome),
             )
+
+
+def load(
+    model: str | os.PathLike,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    backend: str | None = None,
+    *,
+    family: str | None = None,
+    compile: bool = False,
+    pool_images: bool | None = None,
+    revision: str | None = None,
+) -> Model:
+    """Load LLaDA-V, LaViDa or VidLaDA.
+
+    Args:
+        model: a hub id, a folder, or "demo".
+        device: by default a GPU if there is one, else the CPU.
+        dtype: by default the family's own on a GPU, and float32 on the CPU.
+        backend: the kernels' backend. By default the device chooses.
+        family: "llada-v", "lavida" or "vidlada". By default told from the files.
+        compile: compile the transformer's block with `torch.compile`, at its first use.
+        pool_images: halve each side of an image's tiles. By default only LaViDa does, less its
+            "lowres" release.
+        revision: a branch, tag or commit on the hub.
+    """
+    source = DEMO_CHECKPOINT if model == "demo" else model
+    parts = load_parts(source, device, dtype, backend, family, compile, pool_images, revision)
+    return Model(os.fspath(model), parts, revision)

@@ -6,4 +6,4 @@ from typing import Any
 def manifests() -> list[Any]:
     from lmms_eval.models.registry_v2 import ModelManifest
 
-    return [ModelManifest("lown", simple_class_path="lown.evaluation.plugin.LownModel")]
+    return [ModelManifest("lown", simple_class_path="lown.evaluation.harness.plugin.LownModel")]

@@ -13,11 +13,11 @@ from lown.decoding.policies import BASELINE, Policy
 from lown.decoding.schedules import Schedule
 from lown.decoding.settings import Settings, check_lengths, make_settings
 from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
-from lown.models.chat import make_turns
 from lown.models.parts import Parts
-from lown.models.special_tokens import PLACEHOLDER
-from lown.models.tokenizer import Tokenizer
 from lown.request import DEFAULT_REFRESH_INTERVAL, Request
+from lown.text.chat import make_turns
+from lown.text.special_tokens import PLACEHOLDER
+from lown.text.tokenizer import Tokenizer
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES, FrameSampling
 from lown.vision.visuals import Visual, plan_frames, plan_image, plan_video

@@ -9,11 +9,11 @@ import torch
 
 from lown.decoding.loop import iterate
 from lown.decoding.state import State
+from lown.engine.job import Job
+from lown.engine.planning import Plan
+from lown.engine.runner import PackedRunner
 from lown.errors import INPUT_ERRORS, check_integer, explain_out_of_memory
-from lown.models.job import Job
 from lown.models.parts import Parts
-from lown.models.planning import Plan
-from lown.models.runner import PackedRunner
 from lown_kernels import KVViews
 
 DEFAULT_BATCH_SIZE = 8

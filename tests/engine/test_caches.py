@@ -3,11 +3,11 @@ import torch
 
 import lown
 from lown.decoding.loop import predict_candidates
-from lown.models.attention import Segment, attend
-from lown.models.batching import Budget, make_views
-from lown.models.job import Job
-from lown.models.planning import make_plan
-from lown.models.runner import PackedRunner
+from lown.engine.job import Job
+from lown.engine.planning import make_plan
+from lown.engine.runner import PackedRunner
+from lown.engine.scheduler import Budget, make_views
+from lown.layers.attention import Segment, attend
 from tests.conformance import cases
 from tests.helpers import answer, demo_request, steps_of
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lown.decoding.custom import decode
+from lown.adapters.decode import decode
 from lown.decoding.policies import Policy
 from lown.errors import check_choice
 from lown.models.llada_v import LLADA_V
-from lown.models.special_tokens import MASK, PLACEHOLDER, RELEASED_IDS
+from lown.text.special_tokens import MASK, PLACEHOLDER, RELEASED_IDS
 
 UpstreamModel = TypeVar("UpstreamModel")
 # Arguments that can be honoured only with these values, at which they change nothing.

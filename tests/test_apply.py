@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import lown
-from lown.models.attention import Segment
-from lown.models.planning import make_plan
-from lown.models.prompt import encode_visual
+from lown.engine.planning import make_plan
+from lown.engine.prompt import encode_visual
+from lown.layers.attention import Segment
 from tests.conformance import cases
 
 TOKENIZER = SimpleNamespace(encode=lambda text, add_special_tokens: [int(i) for i in text.split()])

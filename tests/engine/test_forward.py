@@ -5,8 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import lown
-from lown.models.attention import Segment
-from lown.models.planning import make_plan
+from lown.engine.planning import make_plan
+from lown.layers.attention import Segment
 from tests.conformance import cases
 from tests.helpers import answer, demo_request, steps_of
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import lown
-from lown.models import special_tokens as token
-from lown.models.chat import make_turns
-from lown.models.planning import make_plan
-from lown.models.tokenizer import Tokenizer
-from lown.option_text import read_option
+from lown.engine.planning import make_plan
+from lown.files.option_text import read_option
 from lown.request import FIELDS, OPTIONS
+from lown.text import special_tokens as token
+from lown.text.chat import make_turns
+from lown.text.tokenizer import Tokenizer
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.helpers import answer, demo_request, scene
 

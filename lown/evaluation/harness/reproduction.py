@@ -13,15 +13,15 @@ from pathlib import Path
 import torch
 
 import lown
-from lown.evaluation import paper
-from lown.evaluation.harness_output import judge_failure, last_error, read_results
-from lown.evaluation.paper import Benchmark
-from lown.evaluation.paper_table import Outcome
-from lown.evaluation.presets import PRESETS, find_preset
+from lown.evaluation.harness import paper
+from lown.evaluation.harness.output import judge_failure, last_error, read_results
+from lown.evaluation.harness.paper import Benchmark
+from lown.evaluation.harness.paper_table import Outcome
+from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.files.answering import answer_file
-from lown.files.paths import write_text
 from lown.files.ranks import Ranks
 from lown.files.records import read_records
+from lown.paths import write_text
 
 POLICIES = ("baseline", "lown")
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lown.decoding.transfer import upload
+from lown.engine.planning import Plan
 from lown.models.parts import Parts
-from lown.models.planning import Plan
-from lown.models.special_tokens import PLACEHOLDER
+from lown.text.special_tokens import PLACEHOLDER
 from lown.vision.encoder import VisionEncoder, normalise
 from lown.vision.pruning import Sensitivity, sensitive_and_diverse
 from lown.vision.visuals import Visual

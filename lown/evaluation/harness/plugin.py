@@ -12,13 +12,13 @@ from tqdm import tqdm
 import lown
 from lown.devices import choose_device
 from lown.errors import check_choice, check_integer
-from lown.evaluation.presets import PRESETS, find_preset
-from lown.evaluation.questions import Question, read_options
+from lown.evaluation.harness.presets import PRESETS, find_preset
+from lown.evaluation.harness.questions import Question, read_options
 from lown.files.entries import fingerprint
 from lown.files.journal import Journal
+from lown.files.option_text import read_flag
 from lown.files.ranks import Ranks
-from lown.models.loading import LOAD_OPTIONS
-from lown.option_text import read_flag
+from lown.model import LOAD_OPTIONS
 
 # The harness decodes a document's images when it is asked for them, so ask a few batches at a time.
 _BATCHES_AT_ONCE = 8

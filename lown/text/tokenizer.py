@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lown.models import special_tokens as token
-from lown.models.chat import Turn
+from lown.text import special_tokens as token
+from lown.text.chat import Turn
 
 # For checkpoints that ship none. The last newlines are an expression, since Jinja would drop one.
 CHAT_TEMPLATE = (

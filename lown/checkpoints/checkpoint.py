@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lown.errors import check_integer, check_number
-from lown.files.paths import existing_file
+from lown.paths import existing_file
 
 _ELEMENTS_AT_ONCE = 2**24
 _FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")

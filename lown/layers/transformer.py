@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
-from lown.decoding.cost import Widths
-from lown.models.attention import Segment, attend, fused_attention_only
+from lown.layers.attention import Segment, attend, fused_attention_only
+from lown.layers.flops import FlopModel
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class TransformerConfig:
         return self.width // self.heads
 
     @property
-    def widths(self) -> Widths:
+    def widths(self) -> FlopModel:
         kv_width = self.kv_heads * self.head_dim
-        return Widths(self.layers, self.width, kv_width, self.ffn_width, self.vocab)
+        return FlopModel(self.layers, self.width, kv_width, self.ffn_width, self.vocab)
 
 
 def _weight(*shape: int) -> nn.Parameter:

@@ -6,8 +6,8 @@ from pathlib import PurePath
 from typing import Any
 
 from lown.errors import check_choice
-from lown.evaluation.presets import Preset
-from lown.option_text import read_option
+from lown.evaluation.harness.presets import Preset
+from lown.files.option_text import read_option
 from lown.request import OPTIONS, Request
 
 _VIDEO_SUFFIXES = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from lown.decoding.loop import Forward
 from lown.decoding.state import State
 from lown.decoding.transfer import upload
-from lown.models.job import Job
+from lown.engine.job import Job
 from lown.models.parts import Parts
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from lown.evaluation import paper
-from lown.evaluation.paper import Benchmark
+from lown.evaluation.harness import paper
+from lown.evaluation.harness.paper import Benchmark
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,14 @@
 import os
 from pathlib import Path
 
-from lown import demo
-from lown.files.paths import expanded
+from lown.paths import expanded
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja"]  # never code or pickles
 
 
 def find_folder(name: str | os.PathLike, revision: str | None, config_only: bool = False) -> Path:
-    """A folder, "demo", or a hub id, which is downloaded unless it is cached."""
-    path = demo.CHECKPOINT if name == "demo" else expanded(name)
+    """A folder, or a hub id, which is downloaded unless it is cached."""
+    path = expanded(name)
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"{name}: revision applies only to a hub id")

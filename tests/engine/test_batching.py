@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lown
 from lown.decoding import transfer
-from lown.models import batching
-from lown.models.planning import make_plan
+from lown.engine import scheduler as batching
+from lown.engine.planning import make_plan
 from lown.vision import visuals
 from tests.helpers import answer, demo_request, scene, steps_of
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from lown.decoding.cost import Cost
 from lown.decoding.state import State
 from lown.decoding.transfer import upload
-from lown.models.attention import AttentionProbe, Segment
+from lown.engine.planning import Plan
+from lown.engine.prompt import EmbeddedPrompt, embed_prompt
+from lown.layers.attention import AttentionProbe, Segment
 from lown.models.parts import Parts
-from lown.models.planning import Plan
-from lown.models.prompt import EmbeddedPrompt, embed_prompt
 from lown.vision.pruning import most_attended
 from lown_kernels import KVViews
 

@@ -1,0 +1,1 @@
+"""From requests to results: planning, scheduling, caches and forwards."""

@@ -1,0 +1,1 @@
+"""The language model: its layers, its attention and its FLOPs."""

@@ -1,0 +1,1 @@
+"""The tokenizer, and chat messages as token ids."""

@@ -1,0 +1,43 @@
+"""A part of the package imports only the parts above it in docs/architecture.md."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+ORDER = [
+    *("errors", "devices", "paths", "layers", "checkpoints", "text", "vision", "decoding"),
+    *("models", "request", "engine", "adapters", "model", "demo", "files", "evaluation", "cli"),
+]
+ENTRY_POINTS = ["__init__", "__main__"]
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_part_has_its_place():
+    parts = {path.relative_to(ROOT / "lown").parts[0] for path in (ROOT / "lown").rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {*ORDER, *ENTRY_POINTS}
+
+
+@pytest.mark.parametrize("part", ORDER)
+def test_a_part_imports_only_those_above_it(part):
+    allowed = ORDER[: ORDER.index(part) + 1]
+    for path in [*(ROOT / "lown").glob(f"{part}.py"), *(ROOT / "lown" / part).rglob("*.py")]:
+        for name in imported_names(path):
+            package, inner, *_ = [*name.split("."), None]
+            if package == "lown":
+                # The package's own names, such as lown.load, lead as far down as model.py.
+                assert (inner if inner in ORDER else "model") in allowed, f"{path} imports {name}"
+
+
+def test_the_kernels_never_import_the_engine():
+    for path in (ROOT / "lown_kernels").rglob("*.py"):
+        assert "lown" not in [name.partition(".")[0] for name in imported_names(path)], path
