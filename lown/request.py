@@ -1,15 +1,60 @@
-"""A question and how to answer it."""
+"""A question and how to answer it.
+
+Each option is declared once, as a field of `Request`. The command line's flags, the fields of a
+request file, the early checks and the reference baseline all follow from that declaration.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
 from typing import Any
 
-from lown.errors import check_choice
+from lown.decoding.parallel import Parallel
+from lown.decoding.policies import Policy
+from lown.decoding.schedules import Schedule
+from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
+from lown.text import readers
 from lown.vision.images import ImageSource
+from lown.vision.pruning import Pruning
+from lown.vision.sampling import MAX_FRAMES
 
-DEFAULT_REFRESH_INTERVAL = 32
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Check = Callable[[str, Any], Any]
+
+
+@dataclass(frozen=True)
+class Option:
+    """What is declared about one option."""
+
+    default: Any
+    help: str
+    reader: readers.Reader  # from text, as a flag or a CSV cell gives it
+    check: Check  # given the name and a value, raises or returns the value as it is used
+    speed_up: bool  # it trades exactness for speed, so the reference baseline runs without it
+
+
+def option(default: Any, help: str, reader: readers.Reader, check: Check, *, speed_up: bool) -> Any:
+    declared = Option(default, help, reader, check, speed_up)
+    return field(default=default, metadata={"option": declared})
+
+
+def _parsed_by(parse: Callable[[Any], Any]) -> Check:
+    return lambda _, spec: parse(spec)
+
+
+def _check_text_or_ids(name: str, value: Any) -> str | tuple[int, ...]:
+    return value if isinstance(value, str) else check_ids(name, value)
+
+
+def _check_stops(name: str, value: Any) -> list[str | tuple[int, ...]]:
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, (list, tuple)):
+        raise ValueError(f"{name} must be a list of stop sequences")
+    return [_check_text_or_ids(f"each {name}", stop) for stop in value]
 
 
 @dataclass(frozen=True)
@@ -20,68 +65,195 @@ class Request:
         prompt: text, chat messages, or token ids with -200 for each image or video.
         images: paths, PIL images or arrays.
         video: a file, or a list of frames used as given.
-        image_mode: "anyres" or "pad". By default anyres for one image and pad for several.
-        gen_length: the response's length in tokens, 128 by default.
-        steps: the total over all blocks; by default `gen_length`.
-        block_length: must divide `gen_length`; by default equal to it.
-        temperature: 0 is greedy.
-        seed: for sampling and the random policy. By default drawn from torch's generator.
-        stop: strings or lists of ids. `None` is the family's own; `[]` is none.
-        suffix: fixed text or ids after the response.
-        draft: ids that pre-fill the response, the mask id marking holes.
-        schedule: `None` (uniform), "shift:S", "cosine", "logit_normal" or "linear".
-        prefix_lm: the prompt attends only to itself, as LaViDa was trained to allow.
-        policy: "lown", "baseline", "routing", "routing+order", "period:P" or "random:P".
-        cache: Fast-dLLM's "prefix" or "dual" cache. Both are approximations.
-        refresh_interval: a view's cache is rebuilt at every this many of its forwards.
-        parallel: Fast-dLLM's "factor:F" or "threshold:T".
-        prune: "redvtp:R" or "zoo:R", keeping that share of the visual tokens.
-        max_frames: the most frames to take from a video file.
-        fps: frames to take a second, while they fit `max_frames`; 0 always spreads them evenly.
-        time_instruction: tell the model the frames' times, in VidLaDA's words.
     """
 
     prompt: Prompt
     images: Sequence[ImageSource] | ImageSource | None = None
     _: KW_ONLY
     video: str | os.PathLike | Sequence[ImageSource] | None = None
-    image_mode: str | None = None
-    gen_length: int | None = None
-    steps: int | None = None
-    block_length: int | None = None
-    temperature: float = 0.0
-    seed: int | None = None
-    stop: Sequence[str | Sequence[int]] | str | None = None
-    suffix: str | Sequence[int] | None = None
-    draft: Sequence[int] | None = None
-    schedule: str | None = None
-    prefix_lm: bool = False
-    policy: str = "lown"
-    cache: str | None = None
-    refresh_interval: int = DEFAULT_REFRESH_INTERVAL
-    parallel: str | None = None
-    prune: str | None = None
-    max_frames: int | None = None
-    fps: float | None = None
-    time_instruction: bool = False
+    image_mode: str | None = option(
+        None,
+        "anyres or pad (default: anyres for one image, pad for several)",
+        readers.TEXT,
+        partial(check_choice, known=("anyres", "pad")),
+        speed_up=False,
+    )
+    gen_length: int | None = option(
+        None,
+        "the response's length in tokens (default: 128, or the model's own)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1, highest=MAX_GEN_LENGTH),
+        speed_up=False,
+    )
+    steps: int | None = option(
+        None,
+        "steps over all blocks (default: the length)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1),
+        speed_up=False,
+    )
+    block_length: int | None = option(
+        None,
+        "decode in blocks of this length, left to right (default: one block)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1),
+        speed_up=False,
+    )
+    temperature: float = option(
+        0.0,
+        "0, the default, is greedy",
+        readers.NUMBER,
+        partial(check_number, highest=1e6, zero=True),
+        speed_up=False,
+    )
+    seed: int | None = option(
+        None,
+        "for sampling and the random policy (default: drawn from torch's generator)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=0),
+        speed_up=False,
+    )
+    stop: Sequence[str | Sequence[int]] | str | None = option(
+        None,
+        "strings, or lists of ids, that end the answer, in place of the family's own",
+        readers.TEXT_OR_LIST,
+        _check_stops,
+        speed_up=False,
+    )
+    suffix: str | Sequence[int] | None = option(
+        None,
+        "fixed text after the response",
+        readers.TEXT,
+        _check_text_or_ids,
+        speed_up=False,
+    )
+    draft: Sequence[int] | None = option(
+        None,
+        "token ids that pre-fill the response; the mask id marks holes",
+        readers.TOKEN_IDS,
+        _check_text_or_ids,
+        speed_up=False,
+    )
+    schedule: str | None = option(
+        None,
+        "shift:S, cosine, logit_normal or linear (default: uniform)",
+        readers.TEXT,
+        _parsed_by(Schedule.parse),
+        speed_up=False,
+    )
+    prefix_lm: bool = option(
+        False,
+        "the prompt attends only to itself, as LaViDa was trained to allow",
+        readers.FLAG,
+        check_flag,
+        speed_up=False,
+    )
+    policy: str = option(
+        "lown",
+        "lown (default), baseline, routing, routing+order, period:P or random:P",
+        readers.TEXT,
+        _parsed_by(Policy.parse),
+        speed_up=False,  # each row of a comparison names its own
+    )
+    cache: str | None = option(
+        None,
+        "Fast-dLLM's prefix or dual cache, both approximations",
+        readers.TEXT,
+        partial(check_choice, known=("prefix", "dual")),
+        speed_up=True,
+    )
+    refresh_interval: int = option(
+        32,
+        "rebuild a view's cache at every this many of its forwards (default: 32)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1),
+        speed_up=True,
+    )
+    parallel: str | None = option(
+        None,
+        "Fast-dLLM's factor:F or threshold:T",
+        readers.TEXT,
+        _parsed_by(Parallel.parse),
+        speed_up=True,
+    )
+    prune: str | None = option(
+        None,
+        "redvtp:R or zoo:R, keeping that share of the visual tokens",
+        readers.TEXT,
+        _parsed_by(Pruning.parse),
+        speed_up=True,
+    )
+    max_frames: int | None = option(
+        None,
+        "the most frames to take from a video file",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1, highest=MAX_FRAMES),
+        speed_up=False,
+    )
+    fps: float | None = option(
+        None,
+        "frames to take a second, while they fit max_frames; 0 spreads them evenly",
+        readers.NUMBER,
+        partial(check_number, highest=1000, zero=True),
+        speed_up=False,
+    )
+    time_instruction: bool = option(
+        False,
+        "tell the model the frames' times, in VidLaDA's words",
+        readers.FLAG,
+        check_flag,
+        speed_up=False,
+    )
 
     def __new__(cls, /, *args: Any, **options: Any) -> "Request":
-        known = [field.name for field in fields(cls)]
+        known = [declared.name for declared in fields(cls)]
         for name in options:
             check_choice("option", name, known)
         return super().__new__(cls)
 
 
-FIELDS = tuple(field.name for field in fields(Request))
-# How to answer, as against what is asked.
-OPTIONS = tuple(name for name in FIELDS if name not in ("prompt", "images", "video"))
+FIELDS = tuple(declared.name for declared in fields(Request))
+# The decoding options: every field except the prompt, its images and its video.
+OPTIONS: dict[str, Option] = {
+    declared.name: declared.metadata["option"] for declared in fields(Request) if declared.metadata
+}
+Request.__doc__ = (Request.__doc__ or "").rstrip() + "".join(
+    f"\n        {name}: {declared.help}." for name, declared in OPTIONS.items()
+)
+
+
+def checked_options(request: Request) -> dict[str, Any]:
+    """Each option as it is used, such as a `Policy` for its name. One left unset stays `None`."""
+    if not isinstance(request, Request):
+        raise ValueError(f"each request must be a lown.Request, not {type(request).__name__}")
+    options = {}
+    for name, declared in OPTIONS.items():
+        value = getattr(request, name)
+        is_unset = value is None and declared.default is None
+        options[name] = None if is_unset else declared.check(name, value)
+    return options
+
+
+def reader_of(name: str) -> readers.Reader:
+    if check_choice("option", name, FIELDS) in OPTIONS:
+        return OPTIONS[name].reader
+    return readers.TEXT if name == "prompt" else readers.TEXT_OR_LIST
+
+
+def read_option(name: str, text: str) -> Any:
+    """A field's value from text."""
+    reader = reader_of(name)
+    try:
+        return reader.read(text)
+    except (ValueError, KeyError):
+        raise ValueError(f"{name} must be {reader.expected}, not {reprlib.repr(text)}") from None
 
 
 def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that differ from their defaults, as plain values that JSON can hold."""
-    defaults = {field.name: field.default for field in fields(Request)}
-    plain = {
-        name: value.tolist() if hasattr(value, "tolist") else value
-        for name, value in options.items()
-    }
-    return {name: value for name, value in plain.items() if value != defaults[name]}
+    changed = {}
+    for name, value in options.items():
+        plain = value.tolist() if hasattr(value, "tolist") else value
+        if plain != OPTIONS[name].default:
+            changed[name] = plain
+    return changed

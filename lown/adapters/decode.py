@@ -12,6 +12,7 @@ from lown.decoding.settings import make_settings
 from lown.decoding.state import State
 from lown.devices import choose_device
 from lown.errors import check_ids, check_integer, explain_out_of_memory
+from lown.request import Request, checked_options
 
 
 class _FunctionRunner:
@@ -85,21 +86,21 @@ def decode(
     """
     if repeatable_token is not None:
         repeatable_token = check_integer("repeatable_token", repeatable_token, 0)
-    settings = make_settings(
-        mask_id=check_integer("mask_id", mask_id, 0),
-        has_image=True,
-        gen_length=gen_length,
+    request = Request(
+        prompt=(),  # the caller's forward holds the prompt
+        gen_length=check_integer("gen_length", gen_length, 1),
         steps=steps,
         block_length=block_length,
         temperature=temperature,
         seed=seed,
-        stop=() if stop is None else stop,
+        stop=stop,
         draft=draft,
         schedule=schedule,
         policy=policy,
         parallel=parallel,
-        repeatable_token=repeatable_token,
     )
+    mask_id = check_integer("mask_id", mask_id, 0)
+    settings = make_settings(checked_options(request), mask_id, repeatable_token, has_image=True)
     bans = () if banned is None else check_ids("banned", banned)
     runner = _FunctionRunner(forward, settings.mask_id, bans, choose_device(device), backend)
     state = State(settings)

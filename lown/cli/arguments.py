@@ -8,26 +8,9 @@ from typing import Any, NoReturn
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
-from lown.files.option_text import read_option
 from lown.model import LOAD_OPTIONS
-from lown.request import OPTIONS
-
-_DECODING = {
-    "image_mode": "anyres or pad (default: anyres for one image, pad for several)",
-    "gen_length": "the response's length in tokens (default: 128, or the model's own)",
-    "steps": "steps over all blocks (default: the length)",
-    "block_length": "decode in blocks of this length, left to right",
-    "temperature": "0, the default, is greedy",
-    "suffix": "fixed text after the response",
-    "draft": "token ids that pre-fill the response; the mask id marks holes",
-    "schedule": "shift:S, cosine, logit_normal or linear (default: uniform)",
-    "cache": "Fast-dLLM's prefix or dual cache, both approximations",
-    "refresh_interval": "rebuild a view's cache at every this many forwards (default: 32)",
-    "parallel": "Fast-dLLM's factor:F or threshold:T",
-    "prune": "redvtp:R or zoo:R, keeping that share of the visual tokens",
-    "max_frames": "the most frames to take from a video",
-    "fps": "frames to take a second; 0 spreads them evenly",
-}
+from lown.request import OPTIONS, read_option
+from lown.text import readers
 
 
 class Parser(argparse.ArgumentParser):
@@ -85,26 +68,27 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in LOAD_OPTIONS if getattr(args, name) is not None}
 
 
-def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
+def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
+    """A flag for each option of `Request`, but for those that the command sets in its own way."""
     group = parser.add_argument_group("decoding")
-    for name, description in _DECODING.items():
-        group.add_argument(f"--{name.replace('_', '-')}", help=description)
-    stops = group.add_mutually_exclusive_group()
-    stops.add_argument(
-        "--stop", action="append", help="a stop string, in place of the family's own; repeatable"
-    )
-    stops.add_argument(
-        "--no-stop", dest="stop", action="store_const", const=[], help="decode the whole length"
-    )
-    group.add_argument(
-        "--prefix-lm", action="store_true", default=None, help="the prompt attends only to itself"
-    )
-    group.add_argument(
-        "--time-instruction",
-        action="store_true",
-        default=None,
-        help="tell the model the frames' times",
-    )
+    for name, option in OPTIONS.items():
+        flag = f"--{name.replace('_', '-')}"
+        if name in without:
+            continue
+        if name == "stop":
+            stops = group.add_mutually_exclusive_group()
+            stops.add_argument(flag, action="append", help=f"{option.help}; repeat it for several")
+            stops.add_argument(
+                "--no-stop",
+                dest=name,
+                action="store_const",
+                const=[],
+                help="decode the whole length",
+            )
+        elif option.reader is readers.FLAG:
+            group.add_argument(flag, action="store_true", default=None, help=option.help)
+        else:
+            group.add_argument(flag, help=option.help)
 
 
 def request_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from lown.evaluation import compare
 from lown.evaluation.figures import score_against_flops
 from lown.evaluation.report import render_report
 from lown.evaluation.scoring import METRICS, choose_metric
-from lown.evaluation.settings import Setting
 from lown.evaluation.table import comparison_cells, markdown_table
+from lown.evaluation.variants import Variant
 from lown.files.ranks import is_first_process
 from lown.files.tables import write_csv
 from lown.paths import check_outputs, write_text
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--figure", type=Path, help="write score against FLOPs as SVG")
     parser.add_argument("--csv", type=Path, help="write the table as CSV")
     arguments.add_model_arguments(parser)
-    arguments.add_decoding_arguments(parser)
+    arguments.add_decoding_arguments(parser, without=("policy", "seed"))
     arguments.add_budget_arguments(parser)
 
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         [args.output, args.report, args.figure, args.csv], [args.data and Path(args.data)]
     )
     for label in policies:
-        Setting.parse(label)
+        Variant.parse(label)
     samples = arguments.load_samples(args)
     choose_metric(samples, args.metric)
 

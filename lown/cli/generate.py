@@ -34,10 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="repeat it for several",
     )
     parser.add_argument("--video", metavar="FILE")
-    parser.add_argument(
-        "--policy", help="lown (default), baseline, routing, routing+order, period:P or random:P"
-    )
-    parser.add_argument("--seed", help="for sampling and the random policy")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
     parser.add_argument(
         "--pause",

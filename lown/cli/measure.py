@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("measurement", choices=["dependence", "reliability"])
     arguments.add_data_arguments(parser)
     arguments.add_model_arguments(parser)
-    arguments.add_decoding_arguments(parser)
+    arguments.add_decoding_arguments(parser, without=("policy", "seed"))
 
 
 def run(args: argparse.Namespace) -> int:

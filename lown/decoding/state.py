@@ -114,7 +114,7 @@ class State:
         self.candidates = self.candidates[masked & (self.candidates < self.stop_at)]
 
     def _find_stop(self) -> None:
-        for stop in self.settings.stops:
+        for stop in self.settings.stop:
             if len(stop) <= len(self.response):
                 matches = (sliding_window_view(self.response, len(stop)) == stop).all(1)
                 if matches.any():

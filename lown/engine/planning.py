@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lown.decoding.parallel import Parallel
-from lown.decoding.policies import BASELINE, Policy
-from lown.decoding.schedules import Schedule
-from lown.decoding.settings import Settings, check_lengths, make_settings
-from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
+from lown.decoding.policies import BASELINE
+from lown.decoding.settings import Settings, fill_lengths, make_settings
+from lown.errors import check_ids
 from lown.models.parts import Parts
-from lown.request import DEFAULT_REFRESH_INTERVAL, Request
+from lown.request import OPTIONS, Request, checked_options
 from lown.text.chat import make_turns
 from lown.text.special_tokens import PLACEHOLDER
 from lown.text.tokenizer import Tokenizer
@@ -59,42 +57,30 @@ class Plan:
         return self.full_length, 0 if self.settings.policy == BASELINE else self.text_length
 
 
-def check_options(request: Request) -> None:
+def check_options(request: Request) -> dict[str, Any]:
     """The checks that need no model, so that a typo does not wait for one to load."""
-    if not isinstance(request, Request):
-        raise ValueError(f"each request must be a lown.Request, not {type(request).__name__}")
-    Policy.parse(request.policy)
-    Schedule.parse(request.schedule)
-    Parallel.parse(request.parallel)
-    Pruning.parse(request.prune)
-    check_flag("prefix_lm", request.prefix_lm)
-    check_flag("time_instruction", request.time_instruction)
-    check_integer("refresh_interval", request.refresh_interval, 1)
-    if request.gen_length is not None:
-        check_lengths(request.gen_length, request.steps, request.block_length)
-    if request.image_mode is not None:
-        check_choice("image_mode", request.image_mode, ("anyres", "pad"))
-    if request.cache is not None:
-        check_choice("cache", request.cache, ("prefix", "dual"))
-    if (request.cache or request.prefix_lm) and extension.native is None:
-        raise ValueError(
-            f"{'cache' if request.cache else 'prefix_lm'} cannot be used: {extension.problem}"
-        )
+    options = checked_options(request)
+    if options["gen_length"] is not None:
+        fill_lengths(options)
+    for name in ("cache", "prefix_lm"):
+        if options[name] and extension.native is None:
+            raise ValueError(f"{name} cannot be used: {extension.problem}")
+    return options
 
 
 def make_plan(parts: Parts, request: Request) -> Plan:
-    check_options(request)
-    if request.refresh_interval != DEFAULT_REFRESH_INTERVAL and not request.cache:
+    options = check_options(request)
+    if options["refresh_interval"] != OPTIONS["refresh_interval"].default and not options["cache"]:
         warnings.warn("refresh_interval has no effect without a cache", stacklevel=2)
     visuals = _video(parts, request) if request.video is not None else _images(parts, request)
     plan = Plan(
-        settings=_settings(parts, request, bool(visuals)),
+        settings=_settings(parts, options, bool(visuals)),
         prompt_ids=np.array(_prompt_ids(parts, request, visuals), np.int64),
         visuals=visuals,
-        prefix_lm=request.prefix_lm,
-        cache=request.cache,
-        refresh_interval=request.refresh_interval,
-        pruning=Pruning.parse(request.prune) if visuals else None,
+        prefix_lm=options["prefix_lm"],
+        cache=options["cache"],
+        refresh_interval=options["refresh_interval"],
+        pruning=options["prune"] if visuals else None,
     )
     if (length := plan.full_length - plan.settings.gen_length) > parts.prompt_limit:
         raise ValueError(
@@ -133,9 +119,9 @@ def _video(parts: Parts, request: Request) -> tuple[Visual, ...]:
         raise ValueError(f"video must be a path or a list of frames, not {type(video).__name__}")
     frames, fps = usual.max_frames, usual.fps
     if request.max_frames is not None:
-        frames = check_integer("max_frames", request.max_frames, 1, MAX_FRAMES)
+        frames = int(request.max_frames)
     if request.fps is not None:
-        fps = check_number("fps", request.fps, 1000, zero=True) or None
+        fps = float(request.fps) or None
     return (plan_video(video, FrameSampling(frames, fps), parts.tiling),)
 
 
@@ -190,34 +176,27 @@ def _prompt_ids(parts: Parts, request: Request, visuals: tuple[Visual, ...]) -> 
     return ids
 
 
-def _settings(parts: Parts, request: Request, has_image: bool) -> Settings:
-    def ids(name: str, value: Any) -> tuple[int, ...]:
-        # These are settings, not the user's question, so they may name control tokens.
-        if isinstance(value, str):
-            text, value = value, _tokenizer(parts, name).encode_with_controls(value)
-            if text and not value:
-                raise ValueError(f"{name} needs a token, and this model has none for {text[:20]!r}")
+def _option_ids(parts: Parts, name: str, value: str | tuple[int, ...]) -> tuple[int, ...]:
+    """An option is a setting, not the user's question, so its text may name control tokens."""
+    if not isinstance(value, str):
         return _within_vocabulary(parts, name, value)
+    ids = _tokenizer(parts, name).encode_with_controls(value)
+    if value and not ids:
+        raise ValueError(f"{name} needs a token, and this model has none for {value[:20]!r}")
+    return _within_vocabulary(parts, name, ids)
 
+
+def _settings(parts: Parts, options: Mapping[str, Any], has_image: bool) -> Settings:
+    """Fill in the model's own defaults, and turn text into token ids."""
     family = parts.family
-    stop: Any = [request.stop] if isinstance(request.stop, str) else request.stop
-    if stop is None:
-        stop = [[token] for token in parts.ids_of(family.stops)]
-    elif isinstance(stop, (list, tuple)):
-        stop = [ids("each stop", each) for each in stop]
-    return make_settings(
-        mask_id=parts.mask_id,
-        has_image=has_image,
-        gen_length=parts.gen_length if request.gen_length is None else request.gen_length,
-        steps=request.steps,
-        block_length=request.block_length,
-        temperature=request.temperature,
-        seed=request.seed,
-        stop=stop,
-        draft=None if request.draft is None else ids("draft", request.draft),
-        suffix=() if request.suffix is None else ids("suffix", request.suffix),
-        schedule=request.schedule,
-        policy=request.policy,
-        parallel=request.parallel,
-        repeatable_token=parts.token_ids[family.repeatable] if family.repeatable else None,
-    )
+    filled = dict(options)
+    filled["gen_length"] = options["gen_length"] or parts.gen_length
+    if options["stop"] is None:
+        filled["stop"] = [[token] for token in parts.ids_of(family.stops)]
+    else:
+        filled["stop"] = [_option_ids(parts, "each stop", stop) for stop in options["stop"]]
+    for name in ("draft", "suffix"):
+        if options[name] is not None:
+            filled[name] = _option_ids(parts, name, options[name])
+    repeatable_token = parts.token_ids[family.repeatable] if family.repeatable else None
+    return make_settings(filled, parts.mask_id, repeatable_token, has_image)

@@ -14,7 +14,7 @@ from lown.errors import check_integer
 from lown.evaluation import scoring
 from lown.evaluation.run import Answer, Run
 from lown.evaluation.samples import Sample
-from lown.evaluation.settings import REFERENCE, Setting
+from lown.evaluation.variants import REFERENCE, Variant
 from lown.files.answering import run_settings
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
@@ -76,7 +76,7 @@ def compare(
     metric = scoring.choose_metric(samples, metric)
     if metric != "agreement" and model.parts.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer, so its answers cannot be scored as text")
-    settings = [Setting.parse(label) for label in policies]
+    variants = [Variant.parse(label) for label in policies]
     budget = {
         "batch_size": batch_size,
         "max_batch_tokens": max_batch_tokens,
@@ -93,20 +93,20 @@ def compare(
             Answer.from_record,
         )
         run = Run(model, samples, metric, seed, budget, journal, ranks, progress)
-        for setting in (REFERENCE, *settings):
-            run.check(setting)
+        for variant in (REFERENCE, *variants):
+            run.check(variant)
         with journal.resumed(lambda done: run.refuse_changed_samples(done, path)):
             baseline = run.answers(REFERENCE)
-            for index, setting in enumerate(settings):
-                if setting.is_matched:
-                    spent = _total(run.answers(setting), "full_forwards") / _total(
-                        run.answers(replace(setting, policy="baseline")), "full_forwards"
+            for index, variant in enumerate(variants):
+                if variant.is_matched:
+                    spent = _total(run.answers(variant), "full_forwards") / _total(
+                        run.answers(replace(variant, policy="baseline")), "full_forwards"
                     )
-                    settings[index] = replace(setting, policy=f"random:{min(spent, 1):.4f}")
-            answers = [run.answers(setting) for setting in settings]
+                    variants[index] = replace(variant, policy=f"random:{min(spent, 1):.4f}")
+            answers = [run.answers(variant) for variant in variants]
     rows = [
         _row(s, each, baseline, samples, metric, seed)
-        for s, each in zip(settings, answers, strict=True)
+        for s, each in zip(variants, answers, strict=True)
     ]
     return Comparison(model.name, metric, rows, list(samples), answers)
 
@@ -116,7 +116,7 @@ def _total(answers: Sequence[Answer], name: str) -> float:
 
 
 def _row(
-    setting: Setting,
+    variant: Variant,
     answers: Sequence[Answer],
     baseline: Sequence[Answer],
     samples: Sequence[Sample],
@@ -131,7 +131,7 @@ def _row(
     own = scores(answers)
     share, interval = scoring.share_of_baseline(own, scores(baseline), seed)
     return Row(
-        policy=setting.label,
+        policy=variant.label,
         score=fmean(own),
         grammar=fmean(grammar_score(a.text or "") for a in answers) if metric == "facts" else None,
         share_of_baseline=share,
@@ -141,5 +141,5 @@ def _row(
         relative_time=_total(answers, "seconds") / _total(baseline, "seconds"),
         full_forwards=_total(answers, "full_forwards") / len(answers),
         text_forwards=_total(answers, "text_forwards") / len(answers),
-        resolved_policy=setting.policy,
+        resolved_policy=variant.policy,
     )

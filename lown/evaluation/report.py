@@ -13,8 +13,8 @@ from lown.evaluation.figures import disagreement_map, score_against_flops
 from lown.evaluation.measurements import image_dependence
 from lown.evaluation.run import Answer
 from lown.evaluation.samples import Sample
-from lown.evaluation.settings import REFERENCE
 from lown.evaluation.table import comparison_cells
+from lown.evaluation.variants import REFERENCE
 from lown.model import Model
 
 _SAMPLES_SHOWN = 8

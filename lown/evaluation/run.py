@@ -12,7 +12,7 @@ from lown.engine.planning import make_plan
 from lown.errors import INPUT_ERRORS
 from lown.evaluation import scoring
 from lown.evaluation.samples import Sample
-from lown.evaluation.settings import Setting
+from lown.evaluation.variants import Variant
 from lown.files.entries import fingerprint
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
@@ -47,11 +47,11 @@ class Run:
     progress: bool
     warm: bool = False
 
-    def requests(self, setting: Setting) -> list[Request]:
+    def requests(self, variant: Variant) -> list[Request]:
         """Each sample gets a seed of its own, the same under every setting and on any process."""
         seeds = np.random.default_rng(self.seed).integers(2**31, size=len(self.samples)).tolist()
         requests = (
-            setting.applied_to(sample.request, self.model.parts.gen_length)
+            variant.applied_to(sample.request, self.model.parts.gen_length)
             for sample in self.samples
         )
         return [
@@ -59,13 +59,13 @@ class Run:
             for r, seed in zip(requests, seeds, strict=True)
         ]
 
-    def check(self, setting: Setting) -> None:
+    def check(self, variant: Variant) -> None:
         """Refuse a bad sample or option now, not hours in."""
-        for sample, request in zip(self.samples, self.requests(setting), strict=True):
+        for sample, request in zip(self.samples, self.requests(variant), strict=True):
             try:
                 make_plan(self.model.parts, request)
             except INPUT_ERRORS as error:
-                raise _located(sample, setting, error) from error
+                raise _located(sample, variant, error) from error
 
     def refuse_changed_samples(self, done: Mapping[str, Answer], path: Path) -> None:
         now = {str(sample.id): _sample_fingerprint(sample) for sample in self.samples}
@@ -77,9 +77,9 @@ class Run:
                     "use another output file"
                 )
 
-    def answers(self, setting: Setting) -> list[Answer]:
+    def answers(self, variant: Variant) -> list[Answer]:
         """Settings that come to the same request share one record."""
-        requests, journal = self.requests(setting), self.journal
+        requests, journal = self.requests(variant), self.journal
         keys = [
             f"{s.id}/{fingerprint(_options(r))}"
             for s, r in zip(self.samples, requests, strict=True)
@@ -92,17 +92,17 @@ class Run:
         stream = self.model.generate_stream([requests[index] for index in mine], **self.budget)
         quiet = not (self.progress and self.ranks.is_first and mine)
         for place, outcome in tqdm(
-            stream, setting.label, len(mine), leave=False, unit="sample", disable=quiet
+            stream, variant.label, len(mine), leave=False, unit="sample", disable=quiet
         ):
             index = mine[place]
             sample = self.samples[index]
             if isinstance(outcome, Exception):
-                raise _located(sample, setting, outcome) from outcome
+                raise _located(sample, variant, outcome) from outcome
             journal.append(
                 {
                     "id": keys[index],
                     "sample": sample.id,
-                    "policy": setting.label,
+                    "policy": variant.label,
                     "metric": self.metric,
                     "score": None
                     if self.metric == "agreement"
@@ -125,5 +125,5 @@ def _sample_fingerprint(sample: Sample) -> str:
     return fingerprint([sample.fingerprint, sample.request.prompt, _options(sample.request)])
 
 
-def _located(sample: Sample, setting: Setting, error: Exception) -> ValueError:
-    return ValueError(f"{sample.origin or f'sample {sample.id}'}, under {setting.label!r}: {error}")
+def _located(sample: Sample, variant: Variant, error: Exception) -> ValueError:
+    return ValueError(f"{sample.origin or f'sample {sample.id}'}, under {variant.label!r}: {error}")

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lown.errors import suggestion
-from lown.files.option_text import NUMERIC_OPTIONS, read_option, text_or_list
 from lown.files.tables import read_rows
 from lown.paths import existing_file
-from lown.request import FIELDS, Request
+from lown.request import FIELDS, Request, read_option, reader_of
+from lown.text import readers
 
 _ALIASES = {
     "question": "prompt",
@@ -24,6 +24,7 @@ _ALIASES = {
     "answers": "answer",
 }
 _KNOWN = (*FIELDS, "id", "answer")
+_NUMERIC = (readers.WHOLE_NUMBER, readers.NUMBER)
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,8 @@ def _read_fields(
         if name in options:
             raise ValueError(f"{given!r} gives {name} a second time")
         if name == "answer":
-            value = text_or_list(value) if is_text else value
-        elif is_text or (name in NUMERIC_OPTIONS and isinstance(value, (str, float))):
+            value = readers.text_or_list(value) if is_text else value
+        elif is_text or (reader_of(name) in _NUMERIC and isinstance(value, (str, float))):
             value = read_option(name, str(value))  # data frames write 16 as 16.0 in JSON too
         options[name] = value
     if "prompt" not in options:

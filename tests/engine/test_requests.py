@@ -1,19 +1,22 @@
+import os
 import random
+import shutil
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import lown
+import lown_kernels
 from lown.engine.planning import make_plan
-from lown.files.option_text import read_option
-from lown.request import FIELDS, OPTIONS
+from lown.request import FIELDS, OPTIONS, read_option
 from lown.text import special_tokens as token
 from lown.text.chat import make_turns
 from lown.text.tokenizer import Tokenizer
 from tests.byte_tokenizer import write_byte_tokenizer
-from tests.helpers import answer, demo_request, scene
+from tests.helpers import answer, demo_request, python, scene
 
 
 @pytest.fixture(scope="module")
@@ -179,10 +182,39 @@ def test_fuzzed_option_text_is_read_or_named():
     rng = random.Random(0)
     for _ in range(3000):
         name, text = (
-            rng.choice(OPTIONS),
+            rng.choice(list(OPTIONS)),
             "".join(rng.choices('[]{}",.-+e0123 tru\\', k=rng.randint(0, 6))),
         )
         try:
             read_option(name, text)
         except ValueError as error:
             assert str(error).startswith(f"{name} must be")
+
+
+def test_a_new_option_needs_only_its_field(tmp_path):
+    """In a copy of the package, it gets a flag, a column, its check and a place in the baseline."""
+    source = shutil.copytree(Path(lown.__file__).parent, tmp_path / "lown") / "request.py"
+    field = (
+        "    shortcut: int = option(0, 'cuts corners', readers.WHOLE_NUMBER, "
+        "partial(check_integer, lowest=0), speed_up=True)\n"
+    )
+    source.write_text(source.read_text().replace("    def __new__", f"{field}    def __new__"))
+    (tmp_path / "a.csv").write_text("prompt,shortcut\nWhat?,3.0\n")
+    program = (
+        "from lown.cli import main; from lown.evaluation import read_samples\n"
+        "from lown.evaluation.variants import REFERENCE\n"
+        "request = read_samples('a.csv')[0].request\n"
+        "print(request.shortcut, REFERENCE.applied_to(request, 8).shortcut)\n"
+        "main(['generate', 'What?', '--model', 'absent', '--shortcut=-1'])"
+    )
+    kernels = Path(lown_kernels.__file__).parent.parent
+    done = python("-c", program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(kernels)})
+    assert done.stdout == "3 0\n" and "shortcut must be at least 0" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    "flag", ["temperature=-1", "seed=-1", "steps=0", "block-length=0", "max-frames=0", "fps=-1"]
+)
+def test_a_bad_option_is_refused_before_the_model_loads(cli, flag):
+    status, _, err = cli("generate", "What?", "--model", "absent", f"--{flag}")
+    assert status == 2 and f"{flag.partition('=')[0].replace('-', '_')} must be" in err

@@ -16,9 +16,9 @@ from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question, read_options
 from lown.files.entries import fingerprint
 from lown.files.journal import Journal
-from lown.files.option_text import read_flag
 from lown.files.ranks import Ranks
 from lown.model import LOAD_OPTIONS
+from lown.text.readers import read_flag
 
 # The harness decodes a document's images when it is asked for them, so ask a few batches at a time.
 _BATCHES_AT_ONCE = 8

@@ -7,8 +7,7 @@ from typing import Any
 
 from lown.errors import check_choice
 from lown.evaluation.harness.presets import Preset
-from lown.files.option_text import read_option
-from lown.request import OPTIONS, Request
+from lown.request import OPTIONS, Request, read_option
 
 _VIDEO_SUFFIXES = (
     ".mp4",

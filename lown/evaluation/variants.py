@@ -5,27 +5,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lown.decoding.policies import Policy
-from lown.files.option_text import read_option
-from lown.request import DEFAULT_REFRESH_INTERVAL, Request
+from lown.request import OPTIONS, Request, read_option
 
 _MATCHED = ("random", "random:matched")
-_PLAIN = {
-    "cache": None,
-    "refresh_interval": DEFAULT_REFRESH_INTERVAL,
-    "parallel": None,
-    "prune": None,
-}
 
 
 @dataclass(frozen=True)
-class Setting:
+class Variant:
+    """A policy, and the options that it changes in every request."""
+
     label: str
     policy: str
     options: dict[str, Any] = field(default_factory=dict)
     step_divisor: int = 1
 
     @classmethod
-    def parse(cls, label: str) -> "Setting":
+    def parse(cls, label: str) -> "Variant":
         policy, *pairs = (part.strip() for part in label.split(","))
         if policy not in _MATCHED:
             Policy.parse(policy)
@@ -64,5 +59,9 @@ class Setting:
         return replace(changed, steps=steps // self.step_divisor)
 
 
-# What every row is measured against: no cache, no parallel rule and no pruning.
-REFERENCE = Setting("baseline", "baseline", _PLAIN)
+# What every row is measured against: the baseline, with every speed-up at its default.
+REFERENCE = Variant(
+    "baseline",
+    "baseline",
+    {name: option.default for name, option in OPTIONS.items() if option.speed_up},
+)
