@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lown_kernels.gpu.launching import (
     INTERPRETED,
+    architecture,
     ceil_div,
     jit,
     launch,
@@ -202,12 +203,15 @@ def attention_merge_kernel(
     )
 
 
-def choose_tiles(dtype: torch.dtype, dims: int) -> Tiles:
+def choose_tiles(dtype: torch.dtype, dims: int, device: torch.device) -> Tiles:
     if dtype == torch.float32:  # no tensor cores, and any larger tile spills registers
         return Tiles(queries=16, keys=2048 // dims, warps=8, stages=2)
-    # Of 13 shapes timed on an H100, with 32 to 3,097 queries a request, this one was the fastest
-    # or within 10% of it, but for 28% on one 168-token request. AMD's shared memory holds 2 stages.
-    return Tiles(queries=64, keys=64, warps=4, stages=2 if torch.version.hip else 3)
+    if architecture(device) == 90:
+        # Of 13 shapes timed on an H100, with 32 to 3,097 queries a request, this one was the
+        # fastest or within 10% of it, but for 28% on one request of 168 tokens.
+        return Tiles(queries=64, keys=64, warps=4, stages=3)
+    # Untimed elsewhere. The tile above spills on sm_80, and overflows AMD's shared memory.
+    return Tiles(queries=64, keys=32, warps=4, stages=3)
 
 
 def choose_splits(programs: int, tokens: int, device: torch.device) -> int:
@@ -237,7 +241,7 @@ def launch_attention(
     device = queries.device
     dims = max(next_power_of_2(head_dim), 16)
 
-    tiles = choose_tiles(queries.dtype, dims)
+    tiles = choose_tiles(queries.dtype, dims, device)
     full_tiles = ceil_div(rows, tiles.queries)
     # Short requests leave their tiles partly empty, and so fill the chip with fewer rows.
     busy_tiles = max(full_tiles, rows // max(max_queries, 1))

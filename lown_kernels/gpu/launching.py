@@ -69,6 +69,15 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@functools.cache
+def architecture(device: torch.device) -> int | str | None:
+    """What Triton compiles for: 90 for NVIDIA's sm_90, a name for AMD, `None` if it interprets."""
+    if INTERPRETED:
+        return None
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return triton.runtime.driver.active.get_current_target().arch
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
 ) -> None:

@@ -111,7 +111,6 @@ def main(target):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    torch.version.hip = "7.0" if target == "gfx942" else None
     builds = {}
 
     run = triton.JITFunction.run
