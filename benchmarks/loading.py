@@ -16,10 +16,8 @@ from safetensors.torch import save_file
 
 import lown
 from benchmarks.measuring import extra_peak_bytes
-from benchmarks.random_models import PINPOINTS, REAL, REAL_TOWER, fill_randomly
+from benchmarks.random_models import PINPOINTS, REAL, REAL_TOWER, RandomWeights, blank_modules
 from lown.models.llada_v import LLADA_V
-from lown.models.parts import blank_modules
-from lown.models.tensor_names import named_weights
 from tests.byte_tokenizer import write_byte_tokenizer
 
 SHARDS = 3
@@ -27,17 +25,20 @@ SHARDS = 3
 
 def write(folder: Path) -> None:
     language = replace(REAL, layers=2)
-    weights = dict(named_weights(*blank_modules(language, REAL_TOWER), LLADA_V.tensors))
+    transformer, vision = blank_modules(language, REAL_TOWER)
+    weights = dict([*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()])
     files = {
         name: f"model-{i % SHARDS + 1:05}-of-{SHARDS:05}.safetensors"
         for i, name in enumerate(weights)
     }
     for file in set(files.values()):
         shard = {
-            name: fill_randomly(name, torch.empty(weight.shape, dtype=torch.bfloat16))
+            name: torch.empty(weight.shape, dtype=torch.bfloat16)
             for name, weight in weights.items()
             if files[name] == file
         }
+        for name, tensor in shard.items():
+            RandomWeights().copy_into(name, tensor)
         save_file(shard, folder / file)
     config = {
         **{key: getattr(language, size) for size, key in vars(LLADA_V.config_keys).items()},

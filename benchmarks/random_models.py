@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 
 import lown
-from lown.layers.transformer import TransformerConfig
+from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.llada_v import LLADA_V
-from lown.models.parts import Parts, allocate, blank_modules
-from lown.text.special_tokens import PLACEHOLDER, RELEASED_IDS
-from lown.vision.encoder import TowerConfig
+from lown.models.loaded import LoadedModel
+from lown.text.chat import PLACEHOLDER
+from lown.vision.siglip import SiglipEncoder, TowerConfig
 from lown.vision.tiling import Tiling
 from lown_kernels import default_backend
 
@@ -55,30 +55,38 @@ SHAPES = {
 }
 
 
-def fill_randomly(name: str, weight: torch.Tensor) -> torch.Tensor:
-    return weight.normal_(mean=float("norm" in name and "bias" not in name), std=0.02)
+class RandomWeights:
+    """Stands in for a checkpoint."""
+
+    def copy_into(self, name: str, target: torch.Tensor) -> None:
+        target.normal_(mean=float("norm" in name and "bias" not in name), std=0.02)
+
+
+def blank_modules(
+    language: TransformerConfig, tower: TowerConfig
+) -> tuple[Transformer, SiglipEncoder]:
+    tiling = Tiling(384, tower.side, PINPOINTS, max_map_tiles=4, pool_images=False)
+    return Transformer.blank(language), SiglipEncoder(tower, tiling, language.width, "meta")
 
 
 def random_model(shape: str, device: str = "cpu", compile: bool = False) -> lown.Model:
     language, tower, _ = SHAPES[shape]
     transformer, vision = blank_modules(language, tower)
-    allocate(transformer, vision, device, torch.float32 if device == "cpu" else torch.bfloat16)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
     torch.manual_seed(0)
-    for name, weight in (*transformer.named_parameters(), *vision.named_parameters()):
-        fill_randomly(name, weight)
+    transformer.load(RandomWeights(), LLADA_V.tensors, torch.device(device), dtype)
+    vision.load(RandomWeights(), torch.device(device), dtype)
     if compile:
         transformer.compile_block()
-    parts = Parts(
+    parts = LoadedModel(
         family=LLADA_V,
         transformer=transformer,
         vision=vision,
-        tiling=Tiling(384, tower.side, PINPOINTS, max_map_tiles=4, pool_images=False),
         tokenizer=None,
-        token_ids={name: index for index, name in enumerate(RELEASED_IDS)},
+        token_ids={name: index for index, name in enumerate(LLADA_V.control_tokens)},
         backend=default_backend(device),
         prompt_limit=16000,
         gen_length=32,
-        single_image_mode="anyres",
     )
     return lown.Model(f"random {shape}", parts)
 

@@ -23,8 +23,8 @@ from lown.files.entries import read_entries
 from lown.files.ranks import Ranks
 from lown.vision.images import read_image
 from lown.vision.sampling import FrameSampling
+from lown.vision.sources import hold_video_file
 from lown.vision.tiling import Tiling
-from lown.vision.visuals import plan_video
 from tests.clips import write_clip
 
 Work = Callable[[], object]
@@ -43,9 +43,8 @@ def requests(folder: Path, count: int) -> Work:
 
 def clip_frames(folder: Path, count: int) -> Work:
     path = write_clip(folder / "clip.mp4", count, rate=25, size=(640, 360))
-    return lambda: plan_video(
-        path, FrameSampling(32), Tiling(384, 27, (), None, False)
-    ).read_tiles()
+    tiling = Tiling(384, 27, (), None, False)
+    return lambda: hold_video_file(path, FrameSampling(32)).read(tiling.squash)
 
 
 def decoded_frames(_: Path, count: int) -> Work:

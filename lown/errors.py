@@ -53,13 +53,13 @@ def check_flag(name: str, value: object) -> bool:
     return value
 
 
-def check_ids(name: str, ids: object, lowest: int = 0) -> tuple[int, ...]:
+def check_ids(name: str, ids: object, lowest: int = 0, highest: int = 2**63 - 1) -> tuple[int, ...]:
     """Token ids from a list, an array or a tensor."""
     if hasattr(ids, "tolist"):
         ids = ids.tolist()
     if not isinstance(ids, (list, tuple, range)):
         raise ValueError(f"{name} must be a list of token ids, not {reprlib.repr(ids)}")
-    return tuple(check_integer(f"each id in {name}", token, lowest) for token in ids)
+    return tuple(check_integer(f"each id in {name}", token, lowest, highest) for token in ids)
 
 
 def split_spec(option: str, spec: object, kinds: Collection[str]) -> tuple[str, float | None]:

@@ -9,13 +9,16 @@ import torch
 
 from lown.decoding.result import Result, Step
 from lown.decoding.state import State
+from lown.devices import choose_device, choose_dtype
 from lown.engine.answer_text import result_with_text
 from lown.engine.planning import Plan, make_plan
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, run_alone, run_batches
-from lown.errors import INPUT_ERRORS
-from lown.models.loading import load_parts
-from lown.models.parts import Parts
+from lown.errors import INPUT_ERRORS, check_flag, explain_out_of_memory
+from lown.models.loaded import LoadedModel
+from lown.models.loading import load_weights, open_checkpoint
 from lown.request import Prompt, Request
+from lown.text.tokenizer import Tokenizer
+from lown_kernels.backends import resolve_backend
 
 DEMO_CHECKPOINT = Path(__file__).parent / "demo" / "checkpoint"
 LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
@@ -24,7 +27,7 @@ LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images"
 class Model:
     """A loaded model. It holds no decoding state, so threads may share it."""
 
-    def __init__(self, name: str, parts: Parts, revision: str | None = None) -> None:
+    def __init__(self, name: str, parts: LoadedModel, revision: str | None = None) -> None:
         self.name = name
         self.revision = revision
         self.parts = parts
@@ -48,6 +51,11 @@ class Model:
     @property
     def mask_id(self) -> int:
         return self.parts.mask_id
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Has `encode(text)` and `decode(ids)`. `None` if the checkpoint has no tokenizer.json."""
+        return self.parts.tokenizer
 
     def __repr__(self) -> str:
         return (
@@ -157,6 +165,20 @@ def load(
             "lowres" release.
         revision: a branch, tag or commit on the hub.
     """
+    # A typo should not wait for the download.
+    device = choose_device(device)
+    backend = resolve_backend(backend, device)
+    choose_dtype(dtype, device, torch.float32)
+    check_flag("compile", compile)
+    if pool_images is not None:
+        check_flag("pool_images", pool_images)
+
     source = DEMO_CHECKPOINT if model == "demo" else model
-    parts = load_parts(source, device, dtype, backend, family, compile, pool_images, revision)
+    advice = f"{model} does not fit on {device}; use a 16-bit dtype or a larger device"
+    with explain_out_of_memory(advice):
+        checkpoint, its_family = open_checkpoint(source, revision, family)
+        dtype = choose_dtype(dtype, device, its_family.gpu_dtype)
+        parts = load_weights(checkpoint, its_family, device, dtype, backend, pool_images)
+    if compile:
+        parts.transformer.compile_block()
     return Model(os.fspath(model), parts, revision)

@@ -1,9 +1,14 @@
 """The first checks on any file that a user names."""
 
+import hashlib
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+# Some file systems keep times to two seconds, so two writes that close can share one.
+_TIMESTAMP_GRAIN_SECONDS = 2
 
 
 def expanded(name: str | os.PathLike) -> Path:
@@ -26,6 +31,39 @@ def existing_file(name: str | os.PathLike) -> Path:
     if path.stat().st_size == 0:
         raise ValueError(f"{path}: the file is empty")
     return path
+
+
+class FileVersion:
+    """A file as it is now, so that a later reader can tell whether it has changed."""
+
+    def __init__(self, name: str | os.PathLike) -> None:
+        self.path = existing_file(name).absolute()
+        status = self.path.stat()
+        age = time.time() - max(status.st_mtime, status.st_ctime)
+        self._by_content = abs(age) < _TIMESTAMP_GRAIN_SECONDS
+        self._signature = self._read_signature()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[Path]:
+        """Raises after the block if the file changed before it or during it."""
+        try:
+            yield self.path
+        finally:
+            if self._read_signature() != self._signature:
+                raise ValueError(
+                    f"{self.path}: the file changed while its request waited; give each picture a "
+                    "file of its own, or pass it as a PIL image"
+                )
+
+    def _read_signature(self) -> object:
+        status = existing_file(self.path).stat()
+        if not self._by_content:
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        digest = hashlib.sha256()
+        with self.path.open("rb") as file:
+            while piece := file.read(2**20):
+                digest.update(piece)
+        return digest.digest()
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:

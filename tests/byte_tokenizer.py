@@ -4,7 +4,8 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lown.text.special_tokens import RELEASED_IDS
+from lown.models.llada import CHAT, RELEASED_IDS
+from lown.text.tokenizer import Tokenizer as LoadedTokenizer
 
 
 def write_byte_tokenizer(folder, size=None):
@@ -21,3 +22,7 @@ def write_byte_tokenizer(folder, size=None):
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "trust_remote_code": True}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+def load_byte_tokenizer(folder):
+    return LoadedTokenizer(write_byte_tokenizer(folder), RELEASED_IDS, CHAT)

@@ -19,6 +19,10 @@ def answer(model, request):
     return model.generate(**vars(request))
 
 
+def encoded(parts, visual):
+    return parts.vision.encode(visual, visual.read_tiles()).embeddings
+
+
 def steps_of(result):
     return [(step.route, step.positions, step.tokens) for step in result.trace]
 

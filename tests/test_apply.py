@@ -7,9 +7,9 @@ import torch
 
 import lown
 from lown.engine.planning import make_plan
-from lown.engine.prompt import encode_visual
 from lown.layers.attention import Segment
 from tests.conformance import cases
+from tests.helpers import encoded
 
 TOKENIZER = SimpleNamespace(encode=lambda text, add_special_tokens: [int(i) for i in text.split()])
 
@@ -58,7 +58,7 @@ def call(tiny, name):
     visuals = make_plan(parts, cases.request("llada-v", case)).visuals
     arguments = {
         "inputs": torch.tensor([case["input_ids"]]),
-        "images": [encode_visual(parts.vision, visual)[0] for visual in visuals] or None,
+        "images": [encoded(parts, visual) for visual in visuals] or None,
         "tokenizer": TOKENIZER,
         "stopping_criteria": [" ".join(map(str, stop)) for stop in given["stop_sequences"]],
         "generation_suffix": " ".join(map(str, given["suffix_ids"])),

@@ -10,8 +10,9 @@ from torch import Tensor
 from lown.adapters.decode import decode
 from lown.decoding.policies import Policy
 from lown.errors import check_choice
+from lown.models.llada import MASK, RELEASED_IDS
 from lown.models.llada_v import LLADA_V
-from lown.text.special_tokens import MASK, PLACEHOLDER, RELEASED_IDS
+from lown.text.chat import PLACEHOLDER
 
 UpstreamModel = TypeVar("UpstreamModel")
 # Arguments that can be honoured only with these values, at which they change nothing.

@@ -29,6 +29,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
+    """A folder with config.json and safetensors. Opening it reads only the tensors' headers."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config_path = folder / "config.json"
@@ -48,6 +50,14 @@ class Checkpoint:
                             f"{path}: {name} is {stored.get_dtype()}; use unquantised weights"
                         )
                     self.shapes[name], self.files[name] = tuple(stored.get_shape()), path
+
+    @property
+    def name(self) -> str:
+        """In lower case: the folder's name, or in the hub's cache the repository's."""
+        folder = self.folder.absolute()
+        if folder.parent.name == "snapshots":
+            folder = folder.parent.parent
+        return folder.name.lower()
 
     def _shards(self) -> list[Path]:
         index = self.folder / "model.safetensors.index.json"

@@ -9,25 +9,25 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from lown.demo import PROMPT, scenes
 from lown.layers.transformer import Transformer
+from lown.models import llada
 from lown.models.llada_v import LLADA_V
-from lown.models.tensor_names import TOWER, named_weights
-from lown.text import special_tokens
-from lown.text.tokenizer import CHAT_TEMPLATE
-from lown.vision.encoder import VisionEncoder
+from lown.vision.siglip import TOWER, SiglipEncoder
 
 GEN_LENGTH = 48
 MAX_PROMPT_TOKENS = 16384
 PROMPTS = (PROMPT, "Describe this picture.", "What is in the image?", "What do you see?")
 SPECIAL_TOKENS = (
-    special_tokens.START_OF_TEXT,
-    special_tokens.END_OF_TEXT,
-    special_tokens.MASK,
-    special_tokens.START_HEADER,
-    special_tokens.END_HEADER,
-    special_tokens.END_OF_TURN,
+    llada.START_OF_TEXT,
+    llada.END_OF_TEXT,
+    llada.MASK,
+    llada.START_HEADER,
+    llada.END_HEADER,
+    llada.END_OF_TURN,
 )
 # LLaDA-V's template, less the system message, which would be most of this model's text.
-DEMO_TEMPLATE = CHAT_TEMPLATE.replace("in messages", "in messages if turn['role'] != 'system'")
+DEMO_TEMPLATE = llada.CHAT.template.replace(
+    "in messages", "in messages if turn['role'] != 'system'"
+)
 
 
 def make_tokenizer() -> Tokenizer:
@@ -46,10 +46,10 @@ def make_tokenizer() -> Tokenizer:
 
 
 def save(
-    folder: Path, transformer: Transformer, vision: VisionEncoder, tokenizer: Tokenizer
+    folder: Path, transformer: Transformer, vision: SiglipEncoder, tokenizer: Tokenizer
 ) -> None:
     language, tower = transformer.config, vision.config
-    tensors = dict(named_weights(transformer, vision, LLADA_V.tensors))
+    tensors = dict([*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()])
     tensors[TOWER + "post_layernorm.weight"] = torch.ones(tower.width)
     tensors[TOWER + "post_layernorm.bias"] = torch.zeros(tower.width)
     config = {
@@ -82,8 +82,8 @@ def save(
     }
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": special_tokens.START_OF_TEXT,
-        "eos_token": special_tokens.END_OF_TEXT,
+        "bos_token": llada.START_OF_TEXT,
+        "eos_token": llada.END_OF_TEXT,
         "chat_template": DEMO_TEMPLATE,
     }
     folder.mkdir(parents=True, exist_ok=True)

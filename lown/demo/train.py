@@ -18,7 +18,9 @@ from torch.nn.functional import cross_entropy
 from lown.demo import export, scenes
 from lown.layers.attention import Segment
 from lown.layers.transformer import Transformer, TransformerConfig
-from lown.vision.encoder import TowerConfig, VisionEncoder, normalise
+from lown.models.llada_v import LLADA_V
+from lown.vision.siglip import SiglipEncoder, TowerConfig, normalise
+from lown.vision.tiling import Tiling
 
 TOWER = TowerConfig(layers=2, width=64, heads=2, ffn_width=128, tile_size=scenes.SIZE, patch_size=8)
 PATCHES = TOWER.side**2
@@ -65,12 +67,12 @@ def patch_labels(scene: scenes.Scene) -> Tensor:
     return labels.flatten(1)
 
 
-def tower_features(vision: VisionEncoder, batch: Sequence[scenes.Scene]) -> Tensor:
+def tower_features(vision: SiglipEncoder, batch: Sequence[scenes.Scene]) -> Tensor:
     return vision.tower(normalise([scene.draw() for scene in batch], CPU))
 
 
 def train_tower(
-    vision: VisionEncoder, pool: Sequence[scenes.Scene], rng: random.Random, steps: int
+    vision: SiglipEncoder, pool: Sequence[scenes.Scene], rng: random.Random, steps: int
 ) -> None:
     classes = 1 + max(map(len, _FACT_VALUES))
     head = nn.Linear(TOWER.width, 3 * classes)
@@ -86,7 +88,7 @@ def train_tower(
 
 def train_language(
     transformer: Transformer,
-    vision: VisionEncoder,
+    vision: SiglipEncoder,
     tokenizer: Tokenizer,
     pool: Sequence[scenes.Scene],
     rng: random.Random,
@@ -160,14 +162,16 @@ def train(folder: Path, seed: int, tower_steps: int, language_steps: int, scene_
         norm_eps=1e-5,
         max_positions=512,
     )
-    transformer, vision = Transformer(config), VisionEncoder(TOWER, config.width)
+    transformer = Transformer(config)
+    tiling = Tiling(TOWER.tile_size, TOWER.side, (), None, pool_images=False)
+    vision = SiglipEncoder(TOWER, tiling, config.width)
     transformer.make_rotary_table()
-    for weight in transformer.parameters():
+    for _, weight in transformer.stored_tensors(LLADA_V.tensors):
         if weight.dim() == 1:
             nn.init.ones_(weight)
         else:
             nn.init.normal_(weight, std=0.06)
-    nn.init.normal_(transformer.embedding, std=0.3)
+    nn.init.normal_(transformer.embedding.weight, std=0.3)
     nn.init.zeros_(vision.newline)
     nn.init.normal_(vision.embeddings.position_embedding.weight, std=0.1)
 

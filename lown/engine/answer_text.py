@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from lown.decoding.result import Result
 from lown.decoding.state import State
-from lown.models.parts import Parts
+from lown.models.loaded import LoadedModel
 
 
-def _shown(parts: Parts, response: Sequence[int]) -> list[int]:
+def _shown(parts: LoadedModel, response: Sequence[int]) -> list[int]:
     """The positions whose tokens belong in the text."""
     ends, hidden = (
         parts.ids_of(parts.family.text_ends_at),
@@ -17,7 +17,7 @@ def _shown(parts: Parts, response: Sequence[int]) -> list[int]:
     return [i for i in range(end) if response[i] not in hidden]
 
 
-def result_with_text(parts: Parts, state: State) -> Result:
+def result_with_text(parts: LoadedModel, state: State) -> Result:
     result = state.result()
     if parts.tokenizer:
         response = result.tokens[: state.stop_at]
@@ -26,7 +26,7 @@ def result_with_text(parts: Parts, state: State) -> Result:
     return result
 
 
-def text_pieces(parts: Parts, response: Sequence[int]) -> list[str]:
+def text_pieces(parts: LoadedModel, response: Sequence[int]) -> list[str]:
     """What each token adds to the text; without a tokenizer, its id."""
     if parts.tokenizer is None:
         return [f" {token}" for token in response]

@@ -12,7 +12,7 @@ from lown.decoding.transfer import upload
 from lown.engine.planning import Plan
 from lown.engine.prompt import EmbeddedPrompt, embed_prompt
 from lown.layers.attention import AttentionProbe, Segment
-from lown.models.parts import Parts
+from lown.models.loaded import LoadedModel
 from lown.vision.pruning import most_attended
 from lown_kernels import KVViews
 
@@ -29,7 +29,7 @@ class Rows:
 
 
 class Job:
-    def __init__(self, parts: Parts, plan: Plan, views: KVViews | None) -> None:
+    def __init__(self, parts: LoadedModel, plan: Plan, views: KVViews | None) -> None:
         self._parts, self._plan = parts, plan
         self._widths = parts.transformer.config.widths
         self._views = views if any(plan.cache_lengths) else None
@@ -41,8 +41,7 @@ class Job:
         self.state = State(plan.settings, Cost(visual_tokens=plan.visual_tokens))
 
         prompt, self._scoring_flops = embed_prompt(parts, plan)
-        patches = sum(visual.layout.tiles for visual in plan.visuals) * parts.tiling.side**2
-        self._executed_flops, self._paper_flops = parts.vision.projector_flops(patches), 0
+        self._executed_flops, self._paper_flops = prompt.flops, 0
         self._use_prompt(prompt)
 
     def next_rows(self) -> Rows:

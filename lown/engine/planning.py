@@ -7,26 +7,30 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from lown.decoding.policies import BASELINE
 from lown.decoding.settings import Settings, fill_lengths, make_settings
 from lown.errors import check_ids
-from lown.models.parts import Parts
+from lown.models.loaded import LoadedModel
 from lown.request import OPTIONS, Request, checked_options
-from lown.text.chat import make_turns
-from lown.text.special_tokens import PLACEHOLDER
+from lown.text.chat import PLACEHOLDER, make_turns
 from lown.text.tokenizer import Tokenizer
+from lown.vision.encoder import Visual
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES, FrameSampling
-from lown.vision.visuals import Visual, plan_frames, plan_image, plan_video
+from lown.vision.sources import hold_frames, hold_image, hold_video_file
 from lown_kernels import extension
 
 # Text this much longer than the limit in tokens is refused without being tokenised.
 _MOST_CHARACTERS_A_TOKEN = 64
+Tiles = list[list[Image.Image]]  # by visual
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A request that has been checked, tokenised and sized. Its pixels are still unread."""
+
     settings: Settings
     prompt_ids: np.ndarray  # with a placeholder for each visual
     visuals: tuple[Visual, ...]
@@ -34,6 +38,9 @@ class Plan:
     cache: str | None
     refresh_interval: int
     pruning: Pruning | None
+
+    def read_tiles(self) -> Tiles:
+        return [visual.read_tiles() for visual in self.visuals]
 
     @property
     def visual_tokens(self) -> int:
@@ -68,7 +75,7 @@ def check_options(request: Request) -> dict[str, Any]:
     return options
 
 
-def make_plan(parts: Parts, request: Request) -> Plan:
+def make_plan(parts: LoadedModel, request: Request) -> Plan:
     options = check_options(request)
     if options["refresh_interval"] != OPTIONS["refresh_interval"].default and not options["cache"]:
         warnings.warn("refresh_interval has no effect without a cache", stacklevel=2)
@@ -97,16 +104,16 @@ def _image_list(request: Request) -> list[Any]:
     return [] if images is None else [images]
 
 
-def _images(parts: Parts, request: Request) -> tuple[Visual, ...]:
+def _images(parts: LoadedModel, request: Request) -> tuple[Visual, ...]:
     images = _image_list(request)
-    mode = request.image_mode or ("pad" if len(images) > 1 else parts.single_image_mode)
     _refuse_sampling_options(request)
     if len(images) > MAX_FRAMES:
         raise ValueError(f"a request takes at most {MAX_FRAMES} images, not {len(images)}")
-    return tuple(plan_image(image, mode, parts.tiling) for image in images)
+    held = [hold_image(image) for image in images]
+    return tuple(parts.vision.size_images(held, request.image_mode))
 
 
-def _video(parts: Parts, request: Request) -> tuple[Visual, ...]:
+def _video(parts: LoadedModel, request: Request) -> tuple[Visual, ...]:
     video, usual = request.video, parts.family.frame_sampling
     if usual is None:
         raise ValueError(f"{parts.family.name} was not trained on video: pass frames as `images`")
@@ -114,7 +121,7 @@ def _video(parts: Parts, request: Request) -> tuple[Visual, ...]:
         raise ValueError("a request with a video takes neither images nor image_mode")
     if isinstance(video, (list, tuple)) or getattr(video, "ndim", 0) == 4:
         _refuse_sampling_options(request)
-        return (plan_frames(video, parts.tiling),)  # type: ignore[arg-type]
+        return (parts.vision.size_video(hold_frames(video)),)  # type: ignore[arg-type]
     if not isinstance(video, (str, os.PathLike)):
         raise ValueError(f"video must be a path or a list of frames, not {type(video).__name__}")
     frames, fps = usual.max_frames, usual.fps
@@ -122,7 +129,7 @@ def _video(parts: Parts, request: Request) -> tuple[Visual, ...]:
         frames = int(request.max_frames)
     if request.fps is not None:
         fps = float(request.fps) or None
-    return (plan_video(video, FrameSampling(frames, fps), parts.tiling),)
+    return (parts.vision.size_video(hold_video_file(video, FrameSampling(frames, fps))),)
 
 
 def _refuse_sampling_options(request: Request) -> None:
@@ -130,7 +137,7 @@ def _refuse_sampling_options(request: Request) -> None:
         raise ValueError("max_frames, fps and time_instruction apply only to a video file")
 
 
-def _tokenizer(parts: Parts, use: str) -> Tokenizer:
+def _tokenizer(parts: LoadedModel, use: str) -> Tokenizer:
     if parts.tokenizer is None:
         raise ValueError(
             f"the checkpoint has no tokenizer.json: add it, or give {use} as token ids"
@@ -138,7 +145,7 @@ def _tokenizer(parts: Parts, use: str) -> Tokenizer:
     return parts.tokenizer
 
 
-def _within_vocabulary(parts: Parts, name: str, ids: Any, lowest: int = 0) -> tuple[int, ...]:
+def _within_vocabulary(parts: LoadedModel, name: str, ids: Any, lowest: int = 0) -> tuple[int, ...]:
     ids, rows = check_ids(name, ids, lowest), parts.transformer.config.embedding_rows
     for token in ids:
         if token != PLACEHOLDER and not 0 <= token < rows:
@@ -146,13 +153,16 @@ def _within_vocabulary(parts: Parts, name: str, ids: Any, lowest: int = 0) -> tu
     return ids
 
 
-def _prompt_ids(parts: Parts, request: Request, visuals: tuple[Visual, ...]) -> tuple[int, ...]:
+def _prompt_ids(
+    parts: LoadedModel, request: Request, visuals: tuple[Visual, ...]
+) -> tuple[int, ...]:
     prompt: Any = request.prompt
     with_times = request.time_instruction
     if isinstance(prompt, str) or (
         isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], Mapping)
     ):
-        turns = make_turns(prompt, len(visuals), (visuals[0].time_text or "") if with_times else "")
+        preface = visuals[0].time_text if with_times else None
+        turns = make_turns(prompt, len(visuals), parts.family.chat, preface or "")
         characters = sum(len(part or "") for turn in turns for part in turn.parts)
         if characters > _MOST_CHARACTERS_A_TOKEN * parts.prompt_limit:
             raise ValueError(
@@ -176,7 +186,7 @@ def _prompt_ids(parts: Parts, request: Request, visuals: tuple[Visual, ...]) -> 
     return ids
 
 
-def _option_ids(parts: Parts, name: str, value: str | tuple[int, ...]) -> tuple[int, ...]:
+def _option_ids(parts: LoadedModel, name: str, value: str | tuple[int, ...]) -> tuple[int, ...]:
     """An option is a setting, not the user's question, so its text may name control tokens."""
     if not isinstance(value, str):
         return _within_vocabulary(parts, name, value)
@@ -186,7 +196,7 @@ def _option_ids(parts: Parts, name: str, value: str | tuple[int, ...]) -> tuple[
     return _within_vocabulary(parts, name, ids)
 
 
-def _settings(parts: Parts, options: Mapping[str, Any], has_image: bool) -> Settings:
+def _settings(parts: LoadedModel, options: Mapping[str, Any], has_image: bool) -> Settings:
     """Fill in the model's own defaults, and turn text into token ids."""
     family = parts.family
     filled = dict(options)

@@ -1,6 +1,6 @@
 """A request's prompt as embeddings: the images encoded once, spliced in and perhaps pruned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,13 +8,9 @@ from torch import Tensor
 
 from lown.decoding.transfer import upload
 from lown.engine.planning import Plan
-from lown.models.parts import Parts
-from lown.text.special_tokens import PLACEHOLDER
-from lown.vision.encoder import VisionEncoder, normalise
-from lown.vision.pruning import Sensitivity, sensitive_and_diverse
-from lown.vision.visuals import Visual
-
-_TILES_AT_ONCE = 8
+from lown.models.loaded import LoadedModel
+from lown.text.chat import PLACEHOLDER
+from lown.vision.pruning import sensitive_and_diverse
 
 
 @dataclass(frozen=True)
@@ -22,6 +18,7 @@ class EmbeddedPrompt:
     embeddings: Tensor  # [tokens, width]; a row's index is its position id in both views
     text_rows: Tensor
     visual_rows: Tensor
+    flops: int = 0
 
     def keep_visual(self, picks: Tensor) -> "EmbeddedPrompt":
         """Keep these of the visual rows, in their old order, and renumber the positions."""
@@ -31,30 +28,11 @@ class EmbeddedPrompt:
             self.embeddings.index_select(0, kept),
             torch.searchsorted(kept, self.text_rows),
             torch.searchsorted(kept, visual),
+            self.flops,
         )
 
 
-def encode_visual(
-    vision: VisionEncoder, visual: Visual, sensitivity: Sensitivity | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The [tokens, width] embeddings and, if asked for, each one's ZOO-Prune score."""
-    layout, tiles = visual.layout, visual.read_tiles()
-    projected, scores = [], []
-    for start in range(0, len(tiles), _TILES_AT_ONCE):
-        features = vision.tower(
-            normalise(tiles[start : start + _TILES_AT_ONCE], vision.newline.device)
-        )
-        projected.append(layout.pool(vision.project(features)))
-        if sensitivity:
-            scores.append(layout.pool(sensitivity(features)))
-    embeddings = layout.arrange(torch.cat(projected), vision.newline)
-    # Scores take the same pooling and cropping as the features that they belong to.
-    return embeddings, layout.arrange(torch.cat(scores), scores[0].new_zeros(1))[
-        :, 0
-    ] if scores else None
-
-
-def embed_prompt(parts: Parts, plan: Plan) -> tuple[EmbeddedPrompt, int]:
+def embed_prompt(parts: LoadedModel, plan: Plan) -> tuple[EmbeddedPrompt, int]:
     """Returns the FLOPs of any ZOO-Prune scoring too."""
     is_placeholder = plan.prompt_ids == PLACEHOLDER
     repeats = np.ones(len(plan.prompt_ids), np.int64)
@@ -80,11 +58,11 @@ def embed_prompt(parts: Parts, plan: Plan) -> tuple[EmbeddedPrompt, int]:
         return prompt, 0
 
     pruning = plan.pruning
-    sensitivity = Sensitivity(parts.vision) if pruning and pruning.method == "zoo" else None
-    encoded, scores = zip(
-        *(encode_visual(parts.vision, v, sensitivity) for v in plan.visuals), strict=True
-    )
-    visual = torch.cat(encoded)
+    sensitivity = parts.vision.sensitivity() if pruning and pruning.method == "zoo" else None
+    encoded = [parts.vision.encode(v, v.read_tiles(), sensitivity) for v in plan.visuals]
+    scores = [each.scores for each in encoded if each.scores is not None]
+    visual = torch.cat([each.embeddings for each in encoded])
+    prompt = replace(prompt, flops=sum(each.flops for each in encoded))
     embeddings.index_copy_(0, prompt.visual_rows, visual)
     if pruning is None or sensitivity is None:
         return prompt, 0

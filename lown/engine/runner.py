@@ -10,13 +10,13 @@ from lown.decoding.loop import Forward
 from lown.decoding.state import State
 from lown.decoding.transfer import upload
 from lown.engine.job import Job
-from lown.models.parts import Parts
+from lown.models.loaded import LoadedModel
 
 
 class PackedRunner:
     """Made for one call, so that calls on other threads share only the weights."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LoadedModel) -> None:
         self.device = parts.device
         self.backend: str | None = parts.backend
         banned = np.array([parts.mask_id, *parts.ids_of(parts.family.banned)], np.int64)

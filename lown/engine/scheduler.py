@@ -13,7 +13,7 @@ from lown.engine.job import Job
 from lown.engine.planning import Plan
 from lown.engine.runner import PackedRunner
 from lown.errors import INPUT_ERRORS, check_integer, explain_out_of_memory
-from lown.models.parts import Parts
+from lown.models.loaded import LoadedModel
 from lown_kernels import KVViews
 
 DEFAULT_BATCH_SIZE = 8
@@ -39,7 +39,7 @@ class Budget:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
 
-    def refuse_if_too_large(self, parts: Parts, plan: Plan) -> None:
+    def refuse_if_too_large(self, parts: LoadedModel, plan: Plan) -> None:
         if self.max_batch_tokens and plan.full_length > self.max_batch_tokens:
             raise ValueError(
                 f"the request has {plan.full_length} tokens: raise max_batch_tokens from "
@@ -53,12 +53,12 @@ class Budget:
             )
 
 
-def _cache_bytes_a_token(parts: Parts) -> int:
+def _cache_bytes_a_token(parts: LoadedModel) -> int:
     widths = parts.transformer.config.widths
     return 2 * widths.layers * widths.kv_width * parts.dtype.itemsize
 
 
-def make_views(parts: Parts, plans: Mapping[int, Plan], budget: Budget) -> KVViews | None:
+def make_views(parts: LoadedModel, plans: Mapping[int, Plan], budget: Budget) -> KVViews | None:
     """An arena for the largest requests that can be live at once, if any needs one."""
     needs = sorted((sum(plan.cache_lengths) for plan in plans.values()), reverse=True)
     if not any(needs):
@@ -84,7 +84,7 @@ def make_views(parts: Parts, plans: Mapping[int, Plan], budget: Budget) -> KVVie
 
 
 def run_batches(
-    parts: Parts,
+    parts: LoadedModel,
     plans: Mapping[int, Plan],
     budget: Budget,
     on_step: Callable[[State], None] | None = None,
@@ -130,7 +130,7 @@ def run_batches(
             yield live.pop(state), state.error or state
 
 
-def run_alone(parts: Parts, plan: Plan, on_step: Callable[[State], None]) -> State:
+def run_alone(parts: LoadedModel, plan: Plan, on_step: Callable[[State], None]) -> State:
     """One request's final state. Its error is raised."""
     ((_, outcome),) = run_batches(parts, {0: plan}, Budget(1), on_step)
     if isinstance(outcome, Exception):

@@ -23,7 +23,7 @@ def run_settings(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
         "revision": model.revision,
         "family": model.family,
         "dtype": dtype_name(model.dtype),
-        "pool_images": model.parts.tiling.pool_images,
+        "pool_images": model.parts.vision.pool_images,
         **changed_options(options),
     }
 

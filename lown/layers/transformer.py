@@ -1,15 +1,17 @@
 """The one language model: Llama's arithmetic, with no causal mask, on packed rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear, rms_norm, silu
+from torch.nn.functional import embedding, rms_norm, silu
 
 from lown.layers.attention import Segment, attend, fused_attention_only
 from lown.layers.flops import FlopModel
+from lown.layers.linear import Head, Linear, StoredLayer, TensorSource, Weight
+from lown.layers.names import LanguageNames
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class TransformerConfig:
     norm_eps: float
     max_positions: int
     rotate_in_float32: bool = False
+    qkv_bias: bool = False
 
     @property
     def head_dim(self) -> int:
@@ -36,28 +39,25 @@ class TransformerConfig:
         return FlopModel(self.layers, self.width, kv_width, self.ffn_width, self.vocab)
 
 
-def _weight(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape), requires_grad=False)
-
-
 class Block(nn.Module):
     """One layer, as the two halves around attention: neither depends on how rows are packed."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.attention_norm = _weight(config.width)
-        self.qkv = _weight(config.width + 2 * config.widths.kv_width, config.width)
-        self.output = _weight(config.width, config.width)
-        self.ffn_norm = _weight(config.width)
-        self.gate_up = _weight(2 * config.ffn_width, config.width)
-        self.down = _weight(config.width, config.ffn_width)
+        kv_width = config.kv_heads * config.head_dim
+        self.attention_norm = Weight(config.width)
+        self.qkv = Linear(config.width, [config.width, kv_width, kv_width], config.qkv_bias)
+        self.output = Linear(config.width, [config.width])
+        self.ffn_norm = Weight(config.width)
+        self.gate_up = Linear(config.width, [config.ffn_width, config.ffn_width])
+        self.down = Linear(config.ffn_width, [config.width])
 
     def before_attention(self, hidden: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rotated query and key heads, side by side, and the value heads."""
         config = self.config
-        normed = rms_norm(hidden, (config.width,), self.attention_norm, config.norm_eps)
-        heads = linear(normed, self.qkv).unflatten(1, (-1, config.head_dim))
+        normed = rms_norm(hidden, (config.width,), self.attention_norm.weight, config.norm_eps)
+        heads = self.qkv(normed).unflatten(1, (-1, config.head_dim))
         plain, values = heads.split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 1)
         cos, signed_sin = rotary.unbind(1)
         rotated = torch.addcmul(plain * cos, plain.roll(config.head_dim // 2, -1), signed_sin)
@@ -65,10 +65,10 @@ class Block(nn.Module):
 
     def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
         config = self.config
-        hidden = hidden + linear(attended, self.output)
-        normed = rms_norm(hidden, (config.width,), self.ffn_norm, config.norm_eps)
-        gate, up = linear(normed, self.gate_up).chunk(2, -1)
-        return hidden + linear(silu(gate) * up, self.down)
+        hidden = hidden + self.output(attended)
+        normed = rms_norm(hidden, (config.width,), self.ffn_norm.weight, config.norm_eps)
+        gate, up = self.gate_up(normed).chunk(2, -1)
+        return hidden + self.down(silu(gate) * up)
 
 
 class Transformer(nn.Module):
@@ -79,11 +79,39 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding = _weight(config.embedding_rows, config.width)
+        self.embedding = Weight(config.embedding_rows, config.width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = _weight(config.width)
-        self.head = _weight(config.vocab, config.width)
+        self.norm = Weight(config.width)
+        self.head = Head(config.width, config.vocab)
         self._compiled: dict[Callable, Callable] = {}
+
+    @classmethod
+    def blank(cls, config: TransformerConfig) -> "Transformer":
+        """Shapes alone, on the meta device, ready for `load`."""
+        with torch.device("meta"):
+            return cls(config)
+
+    def stored_layers(self, names: LanguageNames) -> Iterator[tuple[StoredLayer, list[str]]]:
+        """Each layer, with the names of the stored layers that it is made of."""
+        yield self.embedding, [names.embedding]
+        yield self.norm, [names.norm]
+        yield self.head, [names.head]
+        for index, block in enumerate(self.blocks):
+            for attribute, layer in block.named_children():
+                assert isinstance(layer, StoredLayer)
+                yield layer, names.in_block(index, attribute)
+
+    def stored_tensors(self, names: LanguageNames) -> Iterator[tuple[str, Tensor]]:
+        for layer, stored in self.stored_layers(names):
+            yield from layer.stored_tensors(stored)
+
+    def load(
+        self, source: TensorSource, names: LanguageNames, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        for layer, stored in self.stored_layers(names):
+            layer.load(source, stored, device, dtype)
+        self.eval()
+        self.make_rotary_table()
 
     def make_rotary_table(self) -> None:
         """Call once the weights are on their device, in their dtype."""
@@ -93,8 +121,8 @@ class Transformer(nn.Module):
         angles = torch.outer(positions, 1.0 / config.rope_theta**exponents)
         cos, sin = angles.cos(), angles.sin()
         table = torch.cat([cos, cos, -sin, sin], 1).view(-1, 2, 1, config.head_dim)
-        dtype = torch.float32 if config.rotate_in_float32 else self.head.dtype
-        self.register_buffer("rotary", table.to(self.head.device, dtype), persistent=False)
+        dtype = torch.float32 if config.rotate_in_float32 else self.head.weight.dtype
+        self.register_buffer("rotary", table.to(self.head.weight.device, dtype), persistent=False)
 
     def compile_block(self) -> None:
         """Compile the block once for all layers. Attention stays one fused call a request."""
@@ -102,7 +130,7 @@ class Transformer(nn.Module):
         self._compiled = {half: torch.compile(half, fullgraph=True) for half in halves}
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return embedding(token_ids, self.embedding)
+        return embedding(token_ids, self.embedding.weight)
 
     def forward(
         self,
@@ -128,10 +156,10 @@ class Transformer(nn.Module):
                     hidden = hidden.index_select(0, rows)
                 hidden = self._run(Block.after_attention, block, hidden, attended)
         states = hidden if row_counts else hidden.index_select(0, rows)
-        return rms_norm(states, (config.width,), self.norm, config.norm_eps)
+        return rms_norm(states, (config.width,), self.norm.weight, config.norm_eps)
 
     def logits(self, states: Tensor) -> Tensor:
-        return linear(states, self.head)
+        return self.head(states)
 
     def _run(self, half: Callable, block: nn.Module, *inputs: Tensor) -> Any:
         # torch would compile a second graph for a length of 1.

@@ -1,13 +1,10 @@
 """LaViDa on LLaDA (jacklishufan/lavida-llada-v1.0-instruct): OLMo's names, and pooled tiles."""
 
-from pathlib import Path
-
 import torch
 
-from lown.checkpoints.checkpoint import Checkpoint
+from lown.layers.names import LanguageNames
+from lown.models import llada, llava
 from lown.models.family import ConfigKeys, Family
-from lown.models.tensor_names import LanguageNames
-from lown.text import special_tokens as token
 
 _MUST_BE_OFF = (
     "alibi",
@@ -21,6 +18,7 @@ _MUST_BE_OFF = (
 
 LAVIDA = Family(
     name="lavida",
+    has_model_type=llada.has_model_type,
     recognises=lambda checkpoint, _: "model.transformer.wte.weight" in checkpoint.shapes,
     tensors=LanguageNames(
         embedding="model.transformer.wte",
@@ -51,22 +49,15 @@ LAVIDA = Family(
         **dict.fromkeys(_MUST_BE_OFF, False),
     },
     gpu_dtype=torch.bfloat16,
+    control_tokens=llada.RELEASED_IDS,
+    mask_token=llada.MASK,
+    chat=llada.CHAT,
+    make_vision=llava.make_vision,
+    refuse_lookalikes=llada.refuse_lookalikes,
     rotate_in_float32=True,
-    repeatable=token.END_OF_TEXT,
-    text_ends_at=(token.END_OF_TURN, token.END_OF_TEXT),
-    hidden_from_text=(token.END_OF_HOLE, token.HOLE_PADDING),
+    repeatable=llada.END_OF_TEXT,
+    text_ends_at=(llada.END_OF_TURN, llada.END_OF_TEXT),
+    hidden_from_text=(llada.END_OF_HOLE, llada.HOLE_PADDING),
     pool_images=True,
+    unpooled_release="lowres",
 )
-
-
-def has_dream_tensors(checkpoint: Checkpoint) -> bool:
-    """LaViDa-Dream shares LLaDA-V's tensor names, but has Qwen's biases and vocabulary."""
-    vocab = checkpoint.shapes.get("model.embed_tokens.weight", ())[:1]
-    return vocab > (150_000,) and "model.layers.0.self_attn.q_proj.bias" in checkpoint.shapes
-
-
-def dream_refusal(folder: Path) -> ValueError:
-    return ValueError(
-        f"{folder}: LaViDa-Dream is not supported, since it shifts its logits and decodes by "
-        "other rules; use the LLaDA-based jacklishufan/lavida-llada-v1.0-instruct"
-    )

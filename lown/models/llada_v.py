@@ -2,13 +2,14 @@
 
 import torch
 
+from lown.layers.names import LanguageNames
+from lown.models import llada, llava
 from lown.models.family import ConfigKeys, Family
-from lown.models.tensor_names import LanguageNames
-from lown.text import special_tokens as token
 from lown.vision.sampling import FrameSampling
 
 LLADA_V = Family(
     name="llada-v",
+    has_model_type=llada.has_model_type,
     recognises=lambda checkpoint, _: "model.embed_tokens.weight" in checkpoint.shapes,
     tensors=LanguageNames(
         embedding="model.embed_tokens",
@@ -38,9 +39,15 @@ LLADA_V = Family(
         "tie_word_embeddings": False,
     },
     gpu_dtype=torch.float16,
+    control_tokens=llada.RELEASED_IDS,
+    mask_token=llada.MASK,
+    chat=llada.CHAT,
+    make_vision=llava.make_vision,
+    unsupported_model_types=llada.UNSUPPORTED_MODEL_TYPES,
+    refuse_lookalikes=llada.refuse_lookalikes,
     cut_head_to_tokenizer=True,
-    banned=(token.START_OF_TEXT, token.END_OF_TEXT, token.START_HEADER, token.END_HEADER),
-    stops=(token.END_OF_TURN,),
+    banned=(llada.START_OF_TEXT, llada.END_OF_TEXT, llada.START_HEADER, llada.END_HEADER),
+    stops=(llada.END_OF_TURN,),
     think_switch=" /{}",
     frame_sampling=FrameSampling(max_frames=32),
 )

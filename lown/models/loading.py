@@ -1,4 +1,4 @@
-"""`lown.load`: from a name to a model, with no remote code."""
+"""From a checkpoint's name to its family and its weights, with no remote code."""
 
 import os
 from dataclasses import replace
@@ -8,80 +8,49 @@ import torch
 
 from lown.checkpoints.checkpoint import Checkpoint, read_json_object
 from lown.checkpoints.hub import find_folder
-from lown.devices import choose_device, choose_dtype
-from lown.errors import check_choice, check_flag, explain_out_of_memory
-from lown.models import configs
+from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.errors import check_choice
+from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.family import Family
-from lown.models.lavida import LAVIDA, dream_refusal, has_dream_tensors
+from lown.models.lavida import LAVIDA
 from lown.models.llada_v import LLADA_V
-from lown.models.parts import Parts, allocate, blank_modules
-from lown.models.tensor_names import TOWER, UNUSED_PREFIXES, named_weights
+from lown.models.loaded import LoadedModel
 from lown.models.vidlada import VIDLADA
-from lown.text import special_tokens
 from lown.text.tokenizer import Tokenizer
-from lown_kernels.backends import resolve_backend
 
 # The first that recognises a checkpoint takes it.
 FAMILIES = {family.name: family for family in (LAVIDA, VIDLADA, LLADA_V)}
+MAX_PROMPT_TOKENS = 2**17
 
 
-def load_parts(
-    model: str | os.PathLike,
-    device: torch.device | str | None,
-    dtype: torch.dtype | str | None,
-    backend: str | None,
-    family: str | None,
-    compile: bool,
-    pool_images: bool | None,
-    revision: str | None,
-) -> Parts:
-    device = choose_device(device)
-    backend = resolve_backend(backend, device)
-    choose_dtype(dtype, device, torch.float32)  # a typo should not wait for the download
-    chosen = None if family is None else FAMILIES[check_choice("family", family, FAMILIES)]
-    with explain_out_of_memory(
-        f"{model} does not fit on {device}; use a 16-bit dtype or a larger device"
-    ):
-        if chosen is None:  # the config alone can spare a download of gigabytes
-            _refuse_other_model_types(find_folder(model, revision, config_only=True))
-        checkpoint = Checkpoint(find_folder(model, revision))
-        name = _short_name(checkpoint)
-        if has_dream_tensors(checkpoint):
-            raise dream_refusal(checkpoint.folder)
-        chosen = chosen or _recognise(checkpoint, name)
-        if pool_images is None:
-            pool_images = chosen.pool_images and "lowres" not in name
-        dtype = choose_dtype(dtype, device, chosen.gpu_dtype)
-        parts = _load_parts(
-            checkpoint, chosen, device, dtype, backend, check_flag("pool_images", pool_images)
-        )
-    if check_flag("compile", compile):
-        parts.transformer.compile_block()
-    return parts
-
-
-def _short_name(checkpoint: Checkpoint) -> str:
-    """The folder's name, or in the hub's cache the repository's."""
-    folder = checkpoint.folder.absolute()
-    return (folder.parent.parent if folder.parent.name == "snapshots" else folder).name.lower()
-
-
-def _refuse_other_model_types(folder: Path) -> None:
-    """Causal LLaVA models store the same tensors under the same names."""
-    kind = str(read_json_object(folder / "config.json").get("model_type") or "llada").lower()
-    if "dream" in kind:
-        raise dream_refusal(folder)
-    if "llada" not in kind:
-        raise _unknown_family(folder, f"its model_type is {kind!r}")
-
-
-def _recognise(checkpoint: Checkpoint, name: str) -> Family:
-    if not any(tensor.startswith(TOWER) for tensor in checkpoint.shapes):
-        raise _unknown_family(checkpoint.folder, "it has no vision tower")
-    for family in FAMILIES.values():
-        if family.recognises(checkpoint, name):
-            return family
+def open_checkpoint(
+    model: str | os.PathLike, revision: str | None, family_name: str | None
+) -> tuple[Checkpoint, Family]:
+    """Find or download a checkpoint, and tell its family unless that is given."""
+    if family_name is None:  # the config alone can spare a download of gigabytes
+        candidates = _families_by_model_type(find_folder(model, revision, config_only=True))
+    else:
+        candidates = [FAMILIES[check_choice("family", family_name, FAMILIES)]]
+    checkpoint = Checkpoint(find_folder(model, revision))
+    for family in candidates:
+        if family_name is not None or family.recognises(checkpoint, checkpoint.name):
+            if family.refuse_lookalikes:
+                family.refuse_lookalikes(checkpoint)
+            return checkpoint, family
     raise _unknown_family(checkpoint.folder, "its tensors have other names")
+
+
+def _families_by_model_type(folder: Path) -> list[Family]:
+    """Tensor names are not enough: causal models store the same tensors under the same names."""
+    model_type = str(read_json_object(folder / "config.json").get("model_type") or "").lower()
+    candidates = [family for family in FAMILIES.values() if family.has_model_type(model_type)]
+    if candidates:
+        return candidates
+    for family in FAMILIES.values():
+        for word, reason in family.unsupported_model_types.items():
+            if word in model_type:
+                raise ValueError(f"{folder}: {reason}")
+    raise _unknown_family(folder, f"its model_type is {model_type!r}")
 
 
 def _unknown_family(folder: Path, cause: str) -> ValueError:
@@ -91,68 +60,102 @@ def _unknown_family(folder: Path, cause: str) -> ValueError:
     )
 
 
-def _load_parts(
+def load_weights(
     checkpoint: Checkpoint,
     family: Family,
     device: torch.device,
     dtype: torch.dtype,
     backend: str,
-    pool_images: bool,
-) -> Parts:
-    language, tower = (
-        configs.transformer_config(checkpoint, family),
-        configs.tower_config(checkpoint),
-    )
-    tiling, image_mode = (
-        configs.tiling(checkpoint, tower, pool_images),
-        configs.single_image_mode(checkpoint),
-    )
-    tokenizer = (
-        Tokenizer(checkpoint.folder) if (checkpoint.folder / "tokenizer.json").exists() else None
-    )
-    token_ids = _token_ids(checkpoint, tokenizer, language.embedding_rows)
-    transformer, vision = blank_modules(language, tower)
-    checkpoint.check_tensors(
-        dict(named_weights(transformer, vision, family.tensors)), UNUSED_PREFIXES
-    )
+    pool_images: bool | None,
+) -> LoadedModel:
+    """Check every tensor's name and shape, and only then read them, a layer at a time."""
+    if pool_images is None:
+        is_unpooled = bool(family.unpooled_release and family.unpooled_release in checkpoint.name)
+        pool_images = family.pool_images and not is_unpooled
+    prompt_limit = min(checkpoint.integer("tokenizer_model_max_length", 16384), MAX_PROMPT_TOKENS)
+    gen_length = checkpoint.integer("default_gen_length", 128)
+    config = _transformer_config(checkpoint, family, prompt_limit)
+    vision = family.make_vision(checkpoint, config.width, pool_images)
+    tokenizer = None
+    if (checkpoint.folder / "tokenizer.json").exists():
+        tokenizer = Tokenizer(checkpoint.folder, family.control_tokens, family.chat)
+    token_ids = _token_ids(checkpoint, family, tokenizer, config.embedding_rows)
+    transformer = Transformer.blank(config)
+    wanted = dict([*transformer.stored_tensors(family.tensors), *vision.stored_tensors()])
+    checkpoint.check_tensors(wanted, vision.unused_prefixes)
 
     # Rows of padding past the tokenizer's end must take no part in the softmax.
-    if (
-        family.cut_head_to_tokenizer
-        and tokenizer
-        and token_ids[special_tokens.MASK] < tokenizer.size < language.vocab
-    ):
-        transformer, vision = blank_modules(replace(language, vocab=tokenizer.size), tower)
-    allocate(transformer, vision, device, dtype)
-    for name, weight in named_weights(transformer, vision, family.tensors):
-        checkpoint.copy_into(name, weight)
-    return Parts(
+    mask_id = token_ids[family.mask_token]
+    if family.cut_head_to_tokenizer and tokenizer and mask_id < tokenizer.size < config.vocab:
+        transformer = Transformer.blank(replace(config, vocab=tokenizer.size))
+    transformer.load(checkpoint, family.tensors, device, dtype)
+    vision.load(checkpoint, device, dtype)
+    return LoadedModel(
         family=family,
         transformer=transformer,
         vision=vision,
-        tiling=tiling,
         tokenizer=tokenizer,
         token_ids=token_ids,
         backend=backend,
-        prompt_limit=configs.prompt_limit(checkpoint),
-        gen_length=checkpoint.integer("default_gen_length", 128),
-        single_image_mode=image_mode,
+        prompt_limit=prompt_limit,
+        gen_length=gen_length,
+    )
+
+
+def _transformer_config(
+    checkpoint: Checkpoint, family: Family, prompt_limit: int
+) -> TransformerConfig:
+    """The sizes come from the tensors where those tell, and else from config.json."""
+    checkpoint.require(family.supported_config)
+    keys = family.config_keys
+    names = family.tensors
+    layers = checkpoint.integer(keys.layers)
+    width = checkpoint.integer(keys.width)
+    heads = checkpoint.integer(keys.heads)
+    kv_heads = checkpoint.integer(keys.kv_heads, heads)
+    if width % (2 * heads) or heads % kv_heads:
+        raise ValueError(
+            f"{checkpoint.config_path}: {heads} heads and {kv_heads} key-value heads do not fit a "
+            f"width of {width}"
+        )
+    # The last layer must be stored, so that a wild count is refused before any layer is built.
+    checkpoint.shape(f"{names.in_block(layers - 1, 'ffn_norm')[0]}.weight", 1)
+    rope = checkpoint.config.get("rope_parameters") or {}  # where transformers 5 saves it
+    if not isinstance(rope, dict) or rope.get("rope_type", "default") != "default":
+        raise ValueError(
+            f"{checkpoint.config_path}: rope_parameters asks for scaled positions, which are not "
+            "supported"
+        )
+    return TransformerConfig(
+        layers=layers,
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        ffn_width=checkpoint.integer(keys.ffn_width),
+        vocab=checkpoint.shape(f"{names.head}.weight", 2)[0],
+        embedding_rows=checkpoint.shape(f"{names.embedding}.weight", 2)[0],
+        rope_theta=checkpoint.number("rope_theta", rope.get("rope_theta")),
+        norm_eps=checkpoint.number("rms_norm_eps"),
+        max_positions=prompt_limit + MAX_GEN_LENGTH,
+        rotate_in_float32=family.rotate_in_float32,
+        qkv_bias=family.qkv_bias,
     )
 
 
 def _token_ids(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, embedding_rows: int
+    checkpoint: Checkpoint, family: Family, tokenizer: Tokenizer | None, embedding_rows: int
 ) -> dict[str, int]:
     """The tokenizer's ids; else, for the mask, the config's; else the released models'."""
-    ids = dict(special_tokens.RELEASED_IDS)
-    ids[special_tokens.MASK] = checkpoint.integer("mask_token_id", ids[special_tokens.MASK])
+    ids = dict(family.control_tokens)
+    mask = family.mask_token
+    if checkpoint.config.get("mask_token_id") is not None:
+        ids[mask] = checkpoint.integer("mask_token_id")
     for name in ids:
         if tokenizer and (found := tokenizer.token_id(name)) is not None:
             ids[name] = found
-    if ids[special_tokens.MASK] >= embedding_rows:
+    if ids[mask] >= embedding_rows:
         raise ValueError(
-            f"{checkpoint.folder}: the mask id {ids[special_tokens.MASK]} is outside the "
-            f"{embedding_rows} embeddings; add the model's tokenizer.json, or mask_token_id to "
-            "config.json"
+            f"{checkpoint.folder}: the mask id {ids[mask]} is outside the {embedding_rows} "
+            "embeddings; add the model's tokenizer.json, or mask_token_id to config.json"
         )
     return ids

@@ -1,25 +1,37 @@
 """A prompt as turns of text and placeholders. Typed text never becomes a placeholder."""
 
+import itertools
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lown.errors import check_choice
 
-SYSTEM_MESSAGE = (
-    "You are a helpful language and vision assistant. You are able to understand the visual "
-    "content that the user provides, and assist the user with a variety of tasks using natural "
-    "language."
-)
+PLACEHOLDER = -200  # stands in token ids for an image or a video; it is no token
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a family lays out a conversation."""
+
+    template: str  # in Jinja, for a checkpoint that ships none
+    system_message: str | None  # unless the messages have their own
+    # The text between the placeholders that open a turn, and after the last of them.
+    between_visuals: str
+    after_visuals: str
 
 
 @dataclass
 class Turn:
+    """One message."""
+
     role: str
     parts: list[str | None]  # None is a placeholder
 
 
-def make_turns(prompt: str | Sequence[Mapping], visuals: int, preface: str = "") -> list[Turn]:
+def make_turns(
+    prompt: str | Sequence[Mapping], visuals: int, chat: ChatFormat, preface: str = ""
+) -> list[Turn]:
     """Visuals go where the messages place them, or else open the first user turn.
 
     `preface` is text that follows the placeholders that open a turn.
@@ -31,12 +43,13 @@ def make_turns(prompt: str | Sequence[Mapping], visuals: int, preface: str = "")
             "the last chat message must be the user's; use `draft` to start the answer"
         )
     if not any(None in turn.parts for turn in turns):
-        next(turn for turn in turns if turn.role == "user").parts[:0] = [None] * visuals
+        first_question = next(turn for turn in turns if turn.role == "user")
+        first_question.parts[:0] = [None] * visuals
     if preface and not any(turn.parts[:1] == [None] for turn in turns):
         raise ValueError("time_instruction needs the video to open its message")
-    if turns[0].role != "system":
-        turns.insert(0, Turn("system", [SYSTEM_MESSAGE]))
-    return [Turn(turn.role, _lay_out(turn.parts, preface)) for turn in turns]
+    if turns[0].role != "system" and chat.system_message is not None:
+        turns.insert(0, Turn("system", [chat.system_message]))
+    return [_lay_out(turn, chat, preface) for turn in turns]
 
 
 def _read_message(message: object) -> Turn:
@@ -46,9 +59,8 @@ def _read_message(message: object) -> Turn:
         )
     role = check_choice("role", message["role"], ("system", "user", "assistant"))
     content = message["content"]
-    return Turn(
-        role, [*map(_read_part, content if isinstance(content, (list, tuple)) else [content])]
-    )
+    parts = content if isinstance(content, (list, tuple)) else [content]
+    return Turn(role, [_read_part(part) for part in parts])
 
 
 def _read_part(part: object) -> str | None:
@@ -66,17 +78,21 @@ def _read_part(part: object) -> str | None:
     return part
 
 
-def _lay_out(parts: list[str | None], preface: str) -> list[str | None]:
-    """Opening placeholders are joined by spaces and end a line; outer whitespace is dropped."""
-    opening = next((i for i, part in enumerate(parts) if part is not None), len(parts))
-    if opening:
-        parts = [*([None, " "] * opening)[:-1], "\n" + preface, *parts[opening:]]
+def _lay_out(turn: Turn, chat: ChatFormat, preface: str) -> Turn:
+    """Put the family's separators after the opening placeholders, and drop outer whitespace."""
+    opening = len(list(itertools.takewhile(lambda part: part is None, turn.parts)))
     texts = [""]  # the text before, between and after the placeholders
-    for part in parts:
+    if opening:
+        texts += [chat.between_visuals] * (opening - 1)
+        texts.append(chat.after_visuals + preface)
+    for part in turn.parts[opening:]:
         if part is None:
             texts.append("")
         else:
             texts[-1] += part
     texts[0] = texts[0].lstrip()
     texts[-1] = texts[-1].rstrip()
-    return [part for text in texts for part in (text, None)][:-1]
+    parts: list[str | None] = [texts[0]]
+    for text in texts[1:]:
+        parts += [None, text]
+    return Turn(turn.role, parts)

@@ -3,26 +3,23 @@
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from lown.text import special_tokens as token
-from lown.text.chat import Turn
+from lown.errors import check_ids
+from lown.text.chat import PLACEHOLDER, ChatFormat, Turn
 
-# For checkpoints that ship none. The last newlines are an expression, since Jinja would drop one.
-CHAT_TEMPLATE = (
-    "<|startoftext|>{% for turn in messages %}"
-    "<|start_header_id|>{{ turn['role'] }}<|end_header_id|>\n\n{{ turn['content'] }}<|eot_id|>"
-    "{% endfor %}<|start_header_id|>assistant<|end_header_id|>{{ '\n\n' }}"
-)
 _CONTENT = "\ue000{}\ue001"  # stands for a turn's content while the template is rendered
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    """Text to token ids and back. It is `Model.tokenizer`."""
+
+    def __init__(self, folder: Path, control_tokens: Collection[str], chat: ChatFormat) -> None:
         import tokenizers
         from transformers import PreTrainedTokenizerFast
 
+        self._chat = chat
         self._path = folder / "tokenizer.json"
         try:
             # The class directly: the automatic one would follow the config's `auto_map`.
@@ -37,7 +34,7 @@ class Tokenizer:
 
         description = json.loads(self._whole.to_str())
         for added in description["added_tokens"]:
-            added["special"] |= added["content"] in token.RELEASED_IDS
+            added["special"] |= added["content"] in control_tokens
         unknown = description["model"].get("unk_token")
         special = [added for added in description["added_tokens"] if added["special"]]
         self.control_ids: dict[str, int] = {
@@ -70,7 +67,7 @@ class Tokenizer:
             {"role": turn.role, "content": _CONTENT.format(i)} for i, turn in enumerate(turns)
         ]
         try:
-            template = self._fast.chat_template or CHAT_TEMPLATE
+            template = self._fast.chat_template or self._chat.template
             rendered = self._fast.apply_chat_template(
                 messages, chat_template=template, tokenize=False, add_generation_prompt=True
             )
@@ -81,9 +78,7 @@ class Tokenizer:
             name: [i] for name, i in self.control_ids.items() if name in rendered
         }
         for index, turn in enumerate(turns):
-            meanings[_CONTENT.format(index)] = [
-                token.PLACEHOLDER if p is None else p for p in turn.parts
-            ]
+            meanings[_CONTENT.format(index)] = [PLACEHOLDER if p is None else p for p in turn.parts]
         markers = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
         pieces = [
             p for text in re.split(f"({markers})", rendered) for p in meanings.get(text, [text])
@@ -95,17 +90,15 @@ class Tokenizer:
         return runs
 
     def encode_chat(self, turns: Sequence[Turn]) -> list[int]:
-        return [
-            i
-            for run in self.render(turns)
-            for i in (self.encode(run) if isinstance(run, str) else [run])
-        ]
+        ids = []
+        for run in self.render(turns):
+            ids += self.encode(run) if isinstance(run, str) else [run]
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text, without control tokens."""
-        return self._whole.decode(
-            [i for i in ids if i not in self._controls], skip_special_tokens=False
-        )
+        """The text of a list, an array or a tensor of ids, without control tokens."""
+        shown = [i for i in check_ids("ids", ids, highest=2**32 - 1) if i not in self._controls]
+        return self._whole.decode(shown, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character split over tokens goes to the last."""
@@ -121,6 +114,8 @@ class Tokenizer:
 
 
 def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"text must be a string, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,78 +1,77 @@
-"""The SigLIP tower and the projector: tiles in, language-model features out."""
+"""What the engine needs of a family's vision side: to size a visual, and to encode it."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lown.layers.linear import TensorSource
+from lown.vision.pruning import Sensitivity
+from lown.vision.sources import HeldImage, HeldVideo
 
-@dataclass(frozen=True)
-class TowerConfig:
-    layers: int
-    width: int
-    heads: int
-    ffn_width: int
-    tile_size: int
-    patch_size: int
-    activation: str = "gelu_pytorch_tanh"
-    norm_eps: float = 1e-6
+
+class TokenLayout(Protocol):
+    """How an encoder lays out one visual's tokens."""
 
     @property
-    def side(self) -> int:
-        """Patches along one side of a tile."""
-        return self.tile_size // self.patch_size
+    def tokens(self) -> int: ...
+
+    def is_patch(self) -> np.ndarray:
+        """For each token, false if it is a separator, which ZOO-Prune always keeps."""
 
 
-def normalise(tiles: Sequence[Image.Image], device: torch.device) -> Tensor:
-    """RGB tiles as float32 [tiles, 3, size, size], from -1 to 1."""
-    pixels = torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles]))
-    pixels = pixels.to(device, non_blocking=True)
-    return (pixels.permute(0, 3, 1, 2).contiguous().float() / 255 - 0.5) / 0.5
+@dataclass(frozen=True)
+class Visual:
+    """An image or a video at one placeholder. Its size is known at once; its pixels come later."""
+
+    layout: TokenLayout
+    # Reads and resizes, on any thread, and touches no device.
+    read_tiles: Callable[[], list[Image.Image]]
+    time_text: str | None = None  # only a video file has times
 
 
-class VisionEncoder(nn.Module):
-    def __init__(self, config: TowerConfig, language_width: int, device: str = "cpu") -> None:
-        # Imported here so that `import lown` works beside any transformers, or none; and before
-        # the device is set, since modules that compute as they load fail on "meta".
-        from transformers.models.siglip import modeling_siglip as siglip
+@dataclass(frozen=True)
+class EncodedVisual:
+    """A visual as the language model takes it."""
 
-        super().__init__()
-        self.config = config
-        sizes = {
-            "hidden_size": config.width,
-            "intermediate_size": config.ffn_width,
-            "num_hidden_layers": config.layers,
-            "num_attention_heads": config.heads,
-            "image_size": config.tile_size,
-            "patch_size": config.patch_size,
-            "hidden_act": config.activation,
-            "layer_norm_eps": config.norm_eps,
-        }
-        siglip_config = siglip.SiglipVisionConfig(**sizes)
-        siglip_config._attn_implementation = "sdpa"
-        # These two classes, unlike the model that wraps them, keep their parameter names across
-        # transformers versions, and leave out the final norm that these models never apply.
-        with torch.device(device):
-            self.embeddings = siglip.SiglipVisionEmbeddings(siglip_config)
-            self.encoder = siglip.SiglipEncoder(siglip_config)
-            self.projector_in = nn.Linear(config.width, language_width)
-            self.projector_out = nn.Linear(language_width, language_width)
-            self.newline = nn.Parameter(torch.empty(language_width))
+    embeddings: Tensor  # [tokens, width]
+    scores: Tensor | None  # float32 [tokens]: ZOO-Prune's, if they were asked for
+    flops: int  # of the matrix products after the tower, scoring excluded
 
-    def make_position_ids(self) -> None:
-        """Call once the weights are on their device: no checkpoint stores this buffer."""
-        patches = torch.arange(self.config.side**2, device=self.newline.device)
-        self.embeddings.position_ids = patches[None]
 
-    def tower(self, pixels: Tensor) -> Tensor:
-        """[tiles, 3, size, size] to [tiles, patches, tower width]."""
-        return self.encoder(inputs_embeds=self.embeddings(pixels.to(self.newline.dtype)))[0]
+class VisionEncoder(nn.Module, ABC):
+    """A tower and its projector, with the preprocessing that they were trained with."""
 
-    def project(self, features: Tensor) -> Tensor:
-        return self.projector_out(nn.functional.gelu(self.projector_in(features)))
+    pool_images: bool = False
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that are stored, but never applied
 
-    def projector_flops(self, patches: int) -> int:
-        return 2 * patches * (self.projector_in.weight.numel() + self.projector_out.weight.numel())
+    @abstractmethod
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each stored tensor's name, with the parameter that holds it."""
+
+    def load(self, source: TensorSource, device: torch.device, dtype: torch.dtype) -> None:
+        self.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+        for name, target in self.stored_tensors():
+            source.copy_into(name, target)
+
+    @abstractmethod
+    def size_images(self, images: Sequence[HeldImage], mode: str | None) -> list[Visual]:
+        """One request's images. `mode` is its `image_mode`."""
+
+    def size_video(self, video: HeldVideo) -> Visual:
+        raise ValueError("this model takes no video: pass frames as `images`")
+
+    @abstractmethod
+    def encode(
+        self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
+    ) -> EncodedVisual:
+        """Takes what `visual.read_tiles` returned."""
+
+    def sensitivity(self) -> Sensitivity:
+        """ZOO-Prune's scorer, for one request."""
+        raise ValueError("prune 'zoo' needs a projector, and this model has none: use 'redvtp'")

@@ -3,6 +3,7 @@
 import os
 import reprlib
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from lown.paths import existing_file
 MAX_PIXELS = 2**28  # 268 million: above a 200-megapixel photograph
 ImageSource = str | os.PathLike | Image.Image | np.ndarray | torch.Tensor
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+# Pillow decodes an opened file at first use, and threads that share the image would share the file.
+_lazy_decoding = threading.Lock()
 
 
 def check_size(name: object, width: int, height: int) -> None:
@@ -39,6 +42,19 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 def read_image(source: ImageSource) -> Image.Image:
     with _opened(source) as image:
         return _as_rgb(ImageOps.exif_transpose(image))
+
+
+def copy_image(source: ImageSource) -> Image.Image:
+    """An upright copy of an image in memory, which no later change to the original reaches."""
+    with _opened(source) as image, _lazy_decoding:
+        try:
+            image.load()
+        except (AssertionError, AttributeError) as error:  # Pillow's ways of missing its file
+            raise ValueError(
+                "it was closed before its pixels were read: pass its path, or call load() inside "
+                "its `with` block"
+            ) from error
+        return ImageOps.exif_transpose(image)
 
 
 @contextmanager
@@ -105,6 +121,10 @@ def _from_memory(source: Any) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, torch.Tensor):
+        if source.is_meta or source.layout != torch.strided or source.is_nested:
+            raise ValueError(
+                "a tensor must be dense and hold its pixels, which a meta one does not"
+            )
         source = (source.float() if source.is_floating_point() else source).numpy(force=True)
     if not isinstance(source, np.ndarray):
         raise ValueError(f"expected a path, a PIL image or an array, not {reprlib.repr(source)}")

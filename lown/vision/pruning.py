@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import gelu, linear, normalize
 
 from lown.errors import check_number, split_spec
-from lown.vision.encoder import VisionEncoder
 
 ZOO_DIRECTIONS = 64
 ZOO_STEP = 0.01
@@ -46,10 +45,10 @@ def zoo_directions(width: int) -> Tensor:
 class Sensitivity:
     """ZOO-Prune's score: how far a token's projection moves when its feature is nudged."""
 
-    def __init__(self, vision: VisionEncoder) -> None:
-        self._first = vision.projector_in.weight.float()
-        self._bias = vision.projector_in.bias.float()
-        self._second = vision.projector_out.weight.float()
+    def __init__(self, first: nn.Linear, second: nn.Linear) -> None:
+        self._first = first.weight.float()
+        self._bias = first.bias.float()
+        self._second = second.weight.float()
         directions = zoo_directions(self._first.shape[1]).to(self._first.device, non_blocking=True)
         # Both layers are linear, so the first runs once for all nudges, and the second once for
         # each pair of them.

@@ -73,6 +73,7 @@ class Tiling:
     pinpoints: tuple[tuple[int, int], ...]  # the canvases on offer, as (width, height)
     max_map_tiles: int | None  # the map is shrunk to about this many tiles' tokens
     pool_images: bool
+    single_image_mode: str = "anyres"  # several images are padded, unless a request says otherwise
 
     @property
     def pooled_side(self) -> int:

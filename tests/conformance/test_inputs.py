@@ -9,18 +9,18 @@ from pytest import approx
 from lown.decoding.transfer import upload
 from lown.engine.job import Job
 from lown.engine.planning import make_plan
-from lown.engine.prompt import embed_prompt, encode_visual
+from lown.engine.prompt import embed_prompt
 from lown.engine.runner import PackedRunner
 from lown.engine.scheduler import Budget, make_views
-from lown.text.chat import make_turns
-from lown.text.special_tokens import PLACEHOLDER
-from lown.text.tokenizer import Tokenizer
-from lown.vision.encoder import normalise
+from lown.models.llada import CHAT
+from lown.text.chat import PLACEHOLDER, make_turns
 from lown.vision.sampling import FrameSampling, time_instruction
+from lown.vision.siglip import normalise
 from lown_kernels import predict
-from tests.byte_tokenizer import write_byte_tokenizer
+from tests.byte_tokenizer import load_byte_tokenizer
 from tests.checkpoints import read
 from tests.conformance import cases
+from tests.helpers import encoded
 
 same_pillow = pytest.mark.skipif(
     int(PIL.__version__.split(".")[0]) < 13,
@@ -46,9 +46,7 @@ def test_lavida_geometry(tiny):
             model.parts, cases.request("lavida", cases.named("lavida", "plain"), images=[image])
         )
         assert list(plan.visuals[0].layout.grid[::-1]) == row["tiles_across_down"], row
-        assert len(encode_visual(model.parts.vision, plan.visuals[0])[0]) == row["visual_tokens"], (
-            row
-        )
+        assert len(encoded(model.parts, plan.visuals[0])) == row["visual_tokens"], row
 
 
 def test_vidlada_frame_sampling():
@@ -68,7 +66,7 @@ def test_vidlada_frame_sampling():
 
 @pytest.mark.parametrize("row", read("llada-v", "prompts"))
 def test_prompt_strings(tmp_path, row):
-    tokenizer = Tokenizer(write_byte_tokenizer(tmp_path))
+    tokenizer = load_byte_tokenizer(tmp_path)
     images = row["turns"][0].count("<image>")
     turns = [row["turns"][0].partition("\n")[2] if images else row["turns"][0], *row["turns"][1:]]
     messages = [
@@ -77,7 +75,7 @@ def test_prompt_strings(tmp_path, row):
     # Upstream splits its string at <image>, and tokenises each piece alone.
     pieces = [tokenizer.encode_with_controls(piece) for piece in row["prompt"].split("<image>")]
     expected = [token for piece in pieces for token in (*piece, PLACEHOLDER)][:-1]
-    assert tokenizer.encode_chat(make_turns(messages, images)) == expected
+    assert tokenizer.encode_chat(make_turns(messages, images, CHAT)) == expected
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params("llada-v"))
@@ -89,7 +87,7 @@ def test_llada_v_visual_tokens(tiny, family, case):
         pixels = normalise(visual.read_tiles(), parts.device).double().flatten(1)
         assert pixels.mean(1).tolist() == approx(expected["pixel_mean"], abs=1e-5)
         assert pixels.std(1, correction=0).tolist() == approx(expected["pixel_std"], abs=1e-5)
-        embeddings, _ = encode_visual(parts.vision, visual)
+        embeddings = encoded(parts, visual)
         assert len(embeddings) == expected["visual_tokens"]
         assert embeddings.mean().item() == approx(expected["embedding_mean"], abs=1e-4)
         for row, values in expected["embedding_rows"].items():

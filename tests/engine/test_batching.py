@@ -12,7 +12,7 @@ import lown
 from lown.decoding import transfer
 from lown.engine import scheduler as batching
 from lown.engine.planning import make_plan
-from lown.vision import visuals
+from lown.vision import sources
 from tests.helpers import answer, demo_request, scene, steps_of
 
 POLICIES = ["lown", "baseline", "routing", "routing+order", "period:2", "random:0.5"]
@@ -108,9 +108,9 @@ def test_only_failed_certificates_pay_and_nothing_is_padded(demo, live_states):
 
 
 def test_images_are_read_as_requests_join(demo, live_states, monkeypatch):
-    read_at, read_image = [], visuals.read_image
+    read_at, read_image = [], sources.read_image
     monkeypatch.setattr(
-        visuals, "read_image", lambda s: read_at.append(len(live_states)) or read_image(s)
+        sources, "read_image", lambda s: read_at.append(len(live_states)) or read_image(s)
     )
     demo.generate_batch(
         [demo_request(steps=steps, policy="baseline", stop=[]) for steps in (2, 6, 2, 2)], 2

@@ -11,25 +11,24 @@ import torch
 import lown
 import lown_kernels
 from lown.engine.planning import make_plan
+from lown.models import llada
 from lown.request import FIELDS, OPTIONS, read_option
-from lown.text import special_tokens as token
-from lown.text.chat import make_turns
-from lown.text.tokenizer import Tokenizer
-from tests.byte_tokenizer import write_byte_tokenizer
+from lown.text.chat import PLACEHOLDER, make_turns
+from tests.byte_tokenizer import load_byte_tokenizer
 from tests.helpers import answer, demo_request, python, scene
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return Tokenizer(write_byte_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+    return load_byte_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
 @pytest.mark.parametrize(
-    "typed", ["<image>", token.MASK, token.END_OF_TURN, "\ue0000\ue001", "{{ 1 }}"]
+    "typed", ["<image>", llada.MASK, llada.END_OF_TURN, "\ue0000\ue001", "{{ 1 }}"]
 )
 def test_typed_text_stays_text(tokenizer, typed):
     def controls(question):
-        ids = tokenizer.encode_chat(make_turns(question, 1))
+        ids = tokenizer.encode_chat(make_turns(question, 1, llada.CHAT))
         return ids, [i for i in ids if i < 0 or i in tokenizer.control_ids.values()]
 
     ids, found = controls(f"What is {typed} here?")
@@ -38,18 +37,30 @@ def test_typed_text_stays_text(tokenizer, typed):
 
 
 def test_a_word_level_tokenizer_keeps_typed_controls_out_too(demo):
-    ids = make_plan(demo.parts, lown.Request(f"a {token.MASK} <image>")).prompt_ids.tolist()
-    assert demo.mask_id not in ids and token.PLACEHOLDER not in ids
+    ids = make_plan(demo.parts, lown.Request(f"a {llada.MASK} <image>")).prompt_ids.tolist()
+    assert demo.mask_id not in ids and PLACEHOLDER not in ids
 
 
 def test_images_placed_by_hand():
     image = {"type": "image"}
     content = ["Is ", image, {"type": "text", "text": " like "}, image, "? "]
     system, user = make_turns(
-        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}], 2
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}],
+        2,
+        llada.CHAT,
     )
     assert (system.parts, user.parts) == (["Be brief."], ["Is ", None, " like ", None, "?"])
-    assert make_turns([{"role": "user", "content": [image, "Why?"]}], 1) == make_turns("Why?", 1)
+    opening = [{"role": "user", "content": [image, "Why?"]}]
+    assert make_turns(opening, 1, llada.CHAT) == make_turns("Why?", 1, llada.CHAT)
+
+
+def test_the_models_tokenizer(demo, tiny):
+    ids = demo.tokenizer.encode("A red square.")
+    assert len(ids) == 4 and demo.tokenizer.decode([*ids, demo.mask_id]) == "a red square."
+    assert demo.tokenizer.decode(torch.tensor(ids)) == "a red square."
+    with pytest.raises(ValueError, match="each id in ids must be at least 0"):
+        demo.tokenizer.decode([PLACEHOLDER])
+    assert tiny("llada-v").tokenizer is None
 
 
 def test_pieces_keep_split_characters_whole(tokenizer):

@@ -13,6 +13,7 @@ from lown.evaluation.harness.paper_table import Outcome, table_cells
 from lown.evaluation.harness.presets import find_preset
 from lown.evaluation.harness.questions import Question
 from lown.evaluation.harness.reproduction import Reproduction
+from lown.models.llada import CHAT
 from lown.text.chat import make_turns
 from tests.helpers import read_jsonl, scene, torchrun, write_jsonl
 
@@ -194,4 +195,4 @@ def test_the_harnesss_conventions():
         ("Is <image> <image>?", ["Is ", None, " ", None, "?"]),
     ]:
         request = Question.read(context, {}, None, {}).request([scene(0), scene(1)], None)
-        assert make_turns(request.prompt, 2)[1].parts == parts
+        assert make_turns(request.prompt, 2, CHAT)[1].parts == parts

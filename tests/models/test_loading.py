@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import lown
 from lown.demo import CHECKPOINT
-from lown.models.tensor_names import TOWER
+from lown.vision.siglip import TOWER
 from tests import checkpoints
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.conformance import cases

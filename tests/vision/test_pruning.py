@@ -11,8 +11,8 @@ import lown
 from lown.engine.planning import make_plan
 from lown.engine.prompt import embed_prompt
 from lown.layers import transformer as transformer_module
-from lown.vision.encoder import normalise
 from lown.vision.pruning import sensitive_and_diverse, zoo_directions
+from lown.vision.siglip import normalise
 from tests.conformance import cases
 from tests.helpers import answer, steps_of
 

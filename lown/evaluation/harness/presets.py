@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lown.errors import check_choice
-from lown.text.special_tokens import END_OF_TURN
+from lown.models.llada import END_OF_TURN
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,12 @@
-"""A checkpoint's sizes: from the tensors where they tell, else from config.json."""
+"""LLaVA's vision side, as its checkpoints describe it: a SigLIP tower, and tiles on a canvas."""
 
 import re
 
 from lown.checkpoints.checkpoint import Checkpoint
-from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.errors import check_integer, check_number
-from lown.layers.transformer import TransformerConfig
-from lown.models.family import Family
-from lown.models.tensor_names import TOWER
-from lown.vision.encoder import TowerConfig
+from lown.vision.siglip import TOWER, SiglipEncoder, TowerConfig
 from lown.vision.tiling import Tiling
 
-MAX_PROMPT_TOKENS = 2**17
 _SUPPORTED = {
     "mm_projector_type": "mlp2x_gelu",
     "mm_patch_merge_type": "spatial_unpad",
@@ -24,41 +19,13 @@ _SUPPORTED = {
 _RELEASED_TOWER = {1152: {"num_attention_heads": 16, "image_size": 384}}
 
 
-def prompt_limit(checkpoint: Checkpoint) -> int:
-    return min(checkpoint.integer("tokenizer_model_max_length", 16384), MAX_PROMPT_TOKENS)
+def make_vision(checkpoint: Checkpoint, language_width: int, pool_images: bool) -> SiglipEncoder:
+    checkpoint.require(_SUPPORTED)
+    tower = _tower_config(checkpoint)
+    return SiglipEncoder(tower, _tiling(checkpoint, tower, pool_images), language_width, "meta")
 
 
-def transformer_config(checkpoint: Checkpoint, family: Family) -> TransformerConfig:
-    checkpoint.require(_SUPPORTED | family.supported_config)
-    keys, names, path = family.config_keys, family.tensors, checkpoint.config_path
-    layers, width, heads = map(checkpoint.integer, (keys.layers, keys.width, keys.heads))
-    kv_heads = checkpoint.integer(keys.kv_heads, heads)
-    if width % (2 * heads) or heads % kv_heads:
-        raise ValueError(
-            f"{path}: {heads} heads and {kv_heads} key-value heads do not fit a width of {width}"
-        )
-    checkpoint.shape(f"{names.layer.format(layers - 1)}.{names.block['ffn_norm'][0]}.weight", 1)
-    rope = checkpoint.config.get("rope_parameters") or {}  # where transformers 5 saves it
-    if not isinstance(rope, dict) or rope.get("rope_type", "default") != "default":
-        raise ValueError(
-            f"{path}: rope_parameters asks for scaled positions, which are not supported"
-        )
-    return TransformerConfig(
-        layers=layers,
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        ffn_width=checkpoint.integer(keys.ffn_width),
-        vocab=checkpoint.shape(f"{names.head}.weight", 2)[0],
-        embedding_rows=checkpoint.shape(f"{names.embedding}.weight", 2)[0],
-        rope_theta=checkpoint.number("rope_theta", rope.get("rope_theta")),
-        norm_eps=checkpoint.number("rms_norm_eps"),
-        max_positions=prompt_limit(checkpoint) + MAX_GEN_LENGTH,
-        rotate_in_float32=family.rotate_in_float32,
-    )
-
-
-def tower_config(checkpoint: Checkpoint) -> TowerConfig:
+def _tower_config(checkpoint: Checkpoint) -> TowerConfig:
     width, _, patch_size, _ = checkpoint.shape(TOWER + "embeddings.patch_embedding.weight", 4)
     stated = checkpoint.config.get("vision_config") or _RELEASED_TOWER.get(width)
     where = f"{checkpoint.config_path}: vision_config"
@@ -81,7 +48,7 @@ def tower_config(checkpoint: Checkpoint) -> TowerConfig:
     )
 
 
-def tiling(checkpoint: Checkpoint, tower: TowerConfig, pool_images: bool) -> Tiling:
+def _tiling(checkpoint: Checkpoint, tower: TowerConfig, pool_images: bool) -> Tiling:
     stated = checkpoint.config.get("image_grid_pinpoints") or []
     # A list of pairs, a string that spells one, or a range of grids: "(1x1),...,(6x6)".
     sizes = [int(number) for number in re.findall(r"\d+", str(stated))]
@@ -96,11 +63,16 @@ def tiling(checkpoint: Checkpoint, tower: TowerConfig, pool_images: bool) -> Til
     limit = re.fullmatch(r"anyres_max_(\d+)", str(checkpoint.config.get("image_aspect_ratio")))
     pinpoints = tuple(zip(sizes[::2], sizes[1::2], strict=True))
     return Tiling(
-        tower.tile_size, tower.side, pinpoints, int(limit[1]) if limit else None, pool_images
+        tile_size=tower.tile_size,
+        side=tower.side,
+        pinpoints=pinpoints,
+        max_map_tiles=int(limit[1]) if limit else None,
+        pool_images=pool_images,
+        single_image_mode=_single_image_mode(checkpoint),
     )
 
 
-def single_image_mode(checkpoint: Checkpoint) -> str:
+def _single_image_mode(checkpoint: Checkpoint) -> str:
     stated = str(checkpoint.config.get("image_aspect_ratio") or "anyres")
     if not (match := re.fullmatch(r"(pad)|(anyres)(_max_\d+)?", stated)):
         raise ValueError(

@@ -1,0 +1,53 @@
+"""A loaded checkpoint: everything that requests share, and nothing that a decode changes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lown.layers.transformer import Transformer
+from lown.models.family import Family
+from lown.text.tokenizer import Tokenizer
+from lown.vision.encoder import VisionEncoder
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """The weights, the tokenizer and the checkpoint's own defaults. It is `Model.parts`."""
+
+    family: Family
+    transformer: Transformer
+    vision: VisionEncoder
+    tokenizer: Tokenizer | None
+    token_ids: dict[str, int]  # of the control tokens, by name
+    backend: str
+    prompt_limit: int
+    gen_length: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.head.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.transformer.head.weight.dtype
+
+    @property
+    def mask_id(self) -> int:
+        return self.token_ids[self.family.mask_token]
+
+    @property
+    def banned_ids(self) -> list[int]:
+        return [self.mask_id, *self.ids_of(self.family.banned)]
+
+    @property
+    def tiling(self) -> Any:
+        """Of an encoder that cuts images into tiles."""
+        return self.vision.tiling
+
+    @property
+    def single_image_mode(self) -> str:
+        return self.tiling.single_image_mode
+
+    def ids_of(self, names: tuple[str, ...]) -> list[int]:
+        return [self.token_ids[name] for name in names]

@@ -1,0 +1,148 @@
+"""The SigLIP tower and the projector: tiles in, language-model features out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lown.layers.linear import TensorSource
+from lown.vision.encoder import EncodedVisual, VisionEncoder, Visual
+from lown.vision.pruning import Sensitivity
+from lown.vision.sources import HeldImage, HeldVideo
+from lown.vision.tiling import Layout, Tiling
+
+# Where LLaVA's checkpoints store the tower, and our other modules.
+TOWER = "model.vision_tower.vision_tower.vision_model."
+_OUTSIDE_TOWER = {
+    "projector_in": "model.mm_projector.0",
+    "projector_out": "model.mm_projector.2",
+    "newline": "model.image_newline",
+}
+_TILES_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    """The tower's sizes."""
+
+    layers: int
+    width: int
+    heads: int
+    ffn_width: int
+    tile_size: int
+    patch_size: int
+    activation: str = "gelu_pytorch_tanh"
+    norm_eps: float = 1e-6
+
+    @property
+    def side(self) -> int:
+        """Patches along one side of a tile."""
+        return self.tile_size // self.patch_size
+
+
+def normalise(tiles: Sequence[Image.Image], device: torch.device) -> Tensor:
+    """RGB tiles as float32 [tiles, 3, size, size], from -1 to 1."""
+    pixels = torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles]))
+    pixels = pixels.to(device, non_blocking=True)
+    return (pixels.permute(0, 3, 1, 2).contiguous().float() / 255 - 0.5) / 0.5
+
+
+class SiglipEncoder(VisionEncoder):
+    """SigLIP on square tiles, then a two-layer projector, as LLaVA-OneVision arranges them."""
+
+    unused_prefixes = (TOWER + "post_layernorm.", TOWER + "head.")
+
+    def __init__(
+        self, config: TowerConfig, tiling: Tiling, language_width: int, device: str = "cpu"
+    ) -> None:
+        # Imported here so that `import lown` works beside any transformers, or none; and before
+        # the device is set, since modules that compute as they load fail on "meta".
+        from transformers.models.siglip import modeling_siglip as siglip
+
+        super().__init__()
+        self.config = config
+        self.tiling = tiling
+        self.pool_images = tiling.pool_images
+        sizes = {
+            "hidden_size": config.width,
+            "intermediate_size": config.ffn_width,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.heads,
+            "image_size": config.tile_size,
+            "patch_size": config.patch_size,
+            "hidden_act": config.activation,
+            "layer_norm_eps": config.norm_eps,
+        }
+        siglip_config = siglip.SiglipVisionConfig(**sizes)
+        siglip_config._attn_implementation = "sdpa"
+        # These two classes, unlike the model that wraps them, keep their parameter names across
+        # transformers versions, and leave out the final norm that these models never apply.
+        with torch.device(device):
+            self.embeddings = siglip.SiglipVisionEmbeddings(siglip_config)
+            self.encoder = siglip.SiglipEncoder(siglip_config)
+            self.projector_in = nn.Linear(config.width, language_width)
+            self.projector_out = nn.Linear(language_width, language_width)
+            self.newline = nn.Parameter(torch.empty(language_width))
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.named_parameters():
+            module, dot, rest = name.partition(".")
+            stored_module = _OUTSIDE_TOWER.get(module, TOWER + module)
+            yield stored_module + dot + rest, weight.data
+
+    def load(self, source: TensorSource, device: torch.device, dtype: torch.dtype) -> None:
+        super().load(source, device, dtype)
+        # No checkpoint stores this buffer.
+        self.embeddings.position_ids = torch.arange(self.config.side**2, device=device)[None]
+
+    def size_images(self, images: Sequence[HeldImage], mode: str | None) -> list[Visual]:
+        if mode is None:
+            mode = self.tiling.single_image_mode if len(images) == 1 else "pad"
+        return [self._size_image(image, mode) for image in images]
+
+    def _size_image(self, image: HeldImage, mode: str) -> Visual:
+        tiling = self.tiling
+        if mode == "pad":
+            return Visual(tiling.padded_layout(), lambda: tiling.padded_tiles(image.read()))
+        return Visual(tiling.anyres_layout(*image.size), lambda: tiling.anyres_tiles(image.read()))
+
+    def size_video(self, video: HeldVideo) -> Visual:
+        layout = self.tiling.video_layout(video.frames)
+        return Visual(layout, partial(video.read, self.tiling.squash), video.time_text)
+
+    def encode(
+        self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
+    ) -> EncodedVisual:
+        layout = visual.layout
+        assert isinstance(layout, Layout)
+        projected, tile_scores = [], []
+        for start in range(0, len(tiles), _TILES_AT_ONCE):
+            pixels = normalise(tiles[start : start + _TILES_AT_ONCE], self.newline.device)
+            features = self.tower(pixels)
+            projected.append(layout.pool(self.project(features)))
+            if sensitivity:
+                tile_scores.append(layout.pool(sensitivity(features)))
+        embeddings = layout.arrange(torch.cat(projected), self.newline)
+
+        scores = None
+        if sensitivity:
+            # Scores take the same pooling and cropping as the features that they belong to.
+            separator_score = tile_scores[0].new_zeros(1)
+            scores = layout.arrange(torch.cat(tile_scores), separator_score)[:, 0]
+        patches = len(tiles) * self.config.side**2
+        projector_weights = self.projector_in.weight.numel() + self.projector_out.weight.numel()
+        return EncodedVisual(embeddings, scores, 2 * patches * projector_weights)
+
+    def sensitivity(self) -> Sensitivity:
+        return Sensitivity(self.projector_in, self.projector_out)
+
+    def tower(self, pixels: Tensor) -> Tensor:
+        """[tiles, 3, size, size] to [tiles, patches, tower width]."""
+        return self.encoder(inputs_embeds=self.embeddings(pixels.to(self.newline.dtype)))[0]
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.projector_out(nn.functional.gelu(self.projector_in(features)))
