@@ -39,6 +39,7 @@ CHAT = ChatFormat(
     ),
     between_visuals=" ",
     after_visuals="\n",
+    drops_separators=True,
 )
 
 UNSUPPORTED_MODEL_TYPES = {

@@ -19,6 +19,9 @@ class ChatFormat:
     # The text between the placeholders that open a turn, and after the last of them.
     between_visuals: str
     after_visuals: str
+    # LLaVA's inference takes the token after each placeholder for a BOS, and drops it. That is
+    # followed for these two separators, but not where it would lose a word.
+    drops_separators: bool = False
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Turn:
 
     role: str
     parts: list[str | None]  # None is a placeholder
+    opening: int = 0  # how many placeholders open it
 
 
 def make_turns(
@@ -95,4 +99,4 @@ def _lay_out(turn: Turn, chat: ChatFormat, preface: str) -> Turn:
     parts: list[str | None] = [texts[0]]
     for text in texts[1:]:
         parts += [None, text]
-    return Turn(turn.role, parts)
+    return Turn(turn.role, parts, opening)

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer and chat template, used so that typed text stays text."""
 
-import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -10,6 +9,7 @@ from lown.errors import check_ids
 from lown.text.chat import PLACEHOLDER, ChatFormat, Turn
 
 _CONTENT = "\ue000{}\ue001"  # stands for a turn's content while the template is rendered
+_OPENING = PLACEHOLDER - 1  # stands for a placeholder that opens its turn, until it is encoded
 
 
 class Tokenizer:
@@ -61,7 +61,7 @@ class Tokenizer:
     def encode_with_controls(self, text: str) -> list[int]:
         return self._whole.encode(_checked(text), add_special_tokens=False).ids
 
-    def render(self, turns: Sequence[Turn]) -> list[str | int]:
+    def _render(self, turns: Sequence[Turn]) -> list[str | int]:
         """The prompt as runs of text, between the ids of control tokens and placeholders."""
         messages = [
             {"role": turn.role, "content": _CONTENT.format(i)} for i, turn in enumerate(turns)
@@ -74,25 +74,36 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything
             raise ValueError(f"{self._path.parent}: the chat template failed ({error})") from error
 
-        meanings: dict[str, Sequence[str | int]] = {
-            name: [i] for name, i in self.control_ids.items() if name in rendered
-        }
+        meanings: dict[str, Sequence[str | int]] = {}
+        for name, token_id in self.control_ids.items():
+            if name in rendered:
+                meanings[name] = [token_id]
         for index, turn in enumerate(turns):
-            meanings[_CONTENT.format(index)] = [PLACEHOLDER if p is None else p for p in turn.parts]
+            meanings[_CONTENT.format(index)] = _with_placeholder_ids(turn)
         markers = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
-        pieces = [
-            p for text in re.split(f"({markers})", rendered) for p in meanings.get(text, [text])
-        ]
+
         runs: list[str | int] = []
-        for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-            run = list(group)
-            runs += ["".join(map(str, run))] if is_text else run
+        for text in re.split(f"({markers})", rendered):
+            for piece in meanings.get(text, [text]):
+                if isinstance(piece, str) and runs and isinstance(runs[-1], str):
+                    runs[-1] += piece
+                else:
+                    runs.append(piece)
         return runs
 
     def encode_chat(self, turns: Sequence[Turn]) -> list[int]:
-        ids = []
-        for run in self.render(turns):
-            ids += self.encode(run) if isinstance(run, str) else [run]
+        ids: list[int] = []
+        follows_opening = False
+        for run in self._render(turns):
+            if isinstance(run, int):
+                follows_opening = run == _OPENING
+                ids.append(PLACEHOLDER if follows_opening else run)
+                continue
+            tokens = self.encode(run)
+            # A tokenizer that skips whitespace has no token for the separator, and so loses none.
+            if follows_opening and self._chat.drops_separators and self.encode(run[:1]):
+                tokens = tokens[1:]
+            ids += tokens
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -111,6 +122,18 @@ class Tokenizer:
             else:
                 pieces.append("")
         return pieces
+
+
+def _with_placeholder_ids(turn: Turn) -> list[str | int]:
+    pieces: list[str | int] = []
+    for index, part in enumerate(turn.parts):
+        if part is not None:
+            pieces.append(part)
+        elif turn.parts[:index].count(None) < turn.opening:
+            pieces.append(_OPENING)
+        else:
+            pieces.append(PLACEHOLDER)
+    return pieces
 
 
 def _checked(text: str) -> str:

@@ -65,16 +65,18 @@ def test_vidlada_frame_sampling():
 
 
 @pytest.mark.parametrize("row", read("llada-v", "prompts"))
-def test_prompt_strings(tmp_path, row):
+def test_prompt_ids(tmp_path, row):
     tokenizer = load_byte_tokenizer(tmp_path)
     images = row["turns"][0].count("<image>")
     turns = [row["turns"][0].partition("\n")[2] if images else row["turns"][0], *row["turns"][1:]]
     messages = [
         {"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)
     ]
-    # Upstream splits its string at <image>, and tokenises each piece alone.
-    pieces = [tokenizer.encode_with_controls(piece) for piece in row["prompt"].split("<image>")]
-    expected = [token for piece in pieces for token in (*piece, PLACEHOLDER)][:-1]
+    # Upstream splits its string at <image>, tokenises each piece alone, and drops the first token
+    # of every piece but the first.
+    expected, *pieces = map(tokenizer.encode_with_controls, row["prompt"].split("<image>"))
+    for piece in pieces:
+        expected += [PLACEHOLDER, *piece[1:]]
     assert tokenizer.encode_chat(make_turns(messages, images, CHAT)) == expected
 
 

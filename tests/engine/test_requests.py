@@ -17,6 +17,8 @@ from lown.text.chat import PLACEHOLDER, make_turns
 from tests.byte_tokenizer import load_byte_tokenizer
 from tests.helpers import answer, demo_request, python, scene
 
+IMAGE = {"type": "image"}
+
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
@@ -42,16 +44,41 @@ def test_a_word_level_tokenizer_keeps_typed_controls_out_too(demo):
 
 
 def test_images_placed_by_hand():
-    image = {"type": "image"}
-    content = ["Is ", image, {"type": "text", "text": " like "}, image, "? "]
+    content = ["Is ", IMAGE, {"type": "text", "text": " like "}, IMAGE, "? "]
     system, user = make_turns(
         [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}],
         2,
         llada.CHAT,
     )
     assert (system.parts, user.parts) == (["Be brief."], ["Is ", None, " like ", None, "?"])
-    opening = [{"role": "user", "content": [image, "Why?"]}]
+    opening = [{"role": "user", "content": [IMAGE, "Why?"]}]
     assert make_turns(opening, 1, llada.CHAT) == make_turns("Why?", 1, llada.CHAT)
+
+
+@pytest.mark.parametrize(
+    ("content", "spelled"),
+    [
+        ([IMAGE, "Hi"], "#Hi"),
+        ([IMAGE, IMAGE, "Hi"], "##Hi"),
+        ([IMAGE, "\nHi"], "#Hi"),  # two newlines are one token
+        ([IMAGE, "A ", IMAGE, " B"], "#A # B"),
+        (["A", IMAGE, "\nB"], "A#\nB"),
+        (["A", IMAGE], "A#"),
+        ([IMAGE], "#"),
+    ],
+)
+def test_only_opening_placeholders_lose_the_next_token(tokenizer, content, spelled):
+    turns = make_turns([{"role": "user", "content": content}], spelled.count("#"), llada.CHAT)
+    ids = tokenizer.encode_chat(turns[1:])
+    first, *others = map(tokenizer.encode, f"\n\n{spelled}".split("#"))
+    expected = first + [token for piece in others for token in (PLACEHOLDER, *piece)]
+    start = ids.index(tokenizer.token_id(llada.END_HEADER)) + 1
+    assert ids[start : ids.index(tokenizer.token_id(llada.END_OF_TURN))] == expected
+
+
+def test_a_tokenizer_with_no_newline_token_keeps_the_first_word(demo):
+    ids = make_plan(demo.parts, demo_request()).prompt_ids.tolist()
+    assert ids[ids.index(PLACEHOLDER) + 1] == demo.tokenizer.token_id("describe")
 
 
 def test_the_models_tokenizer(demo, tiny):
