@@ -211,7 +211,7 @@ def choose_tiles(dtype: torch.dtype, dims: int, device: torch.device) -> Tiles:
         # fastest or within 10% of it, but for 28% on one request of 168 tokens.
         return Tiles(queries=64, keys=64, warps=4, stages=3)
     # Untimed elsewhere. The tile above spills on sm_80, and overflows AMD's shared memory.
-    return Tiles(queries=64, keys=32, warps=4, stages=3)
+    return Tiles(queries=128, keys=32, warps=8, stages=3)
 
 
 def choose_splits(programs: int, tokens: int, device: torch.device) -> int:
