@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Cost",
+    "Engine",
+    "Event",
     "Model",
     "Request",
     "Result",
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from lown.adapters.decode import decode
     from lown.decoding.cost import Cost
     from lown.decoding.result import Result, Step
+    from lown.engine.engine import Engine, Event
     from lown.model import Model, load
     from lown.request import Request
     from lown_kernels import __version__
@@ -30,6 +33,8 @@ else:
         "decode": "lown.adapters.decode",
         "Result": "lown.decoding.result",
         "Step": "lown.decoding.result",
+        "Engine": "lown.engine.engine",
+        "Event": "lown.engine.engine",
         "load": "lown.model",
         "Model": "lown.model",
         "apply": "lown.adapters.apply",

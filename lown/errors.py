@@ -74,14 +74,18 @@ def split_spec(option: str, spec: object, kinds: Collection[str]) -> tuple[str, 
         raise ValueError(f"{option} {reprlib.repr(spec)} must end in a number") from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator, its mapping of files, and cuBLAS raise a plain RuntimeError.
+    signs = ("allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    return typed or any(sign in str(error) for sign in signs)
+
+
 @contextmanager
 def explain_out_of_memory(what_to_lower: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator, and its mapping of files, raise a plain RuntimeError.
-        signs = ("allocate memory", "out of memory", "bad_alloc")
-        typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
-        if not typed and not any(sign in str(error) for sign in signs):
+        if not is_out_of_memory(error):
             raise
         raise OutOfMemoryError(f"out of memory: {what_to_lower}") from error

@@ -1,19 +1,18 @@
 """`lown.load`, and the `Model` that it returns."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lown.decoding.result import Result, Step
-from lown.decoding.state import State
 from lown.devices import choose_device, choose_dtype
-from lown.engine.answer_text import result_with_text
-from lown.engine.planning import Plan, make_plan
-from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, run_alone, run_batches
-from lown.errors import INPUT_ERRORS, check_flag, explain_out_of_memory
+from lown.engine.engine import Engine, Event
+from lown.engine.loops import run_alone, stream_iterator, stream_list
+from lown.engine.scheduler import DEFAULT_BATCH_SIZE
+from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
 from lown.models.loaded import LoadedModel
 from lown.models.loading import load_weights, open_checkpoint
 from lown.request import Prompt, Request
@@ -74,14 +73,16 @@ class Model:
         """Answer one request; `options` are the fields of `Request`.
 
         After each step, `on_step` gets the response up to any stop, masks included, and the trace.
+        Both are copies, which it may keep or change.
         """
+        trace: list[Step] = []
 
-        def report(state: State) -> None:
-            if on_step:
-                on_step(state.response[: state.stop_at].tolist(), state.trace)
+        def report(event: Event) -> None:
+            if on_step and event.step and event.response is not None:
+                trace.append(event.step)
+                on_step(event.response, [step.copy() for step in trace])
 
-        plan = make_plan(self.parts, Request(prompt, images, **options))
-        return result_with_text(self.parts, run_alone(self.parts, plan, report))
+        return run_alone(Engine(self, batch_size=1), Request(prompt, images, **options), report)
 
     def generate_batch(
         self,
@@ -93,20 +94,18 @@ class Model:
     ) -> list[Result]:
         """Answer many requests, in their order. The first bad one raises; see `generate_stream`.
 
-        Args:
-            batch_size: the most requests that are live at once.
-            max_batch_tokens: the most tokens in their FULL views together; 32,768 by default.
-            max_cache_bytes: the most memory for their KV caches; by default half of what a GPU
-                has free, or 4 GiB on the CPU.
+        The other arguments are those of `Engine`.
         """
         results = {}
         stream = self.generate_stream(
             requests, batch_size, max_batch_tokens=max_batch_tokens, max_cache_bytes=max_cache_bytes
         )
         for index, outcome in stream:
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, INPUT_ERRORS):
                 kind = type(outcome) if isinstance(outcome, OSError) else ValueError
                 raise kind(f"request {index}: {outcome}") from outcome
+            if isinstance(outcome, Exception):
+                raise outcome
             results[index] = outcome
         return [results[index] for index in range(len(results))]
 
@@ -120,25 +119,16 @@ class Model:
     ) -> Iterator[tuple[int, Result | Exception]]:
         """Yield each request's index with its result, or its error, as it finishes.
 
-        Every request is checked before any runs, so refusals come first.
+        A list is checked whole before any request runs, so refusals come first. An iterator is
+        read two batches ahead, and may be endless.
         """
-        budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
-        plans: dict[int, Plan] = {}
-        for index, request in enumerate(requests):
-            try:
-                plan = make_plan(self.parts, request)
-                budget.refuse_if_too_large(self.parts, plan)
-            except INPUT_ERRORS as error:
-                yield index, error
-            else:
-                plans[index] = plan
-        for index, outcome in run_batches(self.parts, plans, budget):
-            yield (
-                index,
-                outcome
-                if isinstance(outcome, Exception)
-                else result_with_text(self.parts, outcome),
-            )
+        batch_size = check_integer("batch_size", batch_size, 1)
+        if not isinstance(requests, Sized):
+            engine = Engine(self, batch_size, max_batch_tokens, max_cache_bytes)
+            return stream_iterator(engine, requests, ahead=2 * batch_size)
+        # An engine reserves cache for a whole batch, which a short list would never use.
+        batch_size = min(batch_size, max(len(requests), 1))
+        return stream_list(Engine(self, batch_size, max_batch_tokens, max_cache_bytes), requests)
 
 
 def load(

@@ -56,14 +56,16 @@ class FileVersion:
                 )
 
     def _read_signature(self) -> object:
-        status = existing_file(self.path).stat()
-        if not self._by_content:
-            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if not self.path.is_file():
+            return None
+        status = self.path.stat()
         digest = hashlib.sha256()
-        with self.path.open("rb") as file:
-            while piece := file.read(2**20):
-                digest.update(piece)
-        return digest.digest()
+        if self._by_content:
+            with self.path.open("rb") as file:
+                while piece := file.read(2**20):
+                    digest.update(piece)
+        times = (status.st_mtime_ns, status.st_ctime_ns)
+        return status.st_ino, status.st_size, times, digest.digest()
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:

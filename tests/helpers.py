@@ -2,9 +2,14 @@ import json
 import subprocess
 import sys
 
+import numpy as np
+import torch
+
 import lown
 from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
+from lown.engine.job import standalone_job
+from lown.engine.planning import make_plan
 
 
 def scene(index):
@@ -21,6 +26,18 @@ def answer(model, request):
 
 def encoded(parts, visual):
     return parts.vision.encode(visual, visual.read_tiles()).embeddings
+
+
+def job_of(parts, request):
+    return standalone_job(parts, make_plan(parts, request))
+
+
+def embedded_prompt(job):
+    """The FULL view's prompt, as [tokens, width]."""
+    prompt = job.prompt
+    text = job._parts.transformer.embed(torch.from_numpy(prompt.text_ids))
+    order = np.concatenate([prompt.text_positions, prompt.visual_positions]).argsort()
+    return torch.cat([text, prompt.visual_embeddings])[order]
 
 
 def steps_of(result):

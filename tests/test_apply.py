@@ -7,7 +7,6 @@ import torch
 
 import lown
 from lown.engine.planning import make_plan
-from lown.layers.attention import Segment
 from tests.conformance import cases
 from tests.helpers import encoded
 
@@ -30,8 +29,8 @@ class StandIn:
     def __call__(self, inputs_embeds, position_ids, use_cache):
         length = inputs_embeds.shape[1]
         return (
-            self.transformer(
-                inputs_embeds[0], position_ids[0], [Segment(length)], torch.arange(length)
+            self.transformer.run_sequences(
+                inputs_embeds[0], [length], position_ids[0], torch.arange(length)
             )[None],
         )
 

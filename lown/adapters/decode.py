@@ -6,48 +6,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lown.decoding.loop import Forward, iterate
+from lown.decoding import transfer
+from lown.decoding.loop import iterate
 from lown.decoding.result import Result
 from lown.decoding.settings import make_settings
 from lown.decoding.state import State
+from lown.decoding.tables import TableSizes
 from lown.devices import choose_device
 from lown.errors import check_ids, check_integer, explain_out_of_memory
 from lown.request import Request, checked_options
 
 
-class _FunctionRunner:
+class _CallersForward:
+    """The caller's function as the loop's `Forward`, for one state's due forward."""
+
     def __init__(
         self,
         function: Callable[[Tensor, bool], Tensor],
-        mask_id: int,
+        state: State,
         banned: Sequence[int],
         device: torch.device,
         backend: str | None,
     ) -> None:
-        self.function, self.device, self.backend = function, device, backend
-        self.banned = torch.tensor([mask_id, *banned], device=device)
-        self.highest_ban = max(banned, default=-1)
+        self.backend = backend
+        self.sizes = TableSizes.fitting([state])
+        self.inputs: transfer.Arrays = {
+            "token_ids": state.response,
+            "logit_rows": state.candidates,
+            "banned": np.array([state.settings.mask_id, *banned], np.int64),
+        }
+        self._function = function
+        self._with_image = state.view == "full"
+        self._highest_ban = max(banned, default=-1)
+        self._device = device
 
-    def pack(self, states: Sequence[State]) -> tuple[dict[str, np.ndarray], Forward]:
-        (state,) = states
+    def logits(self, uploaded: Mapping[str, Tensor]) -> Tensor:
+        length = len(uploaded["token_ids"])
+        logits = self._function(uploaded["token_ids"], self._with_image)
+        if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != length:
+            got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ValueError(f"forward must return logits of shape [{length}, vocab], not {got}")
+        if self._highest_ban >= logits.shape[1]:
+            raise ValueError(
+                f"banned id {self._highest_ban} is outside the {logits.shape[1]} logits"
+            )
+        if logits.dtype == torch.float64:
+            logits = logits.float()
+        return logits.to(self._device).index_select(0, uploaded["logit_rows"])
 
-        def forward(batch: Mapping[str, Tensor]) -> Tensor:
-            logits = self.function(batch["ids"], state.view == "full")
-            length = len(state.response)
-            if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != length:
-                got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-                raise ValueError(
-                    f"forward must return logits of shape [{length}, vocab], not {got}"
-                )
-            if self.highest_ban >= logits.shape[1]:
-                raise ValueError(
-                    f"banned id {self.highest_ban} is outside the {logits.shape[1]} logits"
-                )
-            if logits.dtype == torch.float64:
-                logits = logits.float()
-            return logits.to(self.device).index_select(0, batch["rows"])
+    def run(self, arrays: transfer.Arrays, compute: transfer.Compute) -> np.ndarray:
+        return transfer.run_eagerly(arrays, compute, self._device)
 
-        return {"ids": state.response, "rows": state.candidates}, forward
+    def commit(self) -> None:
+        """The caller's model keeps its own records."""
 
 
 def decode(
@@ -102,11 +113,11 @@ def decode(
     mask_id = check_integer("mask_id", mask_id, 0)
     settings = make_settings(checked_options(request), mask_id, repeatable_token, has_image=True)
     bans = () if banned is None else check_ids("banned", banned)
-    runner = _FunctionRunner(forward, settings.mask_id, bans, choose_device(device), backend)
+    device = choose_device(device)
     state = State(settings)
     with torch.no_grad(), explain_out_of_memory("lower gen_length or the image's size"):
         while not state.done:
-            iterate([state], runner)
+            iterate([state], _CallersForward(forward, state, bans, device, backend))
     if state.error:
         raise state.error
     return state.result()

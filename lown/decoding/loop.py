@@ -1,148 +1,102 @@
 """The one iteration behind every policy, model and batch: forward, predict, select, advance."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lown.decoding import transfer
-from lown.decoding.parallel import Parallel, parallel_counts
-from lown.decoding.state import NO_TOKEN, State
+from lown.decoding.parallel import parallel_counts
+from lown.decoding.state import State
+from lown.decoding.tables import TableSizes, state_arrays
+from lown.decoding.transfer import Arrays, Compute
 from lown_kernels import certify_and_select, predict
 
-Forward = Callable[[Mapping[str, Tensor]], Tensor]
 
+class Forward(Protocol):
+    """What the loop needs of a model: the forward that each of some states is due."""
 
-class Runner(Protocol):
-    """What the loop needs of a model."""
-
-    device: torch.device
     backend: str | None
-    banned: Tensor
+    # What `logits` needs on the device, and "banned", the ids that may not be chosen.
+    inputs: Arrays
+    sizes: TableSizes
 
-    def pack(self, states: Sequence[State]) -> tuple[dict[str, np.ndarray], Forward]:
-        """Prepare each state's due forward.
+    def logits(self, uploaded: Mapping[str, Tensor]) -> Tensor:
+        """The logits of every state's candidates, end to end."""
 
-        Returns the indices that it needs on the device, and a function from those to the logits
-        of every state's candidates, end to end.
-        """
+    def run(self, arrays: Arrays, compute: Compute) -> np.ndarray:
+        """Upload the arrays, compute, and read the result."""
+
+    def commit(self) -> None:
+        """Record that the forward has run. Until then a failure changes nothing."""
 
 
-def iterate(states: Sequence[State], runner: Runner) -> None:
-    """Run one forward for each unfinished state, and advance it."""
+def iterate(states: Sequence[State], forward: Forward) -> None:
+    """Run each state's due forward, and advance it."""
     started = time.perf_counter()
-    tokens, log_confidence, batch = predict_candidates(states, runner, _tables(states))
-    unmask = _select(batch, tokens, log_confidence, runner.backend)
-
-    columns = transfer.download(tokens, log_confidence, unmask)
+    tokens, log_confidence, unmask = decide(states, forward)
     start = 0
     for state in states:
-        end = start + len(state.candidates)
-        state.advance(*(column[start:end] for column in columns))
-        start = end
-    seconds_per_row = (time.perf_counter() - started) / sum(state.rows_run for state in states)
+        own = slice(start, start + len(state.candidates))
+        state.advance(tokens[own], log_confidence[own], unmask[own])
+        start = own.stop
+    seconds_a_row = (time.perf_counter() - started) / sum(state.rows_run for state in states)
     for state in states:
-        state.cost.seconds += seconds_per_row * state.rows_run
+        state.cost.seconds += seconds_a_row * state.rows_run
 
 
-def predict_candidates(
-    states: Sequence[State], runner: Runner, tables: Mapping[str, np.ndarray]
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The due forwards' tokens and confidences, and `tables`, which share their one upload."""
-    indices, forward = runner.pack(states)
-    batch = transfer.upload({**indices, **tables, **_noise(states)}, runner.device)
-    tokens, log_confidence = predict(
-        forward(batch),
-        banned=runner.banned,
-        temperature=batch.get("temperature", 0.0),
-        seed=batch.get("seed"),
-        offset=batch.get("offset"),
-        backend=runner.backend,
-    )
-    return tokens, log_confidence, batch
+def decide(states: Sequence[State], forward: Forward) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each candidate's token, log-confidence and whether to unmask it: one upload and one read."""
 
-
-def _noise(states: Sequence[State]) -> dict[str, np.ndarray]:
-    """Each candidate's own, so that a sample never depends on the batch."""
-    settings = [state.settings for state in states]
-    if not any(each.temperature for each in settings):
-        return {}
-    counts = [len(state.candidates) for state in states]
-    return {
-        "temperature": np.array([each.temperature for each in settings], np.float32).repeat(counts),
-        "seed": np.array([each.seed or 0 for each in settings], np.int64).repeat(counts),
-        "offset": np.concatenate([state.noise_offsets() for state in states]),
-    }
-
-
-def _tables(states: Sequence[State]) -> dict[str, np.ndarray]:
-    """The states side by side, short rows padded with non-candidates."""
-    settings = [state.settings for state in states]
-    shape = (len(states), max(each.gen_length for each in settings))
-    text, anchor, response = np.full((3, *shape), NO_TOKEN, np.int64)
-    confidence, candidates = np.zeros(shape, np.float32), np.zeros(shape, bool)
-    for row, state in enumerate(states):
-        used = row, slice(len(state.response))
-        text[used], anchor[used], response[used] = state.text, state.anchor, state.response
-        confidence[used] = state.log_confidence
-        candidates[row, state.candidates] = True
-    repeatable = [NO_TOKEN if s.repeatable_token is None else s.repeatable_token for s in settings]
-    tables: dict[str, np.ndarray] = {
-        "text": text,
-        "anchor": anchor,
-        "confidence": confidence,
-        "response": response,
-        "candidates": candidates,
-        "places": np.flatnonzero(candidates),
-        "k": np.array([state.k for state in states], np.int64),
-        "fresh": np.array([state.fresh for state in states]),
-        "whole_prefix": np.array([each.policy.whole_prefix for each in settings]),
-        "disagreement_first": np.array([each.policy.disagreement_first for each in settings]),
-        "repeatable_token": np.array(repeatable, np.int64),
-    }
-    rules = [state.settings.parallel if state.view == "full" else None for state in states]
-    if any(rules):
-        tables["factor"] = np.array([(rule or Parallel()).factor for rule in rules], np.float32)
-        tables["threshold"] = np.array(
-            [(rule or Parallel()).threshold for rule in rules], np.float32
+    def compute(uploaded: Mapping[str, Tensor]) -> Tensor:
+        tokens, log_confidence = predict(
+            forward.logits(uploaded),
+            banned=uploaded["banned"],
+            temperature=uploaded.get("temperature", 0.0),
+            seed=uploaded.get("seed"),
+            offset=uploaded.get("offset"),
+            backend=forward.backend,
         )
-        masks = [np.count_nonzero(state.response == state.settings.mask_id) for state in states]
-        tables["masks"] = np.array(masks, np.int64)
-    return tables
+        unmask = _select(uploaded, tokens, log_confidence, forward.backend)
+        # One int64 tensor holds all three, the confidences as their bits.
+        return torch.stack([tokens, log_confidence.view(torch.int32), unmask])
+
+    arrays = {**forward.inputs, **state_arrays(states, forward.sizes)}
+    tokens, confidence_bits, unmask = forward.run(arrays, compute)
+    forward.commit()
+    return tokens, confidence_bits.astype(np.int32).view(np.float32), unmask != 0
 
 
 def _select(
-    batch: Mapping[str, Tensor], tokens: Tensor, log_confidence: Tensor, backend: str | None
+    tables: Mapping[str, Tensor], tokens: Tensor, log_confidence: Tensor, backend: str | None
 ) -> Tensor:
     """Which candidates to unmask. Predictions replace a fresh row's anchor, else its text."""
-    places, fresh = batch["places"], batch["fresh"][:, None]
-
-    def updated(name: str, values: Tensor) -> Tensor:
-        return batch[name].flatten().scatter(0, places, values).view_as(batch[name])
-
-    text = torch.where(fresh, batch["text"], updated("text", tokens))
-    anchor = torch.where(fresh, updated("anchor", tokens), batch["anchor"])
-    confidence = torch.where(fresh, updated("confidence", log_confidence), batch["confidence"])
+    fresh = tables["fresh"][:, None]
+    # Positions that are not candidates take the first prediction, which the selection ignores.
+    new_tokens = tokens.take(tables["prediction_index"])
+    new_confidence = log_confidence.take(tables["prediction_index"])
+    text = torch.where(fresh, tables["text"], new_tokens)
+    anchor = torch.where(fresh, new_tokens, tables["anchor"])
+    confidence = torch.where(fresh, new_confidence, tables["confidence"])
     also_top: Tensor | int = 0
-    if "factor" in batch:
+    if "factor" in tables:
         also_top = parallel_counts(
-            confidence, batch["candidates"], batch["factor"], batch["threshold"], batch["masks"]
+            confidence, tables["candidates"], tables["factor"], tables["threshold"], tables["masks"]
         )
     decision = certify_and_select(
         text,
         anchor,
         confidence,
-        batch["response"],
-        batch["candidates"],
-        batch["k"],
-        fresh=batch["fresh"],
-        whole_prefix=batch["whole_prefix"],
-        disagreement_first=batch["disagreement_first"],
+        tables["response"],
+        tables["candidates"],
+        tables["k"],
+        fresh=tables["fresh"],
+        whole_prefix=tables["whole_prefix"],
+        disagreement_first=tables["disagreement_first"],
         also_top=also_top,
-        repeatable_token=batch["repeatable_token"],
+        repeatable_token=tables["repeatable_token"],
         backend=backend,
     )
-    return decision.unmask.take(places)
+    return decision.unmask.take(tables["candidate_cells"])

@@ -1,7 +1,7 @@
 """What a decode returns."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 from lown.decoding.cost import Cost
 from lown.decoding.policies import View
@@ -20,14 +20,27 @@ class Step:
     anchor_age: int  # steps since that forward
     cached: bool  # the step's last forward reused keys and values
 
+    def copy(self) -> "Step":
+        """One that shares no list with this."""
+        return replace(
+            self,
+            positions=list(self.positions),
+            tokens=list(self.tokens),
+            confidences=list(self.confidences),
+        )
+
 
 @dataclass
 class Result:
+    """An answer, with how it was decoded and what that cost."""
+
     text: str | None  # None without a tokenizer
     tokens: list[int]  # the response, cut before the stop, then the suffix
     trace: list[Step]
     cost: Cost
     seed: int | None = None  # as given, or as drawn for a decode that needed one
+    # "stop" if a stop or the family's end token closed the answer, "length" if gen_length did.
+    finish_reason: Literal["stop", "length"] = "length"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -3,7 +3,6 @@
 import random
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from lown.decoding.cost import Cost
 from lown.decoding.policies import View
@@ -14,6 +13,8 @@ NO_TOKEN = -1
 
 
 class State:
+    """The response so far, the anchor, and the forward that is due next."""
+
     def __init__(self, settings: Settings, cost: Cost | None = None) -> None:
         length = settings.gen_length
         self.settings = settings
@@ -29,7 +30,7 @@ class State:
         self.block = -1
         self.candidates = np.empty(0, np.int64)  # ascending positions
         self.view: View = "full"  # the forward that is due
-        # Of the forward in flight. A runner that knows better sets them.
+        # Of the forward that ran last. A model that knows better sets them.
         self.rows_run = 1
         self.cached = False
 
@@ -93,7 +94,10 @@ class State:
     def result(self) -> Result:
         self._find_stop()  # a draft with no holes takes no step
         tokens = [*self.response[: self.stop_at].tolist(), *self.settings.suffix]
-        return Result(None, tokens, self.trace, self.cost, self.settings.seed)
+        result = Result(None, tokens, self.trace, self.cost, self.settings.seed)
+        if self.stop_at < self.settings.gen_length:
+            result.finish_reason = "stop"
+        return result
 
     def _write(self, positions: np.ndarray) -> None:
         assert self._anchor_step is not None
@@ -115,10 +119,12 @@ class State:
 
     def _find_stop(self) -> None:
         for stop in self.settings.stop:
-            if len(stop) <= len(self.response):
-                matches = (sliding_window_view(self.response, len(stop)) == stop).all(1)
-                if matches.any():
-                    self.stop_at = min(self.stop_at, int(matches.argmax()))
+            last_start = len(self.response) - len(stop)
+            for start in np.flatnonzero(self.response == stop[0]).tolist():
+                if start > last_start or start >= self.stop_at:
+                    break
+                if tuple(self.response[start : start + len(stop)].tolist()) == stop:
+                    self.stop_at = start
 
     def _open_step(self) -> None:
         while len(self.candidates) == 0:

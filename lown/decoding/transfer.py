@@ -1,10 +1,14 @@
 """Many small arrays, moved between host and device as one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Arrays = Mapping[str, np.ndarray]
+# An iteration's work on the device: from its uploaded arrays to the one tensor that is read back.
+Compute = Callable[[Mapping[str, Tensor]], Tensor]
 
 _ALIGNMENT = 16
 _DTYPES = {
@@ -14,26 +18,44 @@ _DTYPES = {
 }
 
 
-def upload(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """One copy of 1-D and 2-D arrays, which does not wait for the device."""
-    starts, size = [], 0
-    for array in arrays.values():
-        starts.append(size)
-        size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-    host = np.empty(size, np.uint8)
-    for start, array in zip(starts, arrays.values(), strict=True):
-        np.ndarray(array.shape, array.dtype, host.data, start)[...] = array
-    packed = torch.from_numpy(host).to(device, non_blocking=True)
-    typed = {dtype: packed.view(torch_dtype) for dtype, torch_dtype in _DTYPES.items()}
-    return {
-        name: typed[array.dtype].as_strided(
-            array.shape, (*array.shape[1:], 1), start // array.itemsize
-        )
-        for start, (name, array) in zip(starts, arrays.items(), strict=True)
-    }
+class Packing:
+    """Where 1-D and 2-D arrays of these shapes lie in one buffer of bytes."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.size = 0
+        self._places = {}
+        for name, array in arrays.items():
+            self._places[name] = (self.size, array.shape, array.dtype)
+            self.size += array.nbytes + -array.nbytes % _ALIGNMENT
+
+    def host_views(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            name: np.ndarray(shape, dtype, buffer.data, start)
+            for name, (start, shape, dtype) in self._places.items()
+        }
+
+    def device_views(self, buffer: Tensor) -> dict[str, Tensor]:
+        typed = {dtype: buffer.view(torch_dtype) for dtype, torch_dtype in _DTYPES.items()}
+        views = {}
+        for name, (start, shape, dtype) in self._places.items():
+            strides = (*shape[1:], 1)
+            views[name] = typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
+        return views
 
 
-def download(tokens: Tensor, log_confidence: Tensor, unmask: Tensor) -> tuple[np.ndarray, ...]:
-    """The iteration's one read of the device."""
-    packed = torch.stack([tokens, log_confidence.view(torch.int32), unmask]).cpu().numpy()
-    return packed[0], packed[1].astype(np.int32).view(np.float32), packed[2] != 0
+def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """One copy, which does not wait for the device."""
+    packing = Packing(arrays)
+    host = np.empty(packing.size, np.uint8)
+    for name, view in packing.host_views(host).items():
+        view[...] = arrays[name]
+    return packing.device_views(torch.from_numpy(host).to(device, non_blocking=True))
+
+
+def download(tensor: Tensor) -> np.ndarray:
+    """An iteration's one read, which waits for the device."""
+    return tensor.cpu().numpy()
+
+
+def run_eagerly(arrays: Arrays, compute: Compute, device: torch.device) -> np.ndarray:
+    return download(compute(upload(arrays, device)))

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lown.demo import export, scenes
-from lown.layers.attention import Segment
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.llada_v import LLADA_V
 from lown.vision.siglip import SiglipEncoder, TowerConfig, normalise
@@ -135,10 +134,12 @@ def train_language(
         )
         examples = [example(visual_tokens) for _ in range(BATCH)]
         embeddings, positions, rows, targets = zip(*examples, strict=True)
-        segments = [Segment(len(part)) for part in embeddings]
-        starts = torch.tensor([0, *map(len, embeddings)]).cumsum(0)
+        lengths = [len(part) for part in embeddings]
+        starts = torch.tensor([0, *lengths]).cumsum(0)
         packed_rows = torch.cat([part + start for part, start in zip(rows, starts, strict=False)])
-        states = transformer(torch.cat(embeddings), torch.cat(positions), segments, packed_rows)
+        states = transformer.run_sequences(
+            torch.cat(embeddings), lengths, torch.cat(positions), packed_rows
+        )
         return cross_entropy(transformer.logits(states), torch.cat(targets))
 
     modules = nn.ModuleList([transformer, vision.projector_in, vision.projector_out])

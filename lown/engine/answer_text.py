@@ -9,18 +9,18 @@ from lown.models.loaded import LoadedModel
 
 def _shown(parts: LoadedModel, response: Sequence[int]) -> list[int]:
     """The positions whose tokens belong in the text."""
-    ends, hidden = (
-        parts.ids_of(parts.family.text_ends_at),
-        parts.ids_of(parts.family.hidden_from_text),
-    )
+    ends = parts.ids_of(parts.family.text_ends_at)
+    hidden = parts.ids_of(parts.family.hidden_from_text)
     end = next((i for i, token in enumerate(response) if token in ends), len(response))
     return [i for i in range(end) if response[i] not in hidden]
 
 
 def result_with_text(parts: LoadedModel, state: State) -> Result:
     result = state.result()
+    response = result.tokens[: state.stop_at]
+    if any(token in response for token in parts.ids_of(parts.family.text_ends_at)):
+        result.finish_reason = "stop"
     if parts.tokenizer:
-        response = result.tokens[: state.stop_at]
         shown = [response[i] for i in _shown(parts, response)]
         result.text = parts.tokenizer.decode([*shown, *state.settings.suffix])
     return result

@@ -1,152 +1,179 @@
-"""The model's side of one live request: its prompt, its caches, and what its forwards cost."""
+"""The model's side of one live request: its prompt, its cache, and what its forwards cost."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from lown.decoding import transfer
 from lown.decoding.cost import Cost
 from lown.decoding.state import State
-from lown.decoding.transfer import upload
-from lown.engine.planning import Plan
-from lown.engine.prompt import EmbeddedPrompt, embed_prompt
-from lown.layers.attention import AttentionProbe, Segment
+from lown.engine.cache import Arena, RequestCache
+from lown.engine.planning import Plan, Tiles
+from lown.engine.prompt import EncodedPrompt, encode_prompt
 from lown.models.loaded import LoadedModel
 from lown.vision.pruning import most_attended
-from lown_kernels import KVViews
+
+_NO_ROWS = np.empty(0, np.int64)
 
 
-@dataclass
-class Rows:
-    """One request's share of a packed forward."""
+@dataclass(frozen=True)
+class ForwardPlan:
+    """One request's share of a forward. Rows are counted from the start of its view."""
 
-    segment: Segment
-    prompt: tuple[Tensor, Tensor] | None  # embeddings and positions, unless they are cached
-    ids: np.ndarray  # what runs of the response and the suffix
+    job: "Job"
+    start: int  # the rows from `start` to `stop` run, and the cache holds the others
+    stop: int
+    prompt_length: int
+    length: int
+    closed_prefix: int  # this many leading rows attend only to one another (prefix-LM)
+    token_ids: np.ndarray  # of the rows that run
     positions: np.ndarray
-    candidates: np.ndarray  # as rows of the segment
+    visual_rows: np.ndarray  # those that run, which are always the last of the prompt's
+    logit_rows: np.ndarray
+    is_probed: bool  # RedVTP reads this forward's attention
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """For each run of rows that attend to the same keys, the numbers of rows and of keys."""
+        closed_rows = self.closed_prefix - self.start
+        if closed_rows <= 0:
+            return [(self.rows, self.length)]
+        return [(closed_rows, self.closed_prefix), (self.rows - closed_rows, self.length)]
+
+    @property
+    def visual_embeddings(self) -> Tensor:
+        return self.job.prompt.visual_embeddings[-len(self.visual_rows) :]
 
 
 class Job:
-    def __init__(self, parts: LoadedModel, plan: Plan, views: KVViews | None) -> None:
-        self._parts, self._plan = parts, plan
-        self._widths = parts.transformer.config.widths
-        self._views = views if any(plan.cache_lengths) else None
-        self._handle: int | None = None
-        self._cached_block = 0
-        self._probe: AttentionProbe | None = None
-        self._awaits_redvtp = plan.pruning is not None and plan.pruning.method == "redvtp"
-        self._suffix = np.array(plan.settings.suffix, np.int64)
+    """Encodes a request's images, and then plans and records each of its forwards."""
+
+    def __init__(self, parts: LoadedModel, plan: Plan, tiles: Tiles, arena: Arena | None) -> None:
+        self.plan = plan
         self.state = State(plan.settings, Cost(visual_tokens=plan.visual_tokens))
+        self.cache: RequestCache | None = None
+        self._parts = parts
+        self._flops = parts.transformer.config.flop_model
+        self._suffix = np.array(plan.settings.suffix, np.int64)
+        self._awaits_redvtp = plan.pruning is not None and plan.pruning.method == "redvtp"
+        self._probed_attention: Tensor | None = None
+        self._paper_flops = 0
+        prompt, self._executed_flops, self._scoring_flops = encode_prompt(parts, plan, tiles)
+        self._use_prompt(prompt, arena if any(plan.cache_lengths) else None)
 
-        prompt, self._scoring_flops = embed_prompt(parts, plan)
-        self._executed_flops, self._paper_flops = prompt.flops, 0
-        self._use_prompt(prompt)
-
-    def next_rows(self) -> Rows:
-        """Lay out the state's due forward, and charge for it."""
-        state, plan = self.state, self._plan
-        if self._probe is not None:
-            self._prune_by_attention(self._probe)
-        embeddings, positions = self._prompts[state.view]
-        prompt_length = len(embeddings)
-        tail = np.concatenate([state.response, self._suffix])
-        length = prompt_length + len(tail)
+    def plan_forward(self) -> ForwardPlan:
+        """Lay out the state's due forward. Changes nothing, so a failed one can be tried again."""
+        state = self.state
+        prompt_ids, positions = self._views[state.view]
+        token_ids = np.concatenate([prompt_ids, state.response, self._suffix])
+        prompt_length = len(prompt_ids)
+        length = len(token_ids)
         start, stop = self._rows_to_run(prompt_length, length)
-        runs_prompt = start < prompt_length
 
-        segment = Segment(
-            stop - start, closed_prefix=prompt_length if plan.prefix_lm and runs_prompt else 0
-        )
-        if self._views is not None and self._handle is not None:
-            segment.cache, segment.cache_start = (
-                self._views.all_layers(self._handle, state.view),
-                start,
+        highest = state.response.max()
+        if highest >= self._parts.transformer.config.embedding_rows:
+            raise ValueError(
+                f"the model chose token {highest}, for which its checkpoint has no embedding"
             )
-            self._views.mark_written(self._handle, state.view, start, stop)
-        if self._awaits_redvtp and state.view == "full":
-            response = slice(prompt_length, prompt_length + len(state.response))
-            weights = embeddings.new_zeros((len(state.response), length), dtype=torch.float32)
-            segment.probe = self._probe = AttentionProbe(response, weights)
-            self._scoring_flops += 2 * self._widths.layers * weights.numel() * self._widths.width
-
-        closed = segment.closed_prefix
-        pairs = closed**2 + (segment.length - closed) * length
-        self._paper_flops += self._widths.paper_flops(segment.length, pairs)
-        self._executed_flops += self._widths.executed_flops(
-            segment.length, pairs, length, len(state.candidates)
+        visual_rows = _NO_ROWS
+        if state.view == "full" and start < prompt_length:
+            visual_rows = self.prompt.visual_positions[self.prompt.visual_positions >= start]
+        # The first row has none before it, and so gives its own logits.
+        logit_rows = np.maximum(
+            state.candidates + (prompt_length - self._parts.family.logit_shift), 0
         )
-        state.rows_run, state.cached = segment.length, segment.length < length
-
-        run = np.arange(max(start - prompt_length, 0), stop - prompt_length)
-        return Rows(
-            segment,
-            (embeddings, positions) if runs_prompt else None,
-            tail[run],
-            len(self._prompt.embeddings) + run,
-            prompt_length - start + state.candidates,
+        return ForwardPlan(
+            job=self,
+            start=start,
+            stop=stop,
+            prompt_length=prompt_length,
+            length=length,
+            closed_prefix=prompt_length if self.plan.prefix_lm else 0,
+            token_ids=token_ids[start:stop],
+            positions=positions[start:stop],
+            visual_rows=visual_rows,
+            logit_rows=logit_rows,
+            is_probed=self._awaits_redvtp and state.view == "full",
         )
 
-    def finish(self) -> None:
-        """Free the caches and total the cost."""
-        self._release()
-        cost, plan = self.state.cost, self._plan
-        whole_baseline = plan.settings.steps * self._widths.paper_flops(plan.full_length)
+    def commit(self, forward: ForwardPlan, probed_attention: Tensor | None) -> None:
+        """Record a forward that has run, before the state advances."""
+        flops = self._flops
+        if self.cache:
+            self.cache.mark_written(self.state, forward.start, forward.stop)
+        if probed_attention is not None:
+            self._probed_attention = probed_attention
+            self._scoring_flops += 2 * flops.layers * probed_attention.numel() * flops.width
+        pairs = sum(rows * keys for rows, keys in forward.spans)
+        self._paper_flops += flops.paper_flops(forward.rows, pairs)
+        self._executed_flops += flops.executed_flops(
+            forward.rows, pairs, forward.length, len(forward.logit_rows)
+        )
+        self.state.rows_run = forward.rows
+        self.state.cached = forward.rows < forward.length
+
+    def prune_if_due(self) -> None:
+        """RedVTP keeps the visual tokens that the positions still masked attended to most."""
+        if self._probed_attention is None or self.plan.pruning is None:
+            return
+        on_host = {
+            "masked": np.flatnonzero(self.state.response == self._parts.mask_id),
+            "visual": self.prompt.visual_positions,
+        }
+        masked, visual = transfer.upload(on_host, self._parts.device).values()
+        keep = self.plan.pruning.kept(len(visual))
+        picks = most_attended(self._probed_attention.index_select(1, visual), masked, keep)
+        self._use_prompt(self.prompt.keep_visual(picks), self.cache.arena if self.cache else None)
+        self._probed_attention = None
+        self._awaits_redvtp = False
+
+    def release_cache(self) -> None:
+        if self.cache:
+            self.cache.release()
+            self.cache = None
+
+    def total_cost(self) -> None:
+        """Fill in the state's cost, once its decode has ended."""
+        cost = self.state.cost
+        whole_baseline = self.plan.settings.steps * self._flops.paper_flops(self.plan.full_length)
         cost.relative_flops = (self._paper_flops + self._scoring_flops) / whole_baseline
         cost.executed_flops = self._executed_flops + self._scoring_flops
         cost.scoring_flops = self._scoring_flops
-        cost.kept_visual_tokens = len(self._prompt.visual_rows)
+        cost.kept_visual_tokens = len(self.prompt.visual_positions)
 
     def _rows_to_run(self, prompt_length: int, length: int) -> tuple[int, int]:
-        views, handle, state, plan = self._views, self._handle, self.state, self._plan
-        if views is None or handle is None:
+        if self.cache is None:
             return 0, length
-        # Under prefix_lm the prompt's keys and values never go stale.
-        exact = prompt_length if plan.prefix_lm else 0
-        if state.block != self._cached_block:
-            self._cached_block = state.block
-            for view, reserved in zip(("full", "text"), plan.cache_lengths, strict=True):
-                if reserved:
-                    views.invalidate(
-                        handle, view, len(self._prompts[view][0]) if plan.prefix_lm else 0
-                    )
-        if views.age(handle, state.view, 0, exact) is None:
-            return 0, length
-        if plan.cache is None or views.needs_refresh(
-            handle, state.view, plan.refresh_interval, exact
-        ):
-            return exact, length
-        block_start, block_end = state.block_span
-        return (
-            prompt_length + block_start,
-            prompt_length + block_end if plan.cache == "dual" else length,
-        )
+        start, stop = self.cache.rows_to_run(self.state, prompt_length, length)
+        # With shifted logits, the block's first position is predicted by the row before it.
+        first_logit_row = prompt_length + self.state.block_span[0] - self._parts.family.logit_shift
+        return min(start, max(first_logit_row, 0)), stop
 
-    def _use_prompt(self, prompt: EmbeddedPrompt) -> None:
+    def _use_prompt(self, prompt: EncodedPrompt, arena: Arena | None) -> None:
         """Both views' positions follow from the prompt, so both caches start anew."""
-        embeddings, text_rows = prompt.embeddings, prompt.text_rows
-        self._prompt = prompt
-        self._prompts = {
-            "full": (embeddings, torch.arange(len(embeddings), device=embeddings.device)),
-            "text": (embeddings.index_select(0, text_rows), text_rows),
+        full_length = self.plan.text_length + len(prompt.visual_positions)
+        full_ids = np.zeros(prompt.length, np.int64)
+        full_ids[prompt.text_positions] = prompt.text_ids
+        full_positions = np.arange(full_length)
+        text_positions = np.concatenate([prompt.text_positions, full_positions[prompt.length :]])
+        self.prompt = prompt
+        # For each view, the ids of its prompt and the positions of all its rows.
+        self._views = {
+            "full": (full_ids, full_positions),
+            "text": (prompt.text_ids, text_positions),
         }
-        self._release()
-        if self._views is not None:
-            full_length = self._plan.text_length + len(prompt.visual_rows)
-            self._handle = self._views.allocate(full_length, self._plan.cache_lengths[1])
+        self.release_cache()
+        if arena is not None:
+            self.cache = RequestCache(arena, self.plan, full_length)
 
-    def _release(self) -> None:
-        if self._views is not None and self._handle is not None:
-            self._views.release(self._handle)
-            self._handle = None
 
-    def _prune_by_attention(self, probe: AttentionProbe) -> None:
-        assert self._plan.pruning is not None
-        self._probe, self._awaits_redvtp = None, False
-        masked = np.flatnonzero(self.state.response == self._parts.mask_id)
-        still_masked = upload({"rows": masked}, self._parts.device)["rows"]
-        visual_rows = self._prompt.visual_rows
-        keep = self._plan.pruning.kept(len(visual_rows))
-        picks = most_attended(probe.weights.index_select(1, visual_rows), still_masked, keep)
-        self._use_prompt(self._prompt.keep_visual(picks))
+def standalone_job(parts: LoadedModel, plan: Plan) -> Job:
+    """A job outside any engine, with an arena of its own, for looking at single forwards."""
+    cache_tokens = sum(plan.cache_lengths)
+    arena = Arena(parts, cache_tokens) if cache_tokens else None
+    return Job(parts, plan, plan.read_tiles(), arena)

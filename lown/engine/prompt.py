@@ -1,77 +1,84 @@
-"""A request's prompt as embeddings: the images encoded once, spliced in and perhaps pruned."""
+"""A request's prompt, ready for forwards: the images encoded once, and perhaps pruned."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lown.decoding.transfer import upload
-from lown.engine.planning import Plan
+from lown.decoding import transfer
+from lown.engine.planning import Plan, Tiles
 from lown.models.loaded import LoadedModel
 from lown.text.chat import PLACEHOLDER
 from lown.vision.pruning import sensitive_and_diverse
 
 
 @dataclass(frozen=True)
-class EmbeddedPrompt:
-    embeddings: Tensor  # [tokens, width]; a row's index is its position id in both views
-    text_rows: Tensor
-    visual_rows: Tensor
-    flops: int = 0
+class EncodedPrompt:
+    """Text tokens and visual embeddings, interleaved. A token has one position in both views."""
 
-    def keep_visual(self, picks: Tensor) -> "EmbeddedPrompt":
-        """Keep these of the visual rows, in their old order, and renumber the positions."""
-        visual = self.visual_rows.index_select(0, picks.sort().values)
-        kept = torch.cat([self.text_rows, visual]).sort().values
-        return EmbeddedPrompt(
-            self.embeddings.index_select(0, kept),
-            torch.searchsorted(kept, self.text_rows),
-            torch.searchsorted(kept, visual),
-            self.flops,
-        )
+    text_ids: np.ndarray
+    text_positions: np.ndarray
+    visual_positions: np.ndarray
+    visual_embeddings: Tensor  # [visual tokens, width]
+
+    @classmethod
+    def interleave(
+        cls, text_ids: np.ndarray, visuals_before: np.ndarray, visual_embeddings: Tensor
+    ) -> "EncodedPrompt":
+        """`visuals_before` counts, for each text token, the visual tokens that precede it."""
+        text_positions = np.arange(len(text_ids)) + visuals_before
+        is_visual = np.ones(len(text_ids) + len(visual_embeddings), bool)
+        is_visual[text_positions] = False
+        return cls(text_ids, text_positions, np.flatnonzero(is_visual), visual_embeddings)
+
+    @property
+    def length(self) -> int:
+        return len(self.text_positions) + len(self.visual_positions)
+
+    def keep_visual(self, picks: Tensor) -> "EncodedPrompt":
+        """Keep these of the visual tokens, in their old order, and renumber the positions."""
+        kept = picks.sort().values
+        before = self.text_positions - np.arange(len(self.text_positions))
+        follows_all = before == len(self.visual_positions)
+        if (follows_all | (before == 0)).all():
+            kept_before = np.where(follows_all, len(kept), 0)
+        else:  # only text between two visuals needs the picks to be read from the device
+            kept_before = np.searchsorted(transfer.download(kept), before)
+        embeddings = self.visual_embeddings.index_select(0, kept)
+        return EncodedPrompt.interleave(self.text_ids, kept_before, embeddings)
 
 
-def embed_prompt(parts: LoadedModel, plan: Plan) -> tuple[EmbeddedPrompt, int]:
-    """Returns the FLOPs of any ZOO-Prune scoring too."""
-    is_placeholder = plan.prompt_ids == PLACEHOLDER
-    repeats = np.ones(len(plan.prompt_ids), np.int64)
-    repeats[is_placeholder] = [visual.layout.tokens for visual in plan.visuals]
-    is_visual = is_placeholder.repeat(repeats)
-    is_patch = np.concatenate(
-        [np.empty(0, bool), *(visual.layout.is_patch() for visual in plan.visuals)]
-    )
-    host = {
-        "ids": plan.prompt_ids[~is_placeholder],
-        "text_rows": np.flatnonzero(~is_visual),
-        "visual_rows": np.flatnonzero(is_visual),
-        "patches": np.flatnonzero(is_patch),
-        "separators": np.flatnonzero(~is_patch),
-    }
-    on_device = upload(host, parts.device)
-    text = parts.transformer.embed(on_device["ids"])
-    embeddings = text.new_empty(len(is_visual), text.shape[1]).index_copy_(
-        0, on_device["text_rows"], text
-    )
-    prompt = EmbeddedPrompt(embeddings, on_device["text_rows"], on_device["visual_rows"])
-    if not plan.visuals:
-        return prompt, 0
+def encode_prompt(parts: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[EncodedPrompt, int, int]:
+    """The prompt, the FLOPs of projecting its visuals, and those of any ZOO-Prune scoring."""
+    is_text = plan.prompt_ids != PLACEHOLDER
+    visual_tokens = np.zeros(len(plan.prompt_ids), np.int64)
+    visual_tokens[~is_text] = [visual.layout.tokens for visual in plan.visuals]
+    visuals_before = visual_tokens.cumsum()[is_text]
 
-    pruning = plan.pruning
-    sensitivity = parts.vision.sensitivity() if pruning and pruning.method == "zoo" else None
-    encoded = [parts.vision.encode(v, v.read_tiles(), sensitivity) for v in plan.visuals]
-    scores = [each.scores for each in encoded if each.scores is not None]
-    visual = torch.cat([each.embeddings for each in encoded])
-    prompt = replace(prompt, flops=sum(each.flops for each in encoded))
-    embeddings.index_copy_(0, prompt.visual_rows, visual)
-    if pruning is None or sensitivity is None:
-        return prompt, 0
+    zoo = plan.pruning if plan.pruning and plan.pruning.method == "zoo" else None
+    sensitivity = parts.vision.sensitivity() if zoo else None
+    encoded = [
+        parts.vision.encode(visual, its_tiles, sensitivity)
+        for visual, its_tiles in zip(plan.visuals, tiles, strict=True)
+    ]
+    width = parts.transformer.config.width
+    no_rows = torch.empty(0, width, dtype=parts.dtype, device=parts.device)
+    embeddings = torch.cat([no_rows, *(visual.embeddings for visual in encoded)])
+    prompt = EncodedPrompt.interleave(plan.prompt_ids[is_text], visuals_before, embeddings)
+    projection_flops = sum(visual.flops for visual in encoded)
+    if zoo is None or sensitivity is None:
+        return prompt, projection_flops, 0
 
-    patches = on_device["patches"]
-    keep = pruning.kept(len(patches))
+    # ZOO-Prune chooses among the patches, and keeps every separator.
+    is_patch = np.concatenate([visual.layout.is_patch() for visual in plan.visuals])
+    on_host = {"patches": np.flatnonzero(is_patch), "separators": np.flatnonzero(~is_patch)}
+    patches, separators = transfer.upload(on_host, parts.device).values()
+    scores = torch.cat([visual.scores for visual in encoded if visual.scores is not None])
+    keep = zoo.kept(len(patches))
     picks = sensitive_and_diverse(
-        visual.index_select(0, patches), torch.cat(scores).index_select(0, patches), keep
+        embeddings.index_select(0, patches), scores.index_select(0, patches), keep
     )
-    distance_flops = 2 * (keep - 1) * len(patches) * visual.shape[1]
-    kept = torch.cat([patches.index_select(0, picks), on_device["separators"]])
-    return prompt.keep_visual(kept), sensitivity.flops + distance_flops
+    pruned = prompt.keep_visual(torch.cat([patches.index_select(0, picks), separators]))
+    distance_flops = 2 * (keep - 1) * len(patches) * width
+    return pruned, projection_flops, sensitivity.flops + distance_flops

@@ -1,4 +1,4 @@
-"""Packs the live requests' due forwards into one pass of the transformer, with no padding."""
+"""Packs requests' due forwards into one pass of the transformer."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,55 +6,114 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lown.decoding.loop import Forward
-from lown.decoding.state import State
-from lown.decoding.transfer import upload
-from lown.engine.job import Job
+from lown.decoding import transfer
+from lown.decoding.loop import decide
+from lown.decoding.policies import View
+from lown.decoding.tables import TableSizes
+from lown.engine.job import ForwardPlan, Job
+from lown.layers.attention import AttentionProbe, SpanAttention
+from lown.layers.batch import ForwardBatch, uploaded_batch
 from lown.models.loaded import LoadedModel
 
 
-class PackedRunner:
-    """Made for one call, so that calls on other threads share only the weights."""
+def group_into_passes(plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
+    """A pass reads all its keys from the arena, or all from its own rows."""
+    cached = [plan for plan in plans if plan.job.cache]
+    uncached = [plan for plan in plans if not plan.job.cache]
+    return [group for group in (cached, uncached) if group]
 
-    def __init__(self, parts: LoadedModel) -> None:
-        self.device = parts.device
+
+def pack(plans: Sequence[ForwardPlan]) -> ForwardBatch[np.ndarray]:
+    """The plans' rows end to end."""
+    query_offsets, key_starts, key_lengths = [0], [], []
+    cache_slots = [np.empty(0, np.int64)]
+    logit_rows = []
+    for plan in plans:
+        first_row = query_offsets[-1]
+        first_key = first_row
+        if plan.job.cache:
+            first_key = plan.job.cache.first_slot(plan.job.state.view)
+            cache_slots.append(np.arange(first_key + plan.start, first_key + plan.stop))
+        logit_rows.append(plan.logit_rows + (first_row - plan.start))
+        for rows, keys in plan.spans:
+            query_offsets.append(query_offsets[-1] + rows)
+            key_starts.append(first_key)
+            key_lengths.append(keys)
+    all_logit_rows = np.concatenate(logit_rows)
+    return ForwardBatch(
+        token_ids=np.concatenate([plan.token_ids for plan in plans]),
+        positions=np.concatenate([plan.positions for plan in plans]),
+        cache_slots=np.concatenate(cache_slots),
+        query_offsets=np.array(query_offsets, np.int64),
+        key_starts=np.array(key_starts, np.int64),
+        key_lengths=np.array(key_lengths, np.int64),
+        logit_rows=all_logit_rows,
+        logit_offsets=all_logit_rows.searchsorted(query_offsets),
+    )
+
+
+class PackedForward:
+    """One pass, as the loop's `Forward`. It takes one of `group_into_passes`' groups, or a part."""
+
+    def __init__(self, parts: LoadedModel, plans: Sequence[ForwardPlan]) -> None:
         self.backend: str | None = parts.backend
-        banned = np.array([parts.mask_id, *parts.ids_of(parts.family.banned)], np.int64)
-        self.banned = upload({"ids": banned}, self.device)["ids"]
-        self.jobs: dict[State, Job] = {}
-        self._transformer = parts.transformer
+        self.sizes = TableSizes.fitting([plan.job.state for plan in plans])
+        self._parts = parts
+        self._plans = plans
+        self._arena = next((plan.job.cache.arena for plan in plans if plan.job.cache), None)
+        self._batch = pack(plans)
+        self._probes: dict[Job, AttentionProbe] = {}
 
-    def pack(self, states: Sequence[State]) -> tuple[dict[str, np.ndarray], Forward]:
-        shares = [self.jobs[state].next_rows() for state in states]
-        segments = [share.segment for share in shares]
-        starts = np.cumsum([0, *(segment.length for segment in segments[:-1])])
-        indices = {
-            "ids": np.concatenate([share.ids for share in shares]),
-            "positions": np.concatenate([share.positions for share in shares]),
-            "rows": np.concatenate(
-                [start + share.candidates for start, share in zip(starts, shares, strict=True)]
-            ),
-        }
-        transformer = self._transformer
-        if (highest := indices["ids"].max()) >= transformer.config.embedding_rows:
-            raise ValueError(
-                f"the model chose token {highest}, for which its checkpoint has no embedding"
-            )
+        inputs = {**vars(self._batch), "banned": np.array(parts.banned_ids, np.int64)}
+        visual_rows = []
+        first_row = 0
+        for plan in plans:
+            if len(plan.visual_rows):
+                visual_rows.append(plan.visual_rows + (first_row - plan.start))
+            if plan.is_probed:
+                self._probes[plan.job] = self._make_probe(plan, first_row)
+            first_row += plan.rows
+        if visual_rows:
+            inputs["visual_rows"] = np.concatenate(visual_rows)
+        self.inputs: transfer.Arrays = inputs
 
-        def forward(batch: Mapping[str, Tensor]) -> Tensor:
-            lengths = [len(share.ids) for share in shares]
-            embedded = transformer.embed(batch["ids"]).split_with_sizes(lengths)
-            tails = zip(embedded, batch["positions"].split_with_sizes(lengths), strict=True)
-            pieces = [
-                p
-                for share, tail in zip(shares, tails, strict=True)
-                for p in (share.prompt, tail)
-                if p
-            ]
-            hidden, positions = (torch.cat(column) for column in zip(*pieces, strict=True))
-            counts = [len(share.candidates) for share in shares]
-            return transformer.logits(
-                transformer(hidden, positions, segments, batch["rows"], counts)
-            )
+    def logits(self, uploaded: Mapping[str, Tensor]) -> Tensor:
+        transformer = self._parts.transformer
+        batch = uploaded_batch(uploaded)
+        hidden = transformer.embed(batch.token_ids)
+        if "visual_rows" in uploaded:
+            visuals = [plan.visual_embeddings for plan in self._plans if len(plan.visual_rows)]
+            hidden.index_copy_(0, uploaded["visual_rows"], torch.cat(visuals))
+        attention = SpanAttention(self._batch)
+        cache = self._arena.storage if self._arena else None
+        states = transformer(hidden, batch, attention, cache, list(self._probes.values()))
+        return transformer.logits(states)
 
-        return indices, forward
+    def run(self, arrays: transfer.Arrays, compute: transfer.Compute) -> np.ndarray:
+        return transfer.run_eagerly(arrays, compute, self._parts.device)
+
+    def commit(self) -> None:
+        for plan in self._plans:
+            probe = self._probes.get(plan.job)
+            plan.job.commit(plan, probe.weights if probe else None)
+
+    def _make_probe(self, plan: ForwardPlan, first_row: int) -> AttentionProbe:
+        """A probed forward is its view's first, so all its rows run."""
+        gen_length = plan.job.plan.settings.gen_length
+        response_start = first_row + plan.prompt_length
+        weights = torch.zeros(
+            gen_length, plan.length, dtype=torch.float32, device=self._parts.device
+        )
+        return AttentionProbe(
+            query_rows=slice(response_start, response_start + gen_length),
+            key_rows=slice(first_row, first_row + plan.length),
+            weights=weights,
+        )
+
+
+@torch.inference_mode()
+def predict_view(parts: LoadedModel, job: Job, view: View) -> tuple[np.ndarray, np.ndarray]:
+    """The candidates' tokens and log-confidences in one view. The state does not advance."""
+    job.state.view = view
+    tokens, log_confidence, _ = decide([job.state], PackedForward(parts, [job.plan_forward()]))
+    return tokens, log_confidence

@@ -1,28 +1,22 @@
-"""Continuous batching: finished requests leave and waiting ones join, within a budget."""
+"""Which requests are live and which wait: the queue, the budget and the arena."""
 
-import time
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-import torch
-
-from lown.decoding.loop import iterate
-from lown.decoding.state import State
+from lown.engine.cache import Arena, bytes_a_token, default_cache_bytes
 from lown.engine.job import Job
-from lown.engine.planning import Plan
-from lown.engine.runner import PackedRunner
-from lown.errors import INPUT_ERRORS, check_integer, explain_out_of_memory
+from lown.engine.planning import Plan, Tiles
+from lown.errors import check_integer, is_out_of_memory
 from lown.models.loaded import LoadedModel
-from lown_kernels import KVViews
 
 DEFAULT_BATCH_SIZE = 8
 _DEFAULT_BATCH_TOKENS = 32768
-_DEFAULT_CPU_CACHE_BYTES = 4 * 2**30
-_WHAT_TO_LOWER = (
-    "lower batch_size, max_batch_tokens, max_cache_bytes, gen_length or max_frames, or use "
-    "image_mode 'pad'"
-)
+_READER_THREADS = 4
+# Live requests wait this long, once, for the next request's pixels. Small pictures then join at
+# the same step in every run, and a large photograph joins when it is ready.
+PATIENCE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ class Budget:
                 f"the request has {plan.full_length} tokens: raise max_batch_tokens from "
                 f"{self.max_batch_tokens}"
             )
-        needed = sum(plan.cache_lengths) * _cache_bytes_a_token(parts)
+        needed = sum(plan.cache_lengths) * bytes_a_token(parts)
         if self.max_cache_bytes and needed > self.max_cache_bytes:
             raise ValueError(
                 f"the request's cache takes {needed} bytes: raise max_cache_bytes from "
@@ -53,86 +47,136 @@ class Budget:
             )
 
 
-def _cache_bytes_a_token(parts: LoadedModel) -> int:
-    widths = parts.transformer.config.widths
-    return 2 * widths.layers * widths.kv_width * parts.dtype.itemsize
+@dataclass(eq=False)
+class Ticket:
+    """A request, from when it is added until it ends."""
+
+    request_id: int
+    plan: Plan
+    tiles: Future[Tiles] | None = None  # once they are being read ahead
+    has_been_waited_for: bool = False
+    job: Job | None = None  # once it is live
+    steps_reported: int = 0
+    needs_to_be_alone: bool = False  # it has run out of memory with no other in its forward
 
 
-def make_views(parts: LoadedModel, plans: Mapping[int, Plan], budget: Budget) -> KVViews | None:
-    """An arena for the largest requests that can be live at once, if any needs one."""
-    needs = sorted((sum(plan.cache_lengths) for plan in plans.values()), reverse=True)
-    if not any(needs):
+class Scheduler:
+    """Admits requests in their order of arrival, so that a large one is never starved."""
+
+    def __init__(self, parts: LoadedModel, budget: Budget) -> None:
+        self.waiting: deque[Ticket] = deque()
+        self.live: dict[Job, Ticket] = {}
+        self.arena: Arena | None = None
+        self._parts = parts
+        self._budget = budget
+        self._readers = ThreadPoolExecutor(_READER_THREADS, "lown-reader")
+
+    def read_ahead(self) -> None:
+        """Start reading the next batch's pixels. With nothing live, `admit` reads the first's."""
+        first = 0 if self.live else 1
+        for ticket in itertools.islice(self.waiting, first, self._budget.batch_size):
+            if ticket.tiles is None and ticket.plan.visuals:
+                ticket.tiles = self._readers.submit(ticket.plan.read_tiles)
+
+    def next_to_admit(self) -> Ticket | None:
+        if not self.waiting:
+            return None
+        ticket = self.waiting[0]
+        if not self.live or (self._has_room(ticket) and self._is_read(ticket)):
+            return ticket
         return None
-    allowed = budget.max_cache_bytes or _DEFAULT_CPU_CACHE_BYTES
-    if budget.max_cache_bytes is None and parts.device.type == "cuda":
-        unused = torch.cuda.memory_reserved(parts.device) - torch.cuda.memory_allocated(
-            parts.device
-        )
-        allowed = (torch.cuda.mem_get_info(parts.device)[0] + unused) // 2
-    capacity = min(
-        sum(needs[: budget.batch_size]), max(allowed // _cache_bytes_a_token(parts), needs[0])
-    )
-    config = parts.transformer.config
-    return KVViews(
-        config.layers,
-        config.kv_heads,
-        config.head_dim,
-        capacity,
-        dtype=parts.dtype,
-        device=parts.device,
-    )
 
+    def admit(self, ticket: Ticket) -> Job:
+        """Encode the first waiting request's images, and make it live."""
+        plan = ticket.plan
+        tiles = ticket.tiles.result() if ticket.tiles else plan.read_tiles()
+        if any(plan.cache_lengths) and not self._arena_suits(ticket):
+            self._replace_arena(ticket)
+        ticket.job = Job(self._parts, plan, tiles, self.arena)
+        ticket.tiles = None
+        self.live[ticket.job] = self.waiting.popleft()
+        return ticket.job
 
-def run_batches(
-    parts: LoadedModel,
-    plans: Mapping[int, Plan],
-    budget: Budget,
-    on_step: Callable[[State], None] | None = None,
-) -> Iterator[tuple[int, State | Exception]]:
-    """Yield each request's index and final state, or its error, as soon as it has one."""
-    with explain_out_of_memory(_WHAT_TO_LOWER):
-        views = make_views(parts, plans, budget)
-    runner, waiting = PackedRunner(parts), deque(plans)
-    live: dict[State, int] = {}
+    def runnable(self) -> list[Job]:
+        """A request that needs to be alone is paused until the others have ended."""
+        jobs = [job for job, ticket in self.live.items() if not ticket.needs_to_be_alone]
+        return jobs or list(self.live)[:1]
 
-    def fits(plan: Plan) -> bool:
-        tokens = plan.full_length + sum(plans[index].full_length for index in live.values())
-        if len(live) >= budget.batch_size or (
-            live and tokens > (budget.max_batch_tokens or _DEFAULT_BATCH_TOKENS)
-        ):
+    def remove(self, ticket: Ticket) -> None:
+        """Take out a live or waiting request, and free its cache."""
+        if ticket.job is None:
+            self.waiting.remove(ticket)
+        else:
+            ticket.job.release_cache()
+            del self.live[ticket.job]
+        if ticket.tiles:
+            ticket.tiles.cancel()
+            ticket.tiles = None
+        if not self.live and not self.waiting:
+            self.arena = None
+
+    def isolate(self, ticket: Ticket) -> None:
+        """Let a request try again when no other runs.
+
+        One that has reported no step starts again, so that it holds no memory while it waits.
+        """
+        ticket.needs_to_be_alone = True
+        if ticket.steps_reported == 0:
+            self.remove(ticket)
+            ticket.job = None
+            self.waiting.appendleft(ticket)
+
+    def free_unused_memory(self) -> None:
+        if self.arena and self.arena.is_empty:
+            self.arena = None
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        budget = self._budget
+        together = [ticket, *self.live.values()]
+        if len(together) > budget.batch_size or any(each.needs_to_be_alone for each in together):
             return False
-        return (
-            views is None or not any(plan.cache_lengths) or views.can_allocate(*plan.cache_lengths)
-        )
+        tokens = sum(each.plan.full_length for each in together)
+        if tokens > (budget.max_batch_tokens or _DEFAULT_BATCH_TOKENS):
+            return False
+        if not any(ticket.plan.cache_lengths) or self.arena is None or self.arena.is_empty:
+            return True
+        return self._arena_suits(ticket)
 
-    while waiting or live:
-        # In order of arrival, so that a large request is never starved.
-        while waiting and fits(plans[waiting[0]]):
-            index, started = waiting.popleft(), time.perf_counter()
+    def _is_read(self, ticket: Ticket) -> bool:
+        self.read_ahead()
+        if ticket.tiles is None:  # it has no pixels
+            return True
+        if not ticket.has_been_waited_for:
+            ticket.has_been_waited_for = True
+            wait([ticket.tiles], PATIENCE_SECONDS)
+        return ticket.tiles.done()
+
+    def _arena_suits(self, ticket: Ticket) -> bool:
+        """An arena cannot grow, so one that is far too small is left to empty, and replaced."""
+        if self.arena is None or not self.arena.can_allocate(*ticket.plan.cache_lengths):
+            return False
+        return self._wanted_capacity(ticket) < 2 * self.arena.capacity
+
+    def _wanted_capacity(self, ticket: Ticket) -> int:
+        """Tokens for a whole batch like the requests that are known, within the budget."""
+        own_need = sum(ticket.plan.cache_lengths)
+        batch_size = self._budget.batch_size
+        if ticket.needs_to_be_alone or batch_size == 1:
+            return own_need
+        known = itertools.islice(itertools.chain(self.live.values(), self.waiting), batch_size)
+        needs = [sum(each.plan.cache_lengths) for each in known]
+        whole_batch = sum(needs) + (batch_size - len(needs)) * max(needs)
+        allowed_bytes = self._budget.max_cache_bytes or default_cache_bytes(self._parts.device)
+        return max(min(whole_batch, allowed_bytes // bytes_a_token(self._parts)), own_need)
+
+    def _replace_arena(self, ticket: Ticket) -> None:
+        self.arena = None  # the old one is empty, and its memory may be needed
+        own_need = sum(ticket.plan.cache_lengths)
+        capacity = self._wanted_capacity(ticket)
+        while self.arena is None:
             try:
-                with torch.inference_mode(), explain_out_of_memory(_WHAT_TO_LOWER):
-                    job = Job(parts, plans[index], views)
-            except INPUT_ERRORS as error:
-                yield index, error
-            else:
-                job.state.cost.seconds = time.perf_counter() - started
-                runner.jobs[job.state], live[job.state] = job, index
-
-        if running := [state for state in live if not state.done]:
-            steps = [len(state.trace) for state in running]
-            with torch.inference_mode(), explain_out_of_memory(_WHAT_TO_LOWER):
-                iterate(running, runner)
-            for state, before in zip(running, steps, strict=True):
-                if on_step and len(state.trace) > before:
-                    on_step(state)
-        for state in [state for state in live if state.done]:
-            runner.jobs.pop(state).finish()
-            yield live.pop(state), state.error or state
-
-
-def run_alone(parts: LoadedModel, plan: Plan, on_step: Callable[[State], None]) -> State:
-    """One request's final state. Its error is raised."""
-    ((_, outcome),) = run_batches(parts, {0: plan}, Budget(1), on_step)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+                self.arena = Arena(self._parts, capacity)
+            except (MemoryError, RuntimeError) as error:
+                if capacity == own_need or not is_out_of_memory(error):
+                    raise
+                capacity = max(capacity // 2, own_need)

@@ -6,17 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from lown.decoding.loop import predict_candidates
-from lown.decoding.policies import View
+from lown.decoding.policies import Policy, View
 from lown.decoding.result import Result
 from lown.decoding.state import State
-from lown.engine.answer_text import result_with_text
-from lown.engine.job import Job
-from lown.engine.planning import make_plan
-from lown.engine.runner import PackedRunner
-from lown.engine.scheduler import Budget, make_views, run_alone
+from lown.engine.engine import Engine
+from lown.engine.job import Job, standalone_job
+from lown.engine.loops import run_alone
+from lown.engine.planning import check_options
+from lown.engine.runner import predict_view
 from lown.model import Model
 from lown.request import Request
 
@@ -74,10 +72,8 @@ def image_dependence(model: Model, requests: Iterable[Request]) -> ImageDependen
     def watch(
         state: State, candidates: np.ndarray, tokens_in: Callable[[View], np.ndarray]
     ) -> None:
-        step, differs = (
-            len(state.trace) - 1,
-            candidates[tokens_in("text") != state.anchor[candidates]].tolist(),
-        )
+        step = len(state.trace) - 1
+        differs = candidates[tokens_in("text") != state.anchor[candidates]].tolist()
         seen.update((step, position) for position in candidates.tolist())
         differing.update((step, position) for position in differs)
         dependent.append(not set(differs).isdisjoint(state.trace[-1].positions))
@@ -117,32 +113,38 @@ def certificate_reliability(model: Model, requests: Iterable[Request]) -> Certif
     )
 
 
+class _WatchedEngine(Engine):
+    """Decodes one request as usual, while a second job, a step behind, runs the extra forwards."""
+
+    def __init__(self, model: Model, watch: Watcher) -> None:
+        super().__init__(model, batch_size=1)
+        self._watch = watch
+        self._shadow: Job | None = None
+
+    def _report(self, job: Job) -> None:
+        state = job.state
+        if self._shadow is None:
+            # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
+            certifying = replace(state.settings, policy=Policy.parse("lown"))
+            self._shadow = standalone_job(self._parts, replace(job.plan, settings=certifying))
+            self._shadow.state.settings = state.settings
+        shadow = self._shadow.state
+        if len(state.trace) > len(shadow.trace):
+            self._watch(state, shadow.candidates, self._tokens_in)
+            shadow.response[:] = state.response
+            shadow.candidates = state.candidates
+            shadow.trace = list(state.trace)
+        super()._report(job)
+
+    def _tokens_in(self, view: View) -> np.ndarray:
+        assert self._shadow is not None
+        return predict_view(self._parts, self._shadow, view)[0]
+
+
 def _watched(model: Model, request: Request, watch: Watcher) -> Result:
-    """Decode as usual, while a second job, one step behind, runs the extra forwards."""
-    parts, plan = model.parts, make_plan(model.parts, request)
-    if plan.cache or (plan.pruning and plan.pruning.method == "redvtp"):
+    options = check_options(request)
+    if options["cache"] or (options["prune"] and options["prune"].method == "redvtp"):
         raise ValueError(
             "the measurements compare exact forwards: leave out cache and redvtp pruning"
         )
-    # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
-    both_views = replace(plan, settings=make_plan(parts, replace(request, policy="lown")).settings)
-    runner = PackedRunner(parts)
-    with torch.inference_mode():
-        job = Job(parts, both_views, make_views(parts, {0: both_views}, Budget()))
-    shadow = job.state
-    shadow.settings, runner.jobs[shadow] = plan.settings, job
-
-    @torch.inference_mode()
-    def tokens_in(view: View) -> np.ndarray:
-        shadow.view = view if plan.visuals else "full"
-        return predict_candidates([shadow], runner, {})[0].cpu().numpy()
-
-    def on_step(state: State) -> None:
-        watch(state, shadow.candidates, tokens_in)
-        shadow.response[:], shadow.candidates, shadow.trace = (
-            state.response,
-            state.candidates,
-            [*state.trace],
-        )
-
-    return result_with_text(parts, run_alone(parts, plan, on_step))
+    return run_alone(_WatchedEngine(model, watch), request)

@@ -89,7 +89,8 @@ class Run:
         if mine and not self.warm:  # the first decode pays for compiling, and must not be timed
             list(self.model.generate_stream([requests[mine[0]]], **self.budget))
             self.warm = True
-        stream = self.model.generate_stream([requests[index] for index in mine], **self.budget)
+        # `check` has seen them all. From an iterator, only a few pictures are copied at a time.
+        stream = self.model.generate_stream((requests[index] for index in mine), **self.budget)
         quiet = not (self.progress and self.ranks.is_first and mine)
         for place, outcome in tqdm(
             stream, variant.label, len(mine), leave=False, unit="sample", disable=quiet

@@ -1,96 +1,88 @@
-"""Bidirectional attention over requests packed end to end."""
+"""Bidirectional attention over the spans of a `ForwardBatch`."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from lown.layers.batch import ForwardBatch
+from lown_kernels.reference import attention as reference
+
 _PROBE_ROWS_AT_ONCE = 128
-_backend_lock = threading.Lock()
 
 
-@dataclass
+class Attention(Protocol):
+    """One forward's attention, which every layer calls."""
+
+    is_per_span: bool  # it takes a call for each span, so no CUDA graph can hold it
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, only_logit_rows: bool
+    ) -> Tensor:
+        """All are [tokens, heads, head_dim]. The last layer passes only the logit rows' queries."""
+
+
+class SpanAttention:
+    """torch's fused attention, called once for each span.
+
+    `cudnn_lengths` are the lengths that will recur often enough to repay a cuDNN plan.
+    """
+
+    is_per_span = True
+
+    def __init__(
+        self, batch: ForwardBatch[np.ndarray], cudnn_lengths: Collection[int] = ()
+    ) -> None:
+        self._query_offsets = batch.query_offsets.tolist()
+        self._logit_offsets = batch.logit_offsets.tolist()
+        self._key_starts = batch.key_starts.tolist()
+        self._key_lengths = batch.key_lengths.tolist()
+        self._cudnn_lengths = cudnn_lengths
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, only_logit_rows: bool
+    ) -> Tensor:
+        offsets = self._logit_offsets if only_logit_rows else self._query_offsets
+        dense = self._on_cuda if queries.is_cuda else scaled_dot_product_attention
+        return reference.attend(
+            queries, keys, values, offsets, self._key_starts, self._key_lengths, dense
+        )
+
+    def _on_cuda(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Name the kernel, since torch's own switch between them is shared by every thread.
+
+        Left to choose on a Hopper GPU, torch would make a cuDNN plan for every new shape.
+        """
+        group, _, rows, head_dim = q.shape
+        if head_dim % 8 == 0:  # torch's own entry point pads any other width
+            parameters = SDPAParams(q, k, v, None, 0.0, False, False)
+            recurs = group == 1 and rows == k.shape[2] and rows in self._cudnn_lengths
+            if recurs and can_use_cudnn_attention(parameters):
+                return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
+            if can_use_flash_attention(parameters):
+                return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+        return scaled_dot_product_attention(q, k, v)
+
+
+@dataclass(frozen=True)
 class AttentionProbe:
-    """Sums, over layers and heads, the attention that a few query rows pay to each key."""
+    """Sums, over layers and heads, the attention that a few rows pay to each of their request's."""
 
-    rows: slice
-    weights: Tensor  # float32 [rows, keys]
+    query_rows: slice
+    key_rows: slice
+    weights: Tensor  # float32 [query rows, key rows]
 
     def add(self, queries: Tensor, keys: Tensor) -> None:
-        """Take one layer's [group, kv_heads, tokens, head_dim] queries and keys."""
-        scaled_keys = keys.float().transpose(-1, -2) * keys.shape[-1] ** -0.5
-        chunks = queries[:, :, self.rows].split(_PROBE_ROWS_AT_ONCE, dim=2)
+        """Take one layer's queries and keys, of every row in the forward."""
+        _, kv_heads, head_dim = keys.shape
+        group = queries.shape[1] // kv_heads
+        own_queries = reference.heads_first(queries[self.query_rows], kv_heads, group)
+        scaled_keys = keys[self.key_rows].float().permute(1, 2, 0) * head_dim**-0.5
+        chunks = own_queries.split(_PROBE_ROWS_AT_ONCE, dim=2)
         for chunk, total in zip(chunks, self.weights.split(_PROBE_ROWS_AT_ONCE), strict=True):
             total += (chunk.float() @ scaled_keys).softmax(-1).sum((0, 1))
-
-
-@dataclass
-class Segment:
-    """One request's rows in a packed forward. They never see another segment."""
-
-    length: int
-    # [layers, 2, tokens, kv_heads, head_dim]. The rows' keys and values are written at
-    # `cache_start`, and the rows attend to the whole of it.
-    cache: Tensor | None = None
-    cache_start: int = 0
-    # This many leading rows attend only to one another (prefix-LM).
-    closed_prefix: int = 0
-    probe: AttentionProbe | None = None
-
-
-@contextmanager
-def fused_attention_only(device: torch.device) -> Iterator[None]:
-    """On CUDA, rule out the math backend (a dense map) and cuDNN (a new plan for each shape)."""
-    if device.type != "cuda":
-        yield
-        return
-    # The switch is process-wide, so overlapping threads would restore each other's setting.
-    with _backend_lock, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        yield
-
-
-def attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    segments: Sequence[Segment],
-    layer: int,
-    only: tuple[Tensor, list[int]] | None = None,
-) -> Tensor:
-    """Attend within each segment: [tokens, heads, head_dim] in, [tokens, width] out.
-
-    `only` limits the output to some rows, none of a closed prefix, and counts them by segment.
-    """
-    lengths = [segment.length for segment in segments]
-    kv_heads, group = keys.shape[1], queries.shape[1] // keys.shape[1]
-
-    def grouped(rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
-        # Query groups ride on the batch axis, which every fused backend can broadcast keys over.
-        heads_first = rows.unflatten(1, (kv_heads, -1)).permute(2, 1, 0, 3)
-        return heads_first.expand(group, -1, -1, -1).split_with_sizes(counts, 2)
-
-    all_queries = grouped(queries, lengths)
-    wanted = grouped(queries.index_select(0, only[0]), only[1]) if only else all_queries
-    outputs = []
-    for index, (segment, q, k, v) in enumerate(
-        zip(segments, wanted, grouped(keys, lengths), grouped(values, lengths), strict=True)
-    ):
-        if segment.cache is not None:
-            written = slice(segment.cache_start, segment.cache_start + segment.length)
-            cached_keys, cached_values = segment.cache[layer].transpose(1, 2)
-            cached_keys[:, written] = k[0]
-            cached_values[:, written] = v[0]
-            k, v = cached_keys.expand(group, -1, -1, -1), cached_values.expand(group, -1, -1, -1)
-        if segment.probe is not None:
-            segment.probe.add(all_queries[index], k)
-        if (closed := segment.closed_prefix) and not only:
-            prefix = q[:, :, :closed], k[:, :, :closed], v[:, :, :closed]
-            outputs.append(scaled_dot_product_attention(*prefix).permute(2, 1, 0, 3))
-            q = q[:, :, closed:]
-        outputs.append(scaled_dot_product_attention(q, k, v).permute(2, 1, 0, 3))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)

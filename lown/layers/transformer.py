@@ -1,21 +1,28 @@
 """The one language model: Llama's arithmetic, with no causal mask, on packed rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, rms_norm, silu
+from torch.nn.functional import embedding
 
-from lown.layers.attention import Segment, attend, fused_attention_only
+from lown.layers.attention import Attention, AttentionProbe, SpanAttention
+from lown.layers.batch import ForwardBatch, uploaded_batch, whole_sequences
 from lown.layers.flops import FlopModel
+from lown.layers.fused import REFERENCE_KERNELS, LayerKernels
 from lown.layers.linear import Head, Linear, StoredLayer, TensorSource, Weight
 from lown.layers.names import LanguageNames
+
+# Entering compiled code costs the host more than it saves a short forward.
+_FEWEST_ROWS_TO_COMPILE = 256
 
 
 @dataclass(frozen=True)
 class TransformerConfig:
+    """The language model's sizes and constants."""
+
     layers: int
     width: int
     heads: int
@@ -34,7 +41,7 @@ class TransformerConfig:
         return self.width // self.heads
 
     @property
-    def widths(self) -> FlopModel:
+    def flop_model(self) -> FlopModel:
         kv_width = self.kv_heads * self.head_dim
         return FlopModel(self.layers, self.width, kv_width, self.ffn_width, self.vocab)
 
@@ -53,22 +60,51 @@ class Block(nn.Module):
         self.gate_up = Linear(config.width, [config.ffn_width, config.ffn_width])
         self.down = Linear(config.ffn_width, [config.width])
 
-    def before_attention(self, hidden: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rotated query and key heads, side by side, and the value heads."""
-        config = self.config
-        normed = rms_norm(hidden, (config.width,), self.attention_norm.weight, config.norm_eps)
-        heads = self.qkv(normed).unflatten(1, (-1, config.head_dim))
-        plain, values = heads.split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 1)
-        cos, signed_sin = rotary.unbind(1)
-        rotated = torch.addcmul(plain * cos, plain.roll(config.head_dim // 2, -1), signed_sin)
-        return rotated.to(hidden.dtype), values
+    def before_attention(
+        self,
+        normed: Tensor,
+        rotary: Tensor,
+        kernels: LayerKernels,
+        cache: Tensor | None = None,
+        cache_slots: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows' queries, keys and values. The last two also go to this layer's cache."""
+        heads = self.qkv(normed).unflatten(1, (-1, self.config.head_dim))
+        return kernels.rotate_and_store(heads, rotary, self.config.kv_heads, cache, cache_slots)
 
-    def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        config = self.config
-        hidden = hidden + self.output(attended)
-        normed = rms_norm(hidden, (config.width,), self.ffn_norm.weight, config.norm_eps)
-        gate, up = self.gate_up(normed).chunk(2, -1)
-        return hidden + self.down(silu(gate) * up)
+    def after_attention(
+        self, hidden: Tensor, attended: Tensor, next_norm: Tensor, kernels: LayerKernels
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream, and its norm for whatever follows, which one kernel computes."""
+        eps = self.config.norm_eps
+        update = self.output(attended)
+        hidden, normed = kernels.add_rms_norm(hidden, update, self.ffn_norm.weight, eps)
+        update = self.down(kernels.swiglu(self.gate_up(normed)))
+        return kernels.add_rms_norm(hidden, update, next_norm, eps)
+
+
+class CompiledHalves:
+    """The block's two halves under `torch.compile`, once for all layers and lengths."""
+
+    def __init__(self) -> None:
+        self._before = torch.compile(Block.before_attention, fullgraph=True)
+        self._after = torch.compile(Block.after_attention, fullgraph=True)
+
+    def before_attention(self, block: Block, normed: Tensor, rotary: Tensor) -> Any:
+        return self._before(block, _any_length(normed), _any_length(rotary), REFERENCE_KERNELS)
+
+    def after_attention(
+        self, block: Block, hidden: Tensor, attended: Tensor, next_norm: Tensor
+    ) -> Any:
+        inputs = (_any_length(hidden), _any_length(attended), next_norm)
+        return self._after(block, *inputs, REFERENCE_KERNELS)
+
+
+def _any_length(rows: Tensor) -> Tensor:
+    # detach() drops the link to a view's base, whose shape the compiler would guard on too.
+    rows = rows.detach()
+    torch._dynamo.mark_dynamic(rows, 0)
+    return rows
 
 
 class Transformer(nn.Module):
@@ -83,7 +119,8 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = Weight(config.width)
         self.head = Head(config.width, config.vocab)
-        self._compiled: dict[Callable, Callable] = {}
+        self.kernels = REFERENCE_KERNELS
+        self._compiled: CompiledHalves | None = None
 
     @classmethod
     def blank(cls, config: TransformerConfig) -> "Transformer":
@@ -125,9 +162,8 @@ class Transformer(nn.Module):
         self.register_buffer("rotary", table.to(self.head.weight.device, dtype), persistent=False)
 
     def compile_block(self) -> None:
-        """Compile the block once for all layers. Attention stays one fused call a request."""
-        halves: tuple[Callable, ...] = (Block.before_attention, Block.after_attention)
-        self._compiled = {half: torch.compile(half, fullgraph=True) for half in halves}
+        """Compile the block for long forwards. Attention stays outside the compiled code."""
+        self._compiled = CompiledHalves()
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return embedding(token_ids, self.embedding.weight)
@@ -135,38 +171,56 @@ class Transformer(nn.Module):
     def forward(
         self,
         hidden: Tensor,
-        positions: Tensor,
-        segments: Sequence[Segment],
-        rows: Tensor,
-        row_counts: list[int] | None = None,
+        batch: ForwardBatch[Tensor],
+        attention: Attention,
+        cache: Tensor | None = None,
+        probes: Sequence[AttentionProbe] = (),
     ) -> Tensor:
-        """Run packed [tokens, width] embeddings; return the normed states of `rows` only.
+        """Run the batch's [rows, width] embeddings, and return its logit rows' normed states.
 
-        Given how many of `rows` each segment has, the last layer finishes those rows alone.
+        `cache` is a whole arena: [layers, 2, tokens, kv_heads, head_dim].
         """
-        config = self.config
-        rotary = self.rotary.index_select(0, positions)
-        with fused_attention_only(hidden.device):
-            for layer, block in enumerate(self.blocks):
-                rotated, values = self._run(Block.before_attention, block, hidden, rotary)
-                queries, keys = rotated.split_with_sizes([config.heads, config.kv_heads], 1)
-                only = (rows, row_counts) if row_counts and layer == config.layers - 1 else None
-                attended = attend(queries, keys, values, segments, layer, only)
-                if only:
-                    hidden = hidden.index_select(0, rows)
-                hidden = self._run(Block.after_attention, block, hidden, attended)
-        states = hidden if row_counts else hidden.index_select(0, rows)
-        return rms_norm(states, (config.width,), self.norm.weight, config.norm_eps)
+        kernels = self.kernels
+        blocks = cast(list[Block], list(self.blocks))
+        norms = [*(block.attention_norm.weight for block in blocks), self.norm.weight]
+        is_long = len(hidden) >= _FEWEST_ROWS_TO_COMPILE and attention.is_per_span
+        compiled = self._compiled if is_long else None
+        rotary = self.rotary.index_select(0, batch.positions)
+        hidden, normed = kernels.add_rms_norm(hidden, None, norms[0], self.config.norm_eps)
+
+        for layer, block in enumerate(blocks):
+            layer_cache = None if cache is None else cache[layer]
+            if compiled and layer_cache is None:
+                queries, keys, values = compiled.before_attention(block, normed, rotary)
+            else:
+                queries, keys, values = block.before_attention(
+                    normed, rotary, kernels, layer_cache, batch.cache_slots
+                )
+            for probe in probes:
+                probe.add(queries, keys)
+            if layer_cache is not None:
+                keys, values = layer_cache.unbind()
+
+            # Past the last layer's keys and values, only the logit rows matter.
+            is_last = layer == len(blocks) - 1
+            if is_last:
+                queries = queries.index_select(0, batch.logit_rows)
+                hidden = hidden.index_select(0, batch.logit_rows)
+            attended = attention(queries, keys, values, is_last).flatten(1)
+            next_norm = norms[layer + 1]
+            if compiled and not is_last:
+                hidden, normed = compiled.after_attention(block, hidden, attended, next_norm)
+            else:
+                hidden, normed = block.after_attention(hidden, attended, next_norm, kernels)
+        return normed
+
+    def run_sequences(
+        self, hidden: Tensor, lengths: Sequence[int], positions: Tensor, logit_rows: Tensor
+    ) -> Tensor:
+        """`forward` for whole sequences packed end to end, with no cache, as training runs it."""
+        batch = whole_sequences(lengths, positions.cpu().numpy(), logit_rows.cpu().numpy())
+        tensors = {name: torch.from_numpy(a).to(hidden.device) for name, a in vars(batch).items()}
+        return self(hidden, uploaded_batch(tensors), SpanAttention(batch))
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states)
-
-    def _run(self, half: Callable, block: nn.Module, *inputs: Tensor) -> Any:
-        # torch would compile a second graph for a length of 1.
-        if half not in self._compiled or len(inputs[0]) == 1:
-            return half(block, *inputs)
-        # detach() drops the link to a view's base, whose shape the compiler would guard on too.
-        inputs = tuple(rows.detach() for rows in inputs)
-        for rows in inputs:
-            torch._dynamo.mark_dynamic(rows, 0)
-        return self._compiled[half](block, *inputs)

@@ -54,10 +54,10 @@ def test_lavida_schedules():
 
 def test_cost_formula_gives_the_authors_counts():
     """From their run of LLaDA-V on COCO image 285 (hyeon9698/LOWN, assets/bear.json)."""
-    widths = FlopModel(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)
-    full, text = widths.paper_flops(3576), widths.paper_flops(93)
+    flops = FlopModel(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)
+    full, text = flops.paper_flops(3576), flops.paper_flops(93)
     assert (full, text) == (60321929822208, 1398948175872)
-    assert 32 * widths.head_flops(3576) == 118442956947456
-    layers = 13 * widths.layer_flops(3576, 3576**2) + 20 * widths.layer_flops(93, 93**2)
+    assert 32 * flops.head_flops(3576) == 118442956947456
+    layers = 13 * flops.layer_flops(3576, 3576**2) + 20 * flops.layer_flops(93, 93**2)
     assert layers == 762121405071360
     assert round((13 * full + 20 * text) / (32 * full), 5) == 0.42074

@@ -1,26 +1,22 @@
 """Geometry, pixels, embeddings, first forwards and prompts against each family's own code."""
 
+import numpy as np
 import PIL
 import pytest
 import torch
 from PIL import Image
 from pytest import approx
 
-from lown.decoding.transfer import upload
-from lown.engine.job import Job
 from lown.engine.planning import make_plan
-from lown.engine.prompt import embed_prompt
-from lown.engine.runner import PackedRunner
-from lown.engine.scheduler import Budget, make_views
+from lown.engine.runner import predict_view
 from lown.models.llada import CHAT
 from lown.text.chat import PLACEHOLDER, make_turns
 from lown.vision.sampling import FrameSampling, time_instruction
 from lown.vision.siglip import normalise
-from lown_kernels import predict
 from tests.byte_tokenizer import load_byte_tokenizer
 from tests.checkpoints import read
 from tests.conformance import cases
-from tests.helpers import encoded
+from tests.helpers import embedded_prompt, encoded, job_of
 
 same_pillow = pytest.mark.skipif(
     int(PIL.__version__.split(".")[0]) < 13,
@@ -111,11 +107,12 @@ def test_probes(tiny, family, case):
     torch.testing.assert_close(features[:, :4], torch.tensor(probes["tower"]), atol=1e-4, rtol=0)
     projected = parts.vision.project(features)[:, :4]
     torch.testing.assert_close(projected, torch.tensor(probes["projector"]), atol=1e-6, rtol=0)
-    prompt, _ = embed_prompt(parts, plan)
-    assert len(prompt.embeddings) == expected["full_prompt_length"]
-    assert len(prompt.text_rows) == expected["text_only_prompt_length"]
+    job = job_of(parts, cases.request(family, case))
+    prompt = embedded_prompt(job)
+    assert len(prompt) == expected["full_prompt_length"]
+    assert len(job.prompt.text_ids) == expected["text_only_prompt_length"]
     for row, values in probes["prompt_rows"].items():
-        assert prompt.embeddings[int(row), :4].tolist() == approx(values, abs=1e-6)
+        assert prompt[int(row), :4].tolist() == approx(values, abs=1e-6)
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
@@ -125,16 +122,13 @@ def test_first_forward(tiny, family, case):
     for view, key in (("full", "full"), ("text", "text_only")):
         if (expected := case["expected"]["first_forward"][key]) is None:
             continue
-        plan, runner, hidden = make_plan(parts, whole), PackedRunner(parts), []
-        job = Job(parts, plan, make_views(parts, {0: plan}, Budget()))
-        runner.jobs[job.state], job.state.view = job, view
-        indices, forward = runner.pack([job.state])
+        job, hidden = job_of(parts, whole), []
         with parts.transformer.register_forward_hook(
             lambda *call, into=hidden: into.append(call[-1])
         ):
-            tokens, scores = predict(forward(upload(indices, parts.device)), banned=runner.banned)
+            tokens, scores = predict_view(parts, job, view)
         assert tokens.tolist() == expected.get("tokens", expected.get("predictions"))
-        assert scores.exp().tolist() == approx(expected["confidences"], abs=1e-3)
+        assert np.exp(scores).tolist() == approx(expected["confidences"], abs=1e-3)
         if "probes" in case["expected"]:
             assert job.state.candidates.tolist() == expected["positions"]
             assert hidden[0][0, :4].tolist() == approx(

@@ -4,13 +4,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lown
 from lown.decoding import transfer
-from lown.engine import scheduler as batching
 from lown.engine.planning import make_plan
 from lown.vision import sources
 from tests.helpers import answer, demo_request, scene, steps_of
@@ -71,19 +71,6 @@ def test_threads_share_a_model(demo, solo):
         same(list(pool.map(lambda request: answer(demo, request), ragged_requests())), solo)
 
 
-@pytest.fixture
-def live_states(monkeypatch):
-    """For each iteration, the views that the live requests were due."""
-    seen, iterate = [], batching.iterate
-
-    def spy(states, runner):
-        seen.append([state.view for state in states])
-        iterate(states, runner)
-
-    monkeypatch.setattr(batching, "iterate", spy)
-    return seen
-
-
 @pytest.mark.parametrize(
     ("budget", "most"),
     [({}, 4), ({"max_batch_tokens": 700}, 2), ({"max_cache_bytes": 2_400_000}, 3)],
@@ -107,15 +94,15 @@ def test_only_failed_certificates_pay_and_nothing_is_padded(demo, live_states):
     assert any(len(set(views)) == 2 for views in live_states)
 
 
-def test_images_are_read_as_requests_join(demo, live_states, monkeypatch):
+def test_images_are_read_only_a_batch_ahead(demo, live_states, monkeypatch):
     read_at, read_image = [], sources.read_image
     monkeypatch.setattr(
         sources, "read_image", lambda s: read_at.append(len(live_states)) or read_image(s)
     )
-    demo.generate_batch(
-        [demo_request(steps=steps, policy="baseline", stop=[]) for steps in (2, 6, 2, 2)], 2
-    )
-    assert read_at == [0, 0, 2, 4]
+    demo.generate_batch([demo_request(steps=2, policy="baseline", stop=[])] * 8, 2)
+    # Each pair joins two iterations after the last, and is read while that one runs.
+    joins_at = [0, 0, 2, 2, 4, 4, 6, 6]
+    assert all(join - 2 <= read <= join for read, join in zip(read_at, joins_at, strict=True))
 
 
 @pytest.mark.parametrize("budget", [{"max_batch_tokens": 400}, {"max_cache_bytes": 900_000}])
@@ -160,15 +147,12 @@ def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch, pr
         module.to("meta")
     log = []
 
-    def download(tokens, log_confidence, unmask):
-        assert tokens.is_meta
+    def download(packed):
+        assert packed.is_meta
         log.append("read")
-        first = torch.arange(len(tokens)) % 2 == 0
-        return (
-            torch.full(tokens.shape, 9).numpy(),
-            torch.zeros(tokens.shape).numpy(),
-            first.numpy() | (len(tokens) < 8),
-        )
+        count = packed.shape[1]
+        unmask = (np.arange(count) % 2 == 0) | (count < 8)
+        return np.stack([np.full(count, 9), np.zeros(count, np.int64), unmask])
 
     monkeypatch.setattr(transfer, "download", download)
     options = {

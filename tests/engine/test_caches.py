@@ -1,15 +1,15 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
 import lown
-from lown.decoding.loop import predict_candidates
-from lown.engine.job import Job
 from lown.engine.planning import make_plan
-from lown.engine.runner import PackedRunner
-from lown.engine.scheduler import Budget, make_views
-from lown.layers.attention import Segment, attend
+from lown.engine.runner import predict_view
+from lown.layers.attention import SpanAttention
 from tests.conformance import cases
-from tests.helpers import answer, demo_request, steps_of
+from tests.helpers import answer, demo_request, job_of, steps_of
 
 
 @pytest.mark.parametrize("cache", ["prefix", "dual"])
@@ -30,28 +30,24 @@ def test_what_each_forward_runs(demo, cache, rows):
     request = demo_request(
         gen_length=24, block_length=8, stop=[], suffix=[9, 9], cache=cache, refresh_interval=3
     )
-    plan, segments = make_plan(demo.parts, request), []
-    with demo.parts.transformer.register_forward_pre_hook(
-        lambda _, args: segments.append(args[2][0])
-    ):
+    plan, batches = make_plan(demo.parts, request), []
+    with demo.parts.transformer.register_forward_pre_hook(lambda _, args: batches.append(args[1])):
         result = answer(demo, request)
     expected, counts = [], {}
     for step in result.trace:
         for length in (plan.text_length, plan.full_length)[: 1 + (step.route == "full")]:
             count = counts[step.block, length] = counts.get((step.block, length), -1) + 1
             expected.append((rows[step.block] if count % 3 else length, length))
-    assert [(segment.length, segment.cache.shape[2]) for segment in segments] == expected
+    assert [(len(batch.positions), int(batch.key_lengths)) for batch in batches] == expected
     assert max(counts.values()) >= 3
 
 
 def scores_of(model, request, script):
     """Run each (view, response) in turn, and return the confidences."""
-    plan, runner, scores = make_plan(model.parts, request), PackedRunner(model.parts), []
-    job = Job(model.parts, plan, make_views(model.parts, {0: plan}, Budget()))
-    runner.jobs[job.state] = job
+    job, scores = job_of(model.parts, request), []
     for view, written in script:
-        job.state.view, job.state.response[: len(written)] = view, written
-        scores.append(predict_candidates([job.state], runner, {})[1])
+        job.state.response[: len(written)] = written
+        scores.append(torch.from_numpy(predict_view(model.parts, job, view)[1]))
     return scores
 
 
@@ -88,31 +84,30 @@ def test_a_cached_step_is_exact_until_the_state_changes(demo, cache, view):
     assert not torch.allclose(cached[2], exact[2], atol=1e-4, rtol=1e-3)
 
 
-def test_grouped_heads_write_the_cache_in_place():
+def test_grouped_heads_attend_within_their_spans():
+    """Two spans of a prefix-LM request, then a cached step whose keys lie elsewhere."""
     torch.manual_seed(0)
-    queries, (keys, values), cache = (
-        torch.randn(9, 6, 8),
-        torch.randn(2, 9, 2, 8),
-        torch.randn(3, 2, 7, 2, 8),
-    )
-    expected_cache = cache.clone()
-    expected_cache[1, :, 2:6] = torch.stack([keys[5:], values[5:]])
+    queries, (keys, values) = torch.randn(9, 6, 8), torch.randn(2, 14, 2, 8)
+    spans = {"query_offsets": [0, 2, 5, 9], "key_starts": [0, 0, 7], "key_lengths": [2, 5, 7]}
+    batch = SimpleNamespace(logit_offsets=np.array([0, 0, 1, 3]))
+    vars(batch).update({name: np.array(span) for name, span in spans.items()})
 
     def dense(q, k, v):
         k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
         weights = (torch.einsum("qhd,khd->hqk", q, k) / 8**0.5).softmax(-1)
-        return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+        return torch.einsum("hqk,khd->qhd", weights, v)
 
-    output = attend(
-        queries, keys, values, [Segment(5, closed_prefix=2), Segment(4, cache, 2)], layer=1
+    expected = torch.cat(
+        [
+            dense(queries[:2], keys[:2], values[:2]),
+            dense(queries[2:5], keys[:5], values[:5]),
+            dense(queries[5:], keys[7:], values[7:]),
+        ]
     )
-    expected = [
-        dense(queries[:2], keys[:2], values[:2]),
-        dense(queries[2:5], keys[:5], values[:5]),
-        dense(queries[5:], *expected_cache[1]),
-    ]
-    torch.testing.assert_close(output, torch.cat(expected))
-    assert torch.equal(cache, expected_cache)
+    attention, logit_rows = SpanAttention(batch), [3, 5, 8]
+    torch.testing.assert_close(attention(queries, keys, values, False), expected)
+    narrowed = attention(queries[logit_rows], keys, values, True)
+    torch.testing.assert_close(narrowed, expected[logit_rows])
 
 
 @pytest.mark.parametrize(

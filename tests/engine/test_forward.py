@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -6,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lown
 from lown.engine.planning import make_plan
-from lown.layers.attention import Segment
 from tests.conformance import cases
 from tests.helpers import answer, demo_request, steps_of
 
@@ -39,23 +40,26 @@ class FusedNorm(TorchFunctionMode):
         )
 
 
-@pytest.mark.parametrize(("cached", "most"), [(False, 14), (True, 16)])
-def test_ops_a_layer(demo, cached, most):
-    transformer = demo.parts.transformer
-    config = transformer.config
-    cache = torch.zeros(config.layers, 2, 30, config.kv_heads, config.head_dim) if cached else None
-    inputs = (
-        torch.zeros(10, config.width),
-        torch.arange(10),
-        [Segment(10, cache)],
-        torch.arange(3),
-        [3],
-    )
-    with torch.no_grad(), FusedNorm(), Launches() as launches:
-        transformer(*inputs)
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize(("cache", "most"), [(None, 14), ("prefix", 16)])
+def test_ops_a_layer_in_plain_pytorch(demo, cache, most, batch):
+    transformer, launches = demo.parts.transformer, Launches()
+    modes = ExitStack()
+
+    def start(*_):
+        launches.names.clear()
+        modes.enter_context(FusedNorm())
+        modes.enter_context(launches)
+
+    with (
+        transformer.register_forward_pre_hook(start),
+        transformer.register_forward_hook(lambda *_: modes.close()),
+    ):
+        demo.generate_batch([demo_request(steps=2, cache=cache, policy="baseline")] * batch)
+    # Each further request adds an attention call, and their outputs are joined.
+    a_layer = most + (batch if batch > 1 else 0)
     # Once a forward: the rotary rows, the last layer's queries and states, and the final norm.
-    assert len(launches.names) <= most * config.layers + 4, launches.names
-    assert not any("cat" in name for name in launches.names)
+    assert len(launches.names) == a_layer * transformer.config.layers + 4, launches.names
 
 
 @pytest.mark.parametrize("prune", [None, "redvtp:0.5"])

@@ -3,18 +3,18 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cosine_similarity
 
 import lown
-from lown.engine.planning import make_plan
-from lown.engine.prompt import embed_prompt
-from lown.layers import transformer as transformer_module
+from lown.engine.prompt import EncodedPrompt
+from lown.layers.fused import LayerKernels
 from lown.vision.pruning import sensitive_and_diverse, zoo_directions
 from lown.vision.siglip import normalise
 from tests.conformance import cases
-from tests.helpers import answer, steps_of
+from tests.helpers import answer, embedded_prompt, job_of, steps_of
 
 CASES = [("llada-v", "two_images_anyres"), ("lavida", "infill"), ("vidlada", "draft_suffix")]
 
@@ -37,8 +37,9 @@ def literal_picks(tokens, sensitivity, keep):
 @pytest.mark.parametrize(("family", "name"), CASES)
 def test_zoo(tiny, tiny_folder, family, name):
     parts = tiny(family).parts
-    plan = make_plan(parts, cases.request(family, cases.named(family, name), prune="zoo:0.03"))
-    whole, _ = embed_prompt(parts, replace(plan, pruning=None))
+    request = cases.request(family, cases.named(family, name), prune="zoo:0.03")
+    unpruned, pruned = job_of(parts, replace(request, prune=None)), job_of(parts, request)
+    plan, whole = pruned.plan, embedded_prompt(unpruned)
     vision, scores = lown.load(tiny_folder(family), "cpu").parts.vision.double(), []
     for visual in plan.visuals:
         x = vision.tower(normalise(visual.read_tiles(), parts.device))
@@ -49,19 +50,17 @@ def test_zoo(tiny, tiny_folder, family, name):
         per_patch = visual.layout.pool(torch.stack(moves).mean(0)[..., None])
         scores.append(visual.layout.arrange(per_patch, torch.tensor([math.nan]).double())[:, 0])
     is_patch = ~torch.cat(scores).isnan()
-    patches = whole.visual_rows[is_patch]
+    patches = torch.from_numpy(unpruned.prompt.visual_positions)[is_patch]
     picks = literal_picks(
-        whole.embeddings[patches].double(),
+        whole[patches].double(),
         torch.cat(scores)[is_patch],
         math.floor(0.03 * len(patches)),
     )
-    kept = sorted(
-        {*range(len(whole.embeddings))} - {*patches.tolist()} | {*patches[picks].tolist()}
-    )
+    kept = sorted({*range(len(whole))} - {*patches.tolist()} | {*patches[picks].tolist()})
 
-    pruned, _ = embed_prompt(parts, plan)
-    assert torch.equal(pruned.embeddings, whole.embeddings[kept])
-    assert pruned.text_rows.tolist() == [kept.index(row) for row in whole.text_rows.tolist()]
+    assert torch.equal(embedded_prompt(pruned), whole[kept])
+    text_rows = unpruned.prompt.text_positions.tolist()
+    assert pruned.prompt.text_positions.tolist() == [kept.index(row) for row in text_rows]
 
 
 def test_zoo_with_equal_scores_and_equal_tokens():
@@ -78,19 +77,24 @@ def test_zoo_with_equal_scores_and_equal_tokens():
 def test_redvtp(tiny, monkeypatch, family, name, cache):
     model, maps, forwards = tiny(family), [], []
     request = cases.request(family, cases.named(family, name), prune="redvtp:0.25", cache=cache)
-    whole, _ = embed_prompt(model.parts, make_plan(model.parts, request))
-    attend = transformer_module.attend
+    unpruned = job_of(model.parts, request)
+    whole = embedded_prompt(unpruned)
+    text_rows = unpruned.prompt.text_positions.tolist()
+    visual_rows = torch.from_numpy(unpruned.prompt.visual_positions)
+    rotate = model.parts.transformer.kernels.rotate_and_store
 
-    def with_whole_map(q, k, *rest):
+    def with_whole_map(*arguments):
+        q, k, v = rotate(*arguments)
         if len(forwards) == 2:  # TEXT-ONLY comes first
             maps.append(
                 (torch.einsum("qhd,khd->hqk", q.double(), k.double()) / q.shape[-1] ** 0.5)
                 .softmax(-1)
                 .mean(0)
             )
-        return attend(q, k, *rest)
+        return q, k, v
 
-    monkeypatch.setattr(transformer_module, "attend", with_whole_map)
+    kernels = LayerKernels(rotate_and_store=with_whole_map)
+    monkeypatch.setattr(model.parts.transformer, "kernels", kernels)
     with model.parts.transformer.register_forward_pre_hook(lambda _, args: forwards.append(args)):
         result = answer(model, request)
 
@@ -100,16 +104,16 @@ def test_redvtp(tiny, monkeypatch, family, name, cache):
         for p in range(request.gen_length)
         if draft[p : p + 1] in ([], [model.mask_id]) and p not in result.trace[0].positions
     ]
-    attention = torch.stack(maps).mean(0)[[len(whole.embeddings) + p for p in masked]].mean(0)
-    best = whole.visual_rows[attention[whole.visual_rows].topk(len(whole.visual_rows) // 4).indices]
-    kept = sorted([*whole.text_rows.tolist(), *best.tolist()])
+    attention = torch.stack(maps).mean(0)[[len(whole) + p for p in masked]].mean(0)
+    best = visual_rows[attention[visual_rows].topk(len(visual_rows) // 4).indices]
+    kept = sorted([*text_rows, *best.tolist()])
     assert result.cost.kept_visual_tokens == len(best)
 
-    text_positions = forwards[2][1][: len(whole.text_rows) + 1].tolist()
-    assert text_positions == [*(kept.index(row) for row in whole.text_rows.tolist()), len(kept)]
-    hidden, positions, *_ = next(args for args in forwards[2:] if len(args[0]) > len(kept))
-    assert torch.equal(hidden[: len(kept)], whole.embeddings[kept])
-    assert positions.tolist() == [*range(len(hidden))]
+    text_positions = forwards[2][1].positions[: len(text_rows) + 1].tolist()
+    assert text_positions == [*(kept.index(row) for row in text_rows), len(kept)]
+    hidden, batch, *_ = next(args for args in forwards[2:] if len(args[0]) > len(kept))
+    assert torch.equal(hidden[: len(kept)], whole[kept])
+    assert batch.positions.tolist() == [*range(len(hidden))]
 
 
 @pytest.mark.parametrize(("family", "name"), CASES)
@@ -126,3 +130,11 @@ def test_a_ratio_of_one_prunes_nothing_and_batches_change_nothing(tiny, family, 
         steps_of(answer(model, request)) for request in requests[2:]
     ]
     assert results[4].cost.kept_visual_tokens == 1
+
+
+def test_text_between_two_images_is_renumbered():
+    prompt = EncodedPrompt.interleave(np.arange(4), np.array([0, 3, 3, 5]), torch.eye(5))
+    pruned = prompt.keep_visual(torch.tensor([4, 0, 2]))
+    assert pruned.text_positions.tolist() == [0, 3, 4, 6]
+    assert pruned.visual_positions.tolist() == [1, 2, 5]
+    assert torch.equal(pruned.visual_embeddings, torch.eye(5)[[0, 2, 4]])

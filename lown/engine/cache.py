@@ -1,0 +1,77 @@
+"""The arena of keys and values, and which of a request's rows its cache lets a forward skip."""
+
+import torch
+
+from lown.decoding.policies import View
+from lown.decoding.state import State
+from lown.engine.planning import Plan
+from lown.models.loaded import LoadedModel
+from lown_kernels import KVViews
+
+_DEFAULT_CPU_CACHE_BYTES = 4 * 2**30
+
+
+def bytes_a_token(parts: LoadedModel) -> int:
+    config = parts.transformer.config
+    return 2 * config.layers * config.kv_heads * config.head_dim * parts.dtype.itemsize
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """Half of what a GPU has free."""
+    if device.type != "cuda":
+        return _DEFAULT_CPU_CACHE_BYTES
+    free_on_device, _ = torch.cuda.mem_get_info(device)
+    free_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (free_on_device + free_in_torch) // 2
+
+
+class Arena(KVViews):
+    """The caches of one engine's live requests."""
+
+    def __init__(self, parts: LoadedModel, capacity: int) -> None:
+        config = parts.transformer.config
+        sizes = (config.layers, config.kv_heads, config.head_dim)
+        super().__init__(*sizes, capacity, dtype=parts.dtype, device=parts.device)
+        self.capacity = capacity
+
+    @property
+    def is_empty(self) -> bool:
+        return self.free_tokens == self.capacity
+
+
+class RequestCache:
+    """One request's two views in an arena."""
+
+    def __init__(self, arena: Arena, plan: Plan, full_length: int) -> None:
+        self.arena = arena
+        self._plan = plan
+        self._handle = arena.allocate(full_length, plan.cache_lengths[1])
+        self._written_in_block: dict[View, int] = {}
+
+    def first_slot(self, view: View) -> int:
+        return self.arena.span(self._handle, view)[0]
+
+    def rows_to_run(self, state: State, prompt_length: int, length: int) -> tuple[int, int]:
+        """The start and the stop of the due view's rows that must be computed. Changes nothing."""
+        plan = self._plan
+        view = state.view
+        if view not in self._written_in_block:
+            return 0, length
+        # Under prefix_lm the prompt's keys and values never go stale.
+        exact_rows = prompt_length if plan.prefix_lm else 0
+        if (
+            plan.cache is None
+            or self._written_in_block[view] != state.block
+            or self.arena.needs_refresh(self._handle, view, plan.refresh_interval, exact_rows)
+        ):
+            return exact_rows, length
+        block_start, block_end = state.block_span
+        stop = prompt_length + block_end if plan.cache == "dual" else length
+        return prompt_length + block_start, stop
+
+    def mark_written(self, state: State, start: int, stop: int) -> None:
+        self.arena.mark_written(self._handle, state.view, start, stop)
+        self._written_in_block[state.view] = state.block
+
+    def release(self) -> None:
+        self.arena.release(self._handle)

@@ -1,0 +1,246 @@
+"""`lown.Engine`: requests join and leave a running batch, one iteration at a time."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from lown.decoding.loop import iterate
+from lown.decoding.result import Result, Step
+from lown.engine.answer_text import result_with_text
+from lown.engine.job import ForwardPlan, Job
+from lown.engine.planning import make_plan
+from lown.engine.runner import PackedForward, group_into_passes
+from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, Scheduler, Ticket
+from lown.errors import OutOfMemoryError, explain_out_of_memory
+from lown.models.loaded import LoadedModel
+from lown.request import Request
+
+_WHAT_TO_LOWER = (
+    "lower batch_size, max_batch_tokens, max_cache_bytes, gen_length or max_frames, or use "
+    "image_mode 'pad'"
+)
+
+
+class SharedModel(Protocol):
+    """What an engine uses of a `lown.Model`."""
+
+    parts: LoadedModel
+
+
+@dataclass(frozen=True)
+class Event:
+    """What one iteration did for one request. Its last event has a result or an error."""
+
+    request_id: int
+    step: Step | None = None  # if it unmasked tokens
+    result: Result | None = None
+    error: Exception | None = None
+    # With each step: the response up to any stop, the mask id marking what is still to come.
+    response: list[int] | None = None
+
+
+class Engine:
+    """Decodes many requests together. They may be added and aborted at any time, from any thread.
+
+    A failure stays with its request. Several engines may share a model.
+
+    Args:
+        model: from `lown.load`.
+        batch_size: the most requests that are live at once.
+        max_batch_tokens: the most tokens in their FULL views together; 32,768 by default.
+        max_cache_bytes: the most memory for their KV caches; by default half of what a GPU has
+            free, or 4 GiB on the CPU.
+
+    Example:
+        >>> import lown
+        >>> engine = lown.Engine(lown.load("demo", "cpu"))
+        >>> request_id = engine.add(lown.Request("What do you see?", gen_length=4, stop=[]))
+        >>> while len(engine):
+        ...     for event in engine.step():
+        ...         if event.result:
+        ...             print(event.request_id == request_id, event.result.finish_reason)
+        True length
+    """
+
+    def __init__(
+        self,
+        model: SharedModel,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        max_batch_tokens: int | None = None,
+        max_cache_bytes: int | None = None,
+    ) -> None:
+        self._parts = model.parts
+        self._budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
+        self._scheduler = Scheduler(self._parts, self._budget)
+        self._tickets: dict[int, Ticket] = {}
+        self._next_id = 0
+        self._events: list[Event] = []  # kept here, so that an interrupted step loses none
+        self._most_in_a_pass = batch_size  # lowered when a pass fails
+        self._lock = threading.RLock()
+        self._next_in_line = threading.Lock()
+
+    def __len__(self) -> int:
+        """The number of live and waiting requests."""
+        return len(self._tickets)
+
+    def add(self, request: Request) -> int:
+        """Check a request, put it in the queue, and return its id. A bad request raises here."""
+        plan = make_plan(self._parts, request)
+        self._budget.refuse_if_too_large(self._parts, plan)
+        with self._exclusive():
+            ticket = Ticket(self._next_id, plan)
+            self._next_id += 1
+            self._tickets[ticket.request_id] = ticket
+            self._scheduler.waiting.append(ticket)
+            self._scheduler.read_ahead()
+        return ticket.request_id
+
+    def step(self) -> list[Event]:
+        """Admit the requests that fit, and run one forward for each that is live.
+
+        A request whose TEXT-ONLY forward certified too little unmasks nothing, and has no event.
+        """
+        with self._exclusive(), inference(self._parts.device):
+            self._admit_waiting()
+            self._run_forwards(self._scheduler.runnable())
+            events, self._events = self._events, []
+        return events
+
+    def abort(self, request_id: int) -> bool:
+        """Drop a request and free its cache, with no event. False if it had already ended."""
+        with self._exclusive():
+            if request_id not in range(self._next_id):
+                raise ValueError(f"this engine has given no request the id {request_id!r}")
+            ticket = self._tickets.get(request_id)
+            if ticket is not None:
+                self._remove(ticket)
+            return ticket is not None
+
+    def close(self) -> None:
+        """Abort every request."""
+        with self._exclusive():
+            for ticket in list(self._tickets.values()):
+                self._remove(ticket)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        # Python's locks are not fair: with one alone, a loop of steps would starve other threads.
+        with self._next_in_line:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _admit_waiting(self) -> None:
+        scheduler = self._scheduler
+        while ticket := scheduler.next_to_admit():
+            if ticket.needs_to_be_alone:
+                scheduler.free_unused_memory()
+            started = time.perf_counter()
+            if error := _attempt(partial(scheduler.admit, ticket)):
+                self._fail(ticket, error)
+                continue
+            assert ticket.job is not None
+            ticket.job.state.cost.seconds = time.perf_counter() - started
+            self._report(ticket.job)  # a draft with no holes is done already
+        scheduler.read_ahead()
+
+    def _run_forwards(self, jobs: Sequence[Job]) -> None:
+        plans: list[ForwardPlan] = []
+
+        def plan(job: Job) -> None:
+            job.prune_if_due()
+            plans.append(job.plan_forward())
+
+        for job in jobs:
+            ticket = self._scheduler.live[job]
+            if ticket.needs_to_be_alone:
+                self._scheduler.free_unused_memory()
+            if error := _attempt(partial(plan, job)):
+                self._fail(ticket, error)
+        for group in group_into_passes(plans):
+            self._run_group(group)
+
+    def _run_group(self, plans: list[ForwardPlan]) -> None:
+        """Run them in one pass. After a failure run fewer at once, until one fails on its own."""
+        while plans:
+            together = plans[: self._most_in_a_pass]
+            error = _attempt(partial(self._run_pass, together))
+            if error and len(together) > 1:
+                self._most_in_a_pass = len(together) // 2
+                continue
+            plans = plans[len(together) :]
+            if error:
+                self._most_in_a_pass = self._budget.batch_size
+                self._fail(self._scheduler.live[together[0].job], error)
+                continue
+            for plan in together:
+                self._report(plan.job)
+
+    def _run_pass(self, plans: Sequence[ForwardPlan]) -> None:
+        iterate([plan.job.state for plan in plans], PackedForward(self._parts, plans))
+
+    def _report(self, job: Job) -> None:
+        """Make an event of the job's new step and of its end, if it has either."""
+        ticket = self._scheduler.live[job]
+        state = job.state
+        if state.error:
+            self._fail(ticket, state.error)
+            return
+        step = response = result = None
+        if len(state.trace) > ticket.steps_reported:
+            ticket.steps_reported = len(state.trace)
+            step = state.trace[-1].copy()
+            response = state.response[: state.stop_at].tolist()
+        if state.done:
+            job.total_cost()
+            result = result_with_text(self._parts, state)
+            self._remove(ticket)
+        if step or result:
+            self._events.append(Event(ticket.request_id, step, result, response=response))
+
+    def _fail(self, ticket: Ticket, error: Exception) -> None:
+        """Other requests may hold the memory that this one lacked, so it tries once more, alone."""
+        if isinstance(error, OutOfMemoryError) and not ticket.needs_to_be_alone:
+            self._scheduler.isolate(ticket)
+        else:
+            self._remove(ticket)
+            self._events.append(Event(ticket.request_id, error=error))
+
+    def _remove(self, ticket: Ticket) -> None:
+        self._scheduler.remove(ticket)
+        del self._tickets[ticket.request_id]
+        # With one request fewer, a larger pass may fit again.
+        self._most_in_a_pass = min(2 * self._most_in_a_pass, self._budget.batch_size)
+
+
+@contextmanager
+def inference(device: torch.device) -> Iterator[None]:
+    """No gradients, and the model's own dtype, whatever the caller has switched on."""
+    with ExitStack() as modes:
+        modes.enter_context(torch.inference_mode())
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            modes.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def _attempt(work: Callable[[], object]) -> Exception | None:
+    """Do the work, and return its error if it has one."""
+    try:
+        with explain_out_of_memory(_WHAT_TO_LOWER):
+            work()
+    except Exception as error:  # whatever it is, the other requests go on
+        # A traceback would keep the failed forward's tensors in memory.
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, OutOfMemoryError) and error.__cause__:
+            error.__cause__.__traceback__ = None
+        return error
+    return None

@@ -1,0 +1,51 @@
+"""The input of one forward, as flat arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Generic, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+@dataclass(frozen=True)
+class ForwardBatch(Generic[Array]):
+    """Requests' rows packed end to end, on the host or on the device. Every array is int64.
+
+    A span is a run of rows that attend to one range of keys. A request is one span, or two if its
+    prompt attends only to itself. Keys are counted in the cache's tokens if the forward has a
+    cache, and in its own rows if not.
+    """
+
+    token_ids: Array  # [rows]; 0 at a visual row
+    positions: Array  # [rows]
+    cache_slots: Array  # [rows]: where each row's key and value go; empty if there is no cache
+    query_offsets: Array  # [spans + 1], in rows
+    key_starts: Array  # [spans]
+    key_lengths: Array  # [spans]
+    logit_rows: Array  # the rows whose logits are wanted, ascending
+    logit_offsets: Array  # [spans + 1], in entries of `logit_rows`
+
+
+def uploaded_batch(tensors: Mapping[str, Tensor]) -> ForwardBatch[Tensor]:
+    """The batch among the tensors of one upload."""
+    return ForwardBatch(**{field.name: tensors[field.name] for field in fields(ForwardBatch)})
+
+
+def whole_sequences(
+    lengths: Sequence[int], positions: np.ndarray, logit_rows: np.ndarray
+) -> ForwardBatch[np.ndarray]:
+    """Sequences that are already embedded, and that each attend to all of their own rows."""
+    offsets = np.cumsum([0, *lengths])
+    return ForwardBatch(
+        token_ids=np.zeros_like(positions),
+        positions=positions,
+        cache_slots=np.empty(0, np.int64),
+        query_offsets=offsets,
+        key_starts=offsets[:-1],
+        key_lengths=np.diff(offsets),
+        logit_rows=logit_rows,
+        logit_offsets=np.searchsorted(logit_rows, offsets),
+    )

@@ -1,0 +1,22 @@
+import pytest
+
+from lown.engine import engine, scheduler
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """However loaded the machine, a request joins as soon as there is room for it."""
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 60)
+
+
+@pytest.fixture
+def live_states(monkeypatch):
+    """For each pass, the views that its requests were due."""
+    seen, iterate = [], engine.iterate
+
+    def spy(states, forward):
+        seen.append([state.view for state in states])
+        iterate(states, forward)
+
+    monkeypatch.setattr(engine, "iterate", spy)
+    return seen

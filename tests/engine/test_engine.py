@@ -1,0 +1,311 @@
+"""`lown.Engine`: requests join, leave and fail without touching one another."""
+
+import doctest
+import gc
+import itertools
+import random
+import threading
+import weakref
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import lown
+from lown.engine import engine as engine_module
+from lown.engine import scheduler
+from lown.engine.runner import PackedForward
+from lown.vision import sources
+from tests.conformance import cases
+from tests.engine.test_batching import ragged_requests, same
+from tests.helpers import answer, demo_request, read_jsonl, steps_of, write_jsonl, write_requests
+from tests.models.test_loading import rewrite
+
+
+def drain(engine):
+    """Each request's result or error, by its id."""
+    outcomes = {}
+    while len(engine):
+        for event in engine.step():
+            if event.result or event.error:
+                outcomes[event.request_id] = event.result or event.error
+    return outcomes
+
+
+def tokens_in_use(engine):
+    arena = engine._scheduler.arena
+    return 0 if arena is None else arena.capacity - arena.free_tokens
+
+
+def fail_forwards(monkeypatch, should_fail, error=torch.OutOfMemoryError):
+    """Fail after the transformer has run, and so after it has written to the cache."""
+    logits = PackedForward.logits
+
+    def failing(forward, uploaded):
+        computed = logits(forward, uploaded)
+        if should_fail([plan.job for plan in forward._plans]):
+            raise error("injected")
+        return computed
+
+    monkeypatch.setattr(PackedForward, "logits", failing)
+
+
+def test_docstring_example():
+    failed, attempted = doctest.testmod(engine_module)
+    assert attempted > 0 and failed == 0
+
+
+@pytest.mark.parametrize("cache", [None, "prefix"])
+def test_a_request_added_in_mid_run_joins_and_gives_its_solo_tokens(demo, live_states, cache):
+    requests = [demo_request(index, cache=cache) for index in range(2)]
+    engine = lown.Engine(demo)
+    first = engine.add(requests[0])
+    for _ in range(3):
+        engine.step()
+    second = engine.add(requests[1])
+    assert len(engine) == 2
+    outcomes = drain(engine)
+    assert [len(views) for views in live_states[:4]] == [1, 1, 1, 2]
+    same([outcomes[first], outcomes[second]], [answer(demo, request) for request in requests])
+    assert engine.step() == []
+
+
+def test_a_request_too_large_for_the_arena_gets_a_new_one(demo):
+    requests = [lown.Request("What?", cache="dual", gen_length=4), demo_request(cache="dual")]
+    engine = lown.Engine(demo, batch_size=2)
+    engine.add(requests[0])
+    engine.step()
+    engine.add(requests[1])
+    same(list(drain(engine).values()), [answer(demo, request) for request in requests])
+
+
+def test_an_abort_frees_the_cache_at_once(demo):
+    engine = lown.Engine(demo, batch_size=2)
+    live, kept, waiting = (engine.add(demo_request(i, cache="prefix")) for i in range(3))
+    engine.step()
+    both = tokens_in_use(engine)
+    assert engine.abort(live) and engine.abort(waiting) and not engine.abort(live)
+    assert (len(engine), 2 * tokens_in_use(engine)) == (1, both) and both > 0
+    assert list(drain(engine)) == [kept]
+    with pytest.raises(ValueError, match="no request the id 3"):
+        engine.abort(3)
+
+
+def test_a_bad_request_raises_as_it_is_added(demo):
+    engine = lown.Engine(demo, max_batch_tokens=100)
+    for bad, message in [("What?", "must be a lown.Request"), (demo_request(), "max_batch_tokens")]:
+        with pytest.raises(ValueError, match=message):
+            engine.add(bad)
+    assert len(engine) == 0
+
+
+@pytest.fixture(scope="module")
+def solos(demo):
+    return [(request, answer(demo, request)) for request in ragged_requests()]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_adds_steps_aborts_and_failures(demo, solos, monkeypatch, seed):
+    rng = random.Random(seed)
+    engine = lown.Engine(demo, rng.choice([1, 3, 6]), max_cache_bytes=rng.choice([None, 3 * 10**6]))
+    doomed, expected, aborted = set(), {}, set()
+    steps, outcomes = defaultdict(list), {}
+
+    def should_fail(jobs):
+        ids = {engine._scheduler.live[job].request_id for job in jobs}
+        # A failure by chance passes, unless it strikes a request that is already on its own.
+        is_retry = engine._scheduler.live[jobs[0]].needs_to_be_alone
+        return bool(ids & doomed) or (not is_retry and rng.random() < 0.1)
+
+    def step():
+        for event in engine.step():
+            assert event.request_id not in outcomes and event.request_id not in aborted
+            steps[event.request_id] += [event.step] if event.step else []
+            if event.result or event.error:
+                outcomes[event.request_id] = event.result or event.error
+
+    fail_forwards(monkeypatch, should_fail)
+    for _ in range(90):
+        unfinished = sorted(expected.keys() - outcomes.keys() - aborted)
+        assert len(engine) == len(unfinished)
+        live = engine._scheduler.live
+        held = [job.cache.arena.span(job.cache._handle, "full") for job in live if job.cache]
+        text = sum(job.plan.cache_lengths[1] for job in live)
+        assert tokens_in_use(engine) == sum(length for _, length in held) + text
+        action = rng.random()
+        if action < 0.2:
+            request, result = rng.choice(solos)
+            expected[engine.add(request)] = result
+        elif action < 0.24 and unfinished:
+            aborted.add(victim := rng.choice(unfinished))
+            assert engine.abort(victim)
+        elif action < 0.27 and unfinished:
+            doomed.add(rng.choice(unfinished))
+        else:
+            step()
+    while len(engine):
+        step()
+
+    assert outcomes.keys() == expected.keys() - aborted and engine._scheduler.arena is None
+    for request_id, outcome in outcomes.items():
+        if request_id in doomed:
+            assert isinstance(outcome, OSError) and "out of memory" in str(outcome)
+        else:
+            same([outcome], [expected[request_id]])
+            assert steps[request_id] == outcome.trace
+
+
+def test_a_batch_too_large_for_memory_runs_in_parts(demo, monkeypatch, live_states):
+    requests = [demo_request(index, cache="dual") for index in range(6)]
+    expected = [answer(demo, request) for request in requests]
+    live_states.clear()
+    fail_forwards(monkeypatch, lambda jobs: len(jobs) > 2)
+    same(demo.generate_batch(requests), expected)
+    assert sum(len(views) > 2 for views in live_states) <= 2 + len(requests)  # not at every step
+
+
+def test_a_request_fails_for_memory_only_when_it_is_alone(demo, monkeypatch):
+    engine = lown.Engine(demo)
+    ids = [engine.add(demo_request(index)) for index in range(3)]
+    engine.step()
+    greedy = engine._tickets[ids[1]].plan
+
+    def crowded(jobs):
+        return any(job.plan is greedy for job in jobs) and len(engine._scheduler.live) > 1
+
+    fail_forwards(monkeypatch, crowded)
+    outcomes = drain(engine)
+    monkeypatch.undo()
+    same([outcomes[i] for i in ids], [answer(demo, demo_request(i)) for i in range(3)])
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+def test_a_file_whose_fourth_row_fails_answers_the_rest(cli, tmp_path, monkeypatch, error):
+    path, output = write_requests(tmp_path, 24, steps=2), tmp_path / "answers.jsonl"
+    rows = read_jsonl(path)
+    rows[3]["gen_length"] = 7
+    write_jsonl(path, rows)
+    fail_forwards(monkeypatch, lambda jobs: any(len(j.state.response) == 7 for j in jobs), error)
+    flags = ("--model", "demo", "--device", "cpu", "--input", path, "--output", output)
+    status, _, err = cli("generate", *flags)
+    records = sorted(read_jsonl(output), key=lambda record: record["id"])
+    assert ["text" in record for record in records] == [index != 3 for index in range(24)]
+    assert status == 1 and "requests.jsonl, line 4: " in err
+
+
+def test_memory_that_runs_out_in_the_encoder_or_the_arena(demo, monkeypatch):
+    requests = [demo_request(index, cache="prefix") for index in range(4)]
+    expected = [answer(demo, request) for request in requests]
+    calls, tower, make_arena = itertools.count(), demo.parts.vision.tower, scheduler.Arena
+
+    def failing_tower(pixels):
+        return torch.empty(2**60) if next(calls) == 1 else tower(pixels)
+
+    def small_arena(parts, capacity, *rest):
+        return make_arena(parts, capacity if capacity < 800 else 2**40, *rest)
+
+    monkeypatch.setattr(demo.parts.vision, "tower", failing_tower)
+    monkeypatch.setattr(scheduler, "Arena", small_arena)
+    same(demo.generate_batch(requests), expected)
+
+
+def test_an_error_keeps_no_tensor_of_the_failed_forward(demo):
+    seen = []
+
+    def fail(_, arguments):
+        seen.append(weakref.ref(arguments[0]))
+        raise torch.OutOfMemoryError
+
+    with demo.parts.transformer.register_forward_pre_hook(fail):
+        ((_, error),) = demo.generate_stream([demo_request()])
+    gc.collect()
+    assert isinstance(error, OSError) and [ref() for ref in seen] == [None, None]
+
+
+def test_a_token_with_no_embedding_fails_its_own_request(demo, demo_copy):
+    head = load_file(demo_copy / "model.safetensors")["lm_head.weight"]
+    texts = [answer(demo, demo_request(index)).text for index in range(8)]
+    # A new row of the head outbids one colour. VidLaDA does not cut its head to the tokenizer.
+    louder = 1.5 * head[demo.tokenizer.token_id("purple")][None]
+    rewrite(demo_copy, tensors={"lm_head.weight": torch.cat([head, louder])})
+    model = lown.load(demo_copy, "cpu", family="vidlada")
+    outcomes = dict(model.generate_stream([demo_request(index) for index in range(8)]))
+    failed = [isinstance(outcomes[index], ValueError) for index in range(8)]
+    assert not all(failed) and "has no embedding" in str(outcomes[failed.index(True)])
+    assert all(failed[index] for index, text in enumerate(texts) if "purple" in text)
+
+
+def test_a_slow_picture_does_not_stall_the_live_requests(demo, monkeypatch):
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.001)
+    engine, may_finish, read_image = lown.Engine(demo), threading.Event(), sources.read_image
+    first = engine.add(demo_request(0))
+    engine.step()
+    monkeypatch.setattr(sources, "read_image", lambda s: may_finish.wait(20) and read_image(s))
+    slow = engine.add(demo_request(1))
+    ended = []
+    while not ended:
+        ended = [event.request_id for event in engine.step() if event.result or event.error]
+    may_finish.set()
+    assert ended == [first] and drain(engine)[slow].text == answer(demo, demo_request(1)).text
+
+
+def test_other_threads_add_and_abort_while_one_steps(demo):
+    engine, outcomes = lown.Engine(demo, 3), {}
+
+    def add(index):
+        engine.abort(engine.add(demo_request(gen_length=4096)))
+        return engine.add(demo_request(index, cache="prefix"))
+
+    with ThreadPoolExecutor(3) as pool:
+        added = [pool.submit(add, index) for index in range(6)]
+        while len(engine) or not all(future.done() for future in added):
+            outcomes |= {e.request_id: e.result for e in engine.step() if e.result}
+    assert len(outcomes) == 6
+    expected = [answer(demo, demo_request(index, cache="prefix")) for index in range(6)]
+    same([outcomes[future.result()] for future in added], expected)
+
+
+def test_an_endless_iterator_is_read_only_a_little_ahead(demo):
+    taken = []
+
+    def endless():
+        for index in itertools.count():
+            taken.append(index)
+            assert index < 50
+            yield demo_request(steps=0 if index == 1 else 2)
+
+    outcomes = dict(itertools.islice(demo.generate_stream(endless(), 2), 6))
+    assert len(taken) <= 6 + 2 * 2
+    assert [isinstance(outcomes[index], ValueError) for index in range(3)] == [False, True, False]
+
+
+def test_on_step_gets_snapshots(demo):
+    kept = []
+
+    def meddle(response, trace):
+        kept.append((len(trace), trace[0].positions[:], response.count(demo.mask_id)))
+        trace.pop().positions.clear()
+        response.clear()
+
+    request = demo_request(steps=6, policy="baseline", stop=[])
+    result = demo.generate(**vars(request), on_step=meddle)
+    assert steps_of(result) == steps_of(answer(demo, request))
+    assert kept == [(n, result.trace[0].positions, 48 - 8 * n) for n in range(1, 7)]
+
+
+def test_finish_reason(demo, tiny):
+    assert answer(demo, demo_request()).finish_reason == "stop"
+    assert answer(demo, demo_request(stop=[])).to_dict()["finish_reason"] == "length"
+    lavida, case = tiny("lavida"), cases.named("lavida", "plain")
+    lengths = {"gen_length": 2, "block_length": 2, "steps": 2}
+    for draft, reason in [([1000, 1001], "length"), ([1000, 126081], "stop")]:
+        request = cases.request("lavida", case, draft=draft, **lengths)
+        assert answer(lavida, request).finish_reason == reason
+
+
+def test_the_callers_autocast_changes_nothing(demo):
+    with torch.autocast("cpu"):
+        result = answer(demo, demo_request(cache="prefix"))
+    same([result], [answer(demo, demo_request(cache="prefix"))])
