@@ -147,7 +147,9 @@ class Checkpoint:
             piece = target[start : start + rows]
             # Reopened each time: pages read through one mapping count as memory until it closes.
             with _opened(self.files[name]) as shard:
-                piece.copy_(shard.get_slice(name)[start : start + len(piece)])
+                stored = shard.get_slice(name)[start : start + len(piece)]
+                # Moved first, or torch would change its dtype on the CPU.
+                piece.copy_(stored.to(piece.device))
 
 
 @contextmanager

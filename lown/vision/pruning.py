@@ -11,11 +11,13 @@ from lown.errors import check_number, split_spec
 
 ZOO_DIRECTIONS = 64
 ZOO_STEP = 0.01
-_ZOO_ELEMENTS_AT_ONCE = 2**19  # larger batches of nudges fall out of the cache
+_ZOO_ELEMENTS_AT_ONCE = 2**19  # larger batches of nudges fall out of a CPU's cache
 
 
 @dataclass(frozen=True)
 class Pruning:
+    """A pruner, and the share of the visual tokens that it keeps."""
+
     method: str
     ratio: float
 
@@ -39,7 +41,9 @@ def most_attended(weights: Tensor, still_masked: Tensor, keep: int) -> Tensor:
 
 def zoo_directions(width: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return normalize(torch.randn(ZOO_DIRECTIONS, width, generator=generator, device="cpu"), dim=1)
+    shape = (ZOO_DIRECTIONS, width)
+    directions = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return normalize(directions, dim=1)
 
 
 class Sensitivity:
@@ -48,7 +52,8 @@ class Sensitivity:
     def __init__(self, first: nn.Linear, second: nn.Linear) -> None:
         self._first = first.weight.float()
         self._bias = first.bias.float()
-        self._second = second.weight.float()
+        # A GPU multiplies 16-bit matrices over ten times as fast as float32 ones.
+        self._second = second.weight if second.weight.is_cuda else second.weight.float()
         directions = zoo_directions(self._first.shape[1]).to(self._first.device, non_blocking=True)
         # Both layers are linear, so the first runs once for all nudges, and the second once for
         # each pair of them.
@@ -60,12 +65,14 @@ class Sensitivity:
         centre = linear(features.flatten(0, 1).float(), self._first, self._bias)
         total = centre.new_zeros(len(centre))
         for nudges in self._nudges.split(max(_ZOO_ELEMENTS_AT_ONCE // centre.numel(), 1)):
-            moved = linear(gelu(centre + nudges) - gelu(centre - nudges), self._second)
-            total += moved.norm(dim=-1).sum(0)
+            # The difference needs float32. As a slope it is large enough to round to 16 bits.
+            slope = gelu(centre + nudges).sub_(gelu(centre - nudges)).div_(2 * ZOO_STEP)
+            moved = linear(slope.to(self._second.dtype), self._second)
+            total += torch.linalg.vector_norm(moved, dim=-1, dtype=torch.float32).sum(0)
         self.flops += (
             2 * len(centre) * (self._first.numel() + ZOO_DIRECTIONS * self._second.numel())
         )
-        return (total / (2 * ZOO_STEP * ZOO_DIRECTIONS)).view(*features.shape[:2], 1)
+        return (total / ZOO_DIRECTIONS).view(*features.shape[:2], 1)
 
 
 def sensitive_and_diverse(tokens: Tensor, sensitivity: Tensor, keep: int) -> Tensor:
