@@ -16,7 +16,9 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     try:
         chosen = torch.device(device)
         if chosen.type == "cuda" and chosen.index is None and "LOCAL_RANK" in os.environ:
-            chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            # Some launchers show each process only its own GPU.
+            index = 0 if torch.cuda.device_count() == 1 else int(os.environ["LOCAL_RANK"])
+            chosen = torch.device("cuda", index)
         probe = torch.zeros(1, device=chosen)
         probe.cpu()
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
@@ -32,6 +34,10 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 def choose_dtype(
     dtype: torch.dtype | str | None, device: torch.device, on_gpu: torch.dtype
 ) -> torch.dtype:
-    if dtype is None:
-        return torch.float32 if device.type == "cpu" else on_gpu
-    return DTYPES[check_choice("dtype", dtype_name(dtype), DTYPES)]
+    if dtype is not None:
+        return DTYPES[check_choice("dtype", dtype_name(dtype), DTYPES)]
+    if device.type == "cpu":
+        return torch.float32
+    # A card before sm_80 has neither tensor cores nor fused attention for bfloat16.
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float16 if is_old and on_gpu == torch.bfloat16 else on_gpu

@@ -38,12 +38,12 @@ def backend_problem(backend: str, device: torch.device) -> str | None:
         return extension.problem if device.type == "cpu" else f"it takes CPU tensors, not {device}"
     if backend == "triton":
         kernels, problem = _import_triton_kernels()
-        if (
-            kernels is None
-            or device.type == "cuda"
-            or (device.type == "cpu" and kernels.INTERPRETED)
-        ):
+        if kernels is None:
             return problem
+        if device.type == "cuda":
+            return kernels.build_problem(device) if torch.cuda.is_available() else None
+        if device.type == "cpu" and kernels.INTERPRETED:
+            return None
         return f"it takes GPU tensors, not {device} (or CPU tensors, under TRITON_INTERPRET=1)"
     return None
 

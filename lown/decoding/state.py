@@ -8,6 +8,7 @@ from lown.decoding.cost import Cost
 from lown.decoding.policies import View
 from lown.decoding.result import Result, Step
 from lown.decoding.settings import Settings
+from lown_kernels import BackendError
 
 NO_TOKEN = -1
 
@@ -88,6 +89,11 @@ class State:
         if unmask.any():
             self._write(self.candidates[unmask])
             self._open_step()
+        elif self.fresh:  # the same forward would be due again, for ever
+            self.error = BackendError(
+                "the selection kernel unmasked nothing after a fresh prediction, which is a fault "
+                "in it: use the backend 'reference'"
+            )
         else:
             self.view = "full"
 

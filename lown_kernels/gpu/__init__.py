@@ -1,7 +1,7 @@
 """The Triton kernels. They compile at first use, and need no nvcc."""
 
 from lown_kernels.gpu.attention import launch_attention
-from lown_kernels.gpu.launching import INTERPRETED
+from lown_kernels.gpu.launching import INTERPRETED, build_problem
 from lown_kernels.gpu.normalisation import add_rms_norm
 from lown_kernels.gpu.prediction import launch_prediction
 from lown_kernels.gpu.rotary import rotate_and_store
@@ -11,6 +11,7 @@ from lown_kernels.gpu.swiglu import swiglu
 __all__ = [
     "INTERPRETED",
     "add_rms_norm",
+    "build_problem",
     "launch_attention",
     "launch_prediction",
     "launch_selection",

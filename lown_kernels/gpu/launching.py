@@ -127,3 +127,21 @@ def _build_and_launch(kernel: Any, grid: tuple[int, ...], args: tuple, options: 
             f"Triton could not build its launcher ({error}). It needs a C compiler and Python's "
             "headers (on Debian, gcc and python3-dev); or use the backend 'reference'"
         ) from error
+
+
+@jit()
+def _trial_kernel(output_ptr: tl.tensor) -> None:
+    tl.store(output_ptr, 1)
+
+
+@functools.cache
+def build_problem(device: torch.device) -> str | None:
+    """Why Triton cannot build and launch a kernel on this GPU, or `None` if it can."""
+    output = torch.empty(1, dtype=torch.int32, device=device)
+    try:
+        launch(_trial_kernel, (1,), output.device, output)
+    except BackendError as error:
+        return str(error)
+    except Exception as error:  # the compiler's and the driver's errors have no common base
+        return f"Triton cannot run on {device} ({' '.join(str(error).split())[:300]})"
+    return None

@@ -1,6 +1,7 @@
 """The loop against a literal statement of each policy, on made-up models."""
 
 import doctest
+import itertools
 import random
 import zlib
 
@@ -9,6 +10,7 @@ import torch
 
 import lown
 from lown.adapters import decode as custom
+from lown.decoding import loop
 from lown.decoding.schedules import Schedule
 from tests.helpers import steps_of
 from tests.kernels.walk import walk
@@ -222,3 +224,17 @@ def test_bad_input(forward, options, message):
 def test_docstring_example():
     failed, attempted = doctest.testmod(custom)
     assert attempted > 0 and failed == 0
+
+
+def test_a_kernel_that_unmasks_nothing_is_an_error_and_not_a_hang(monkeypatch):
+    select, calls = loop.certify_and_select, itertools.count()
+
+    def broken(*arguments, **options):
+        assert next(calls) < 10
+        decision = select(*arguments, **options)
+        decision.unmask.zero_()
+        return decision
+
+    monkeypatch.setattr(loop, "certify_and_select", broken)
+    with pytest.raises(ValueError, match=r"unmasked nothing.*'reference'"):
+        decode(flat, gen_length=4)
