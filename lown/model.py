@@ -9,7 +9,9 @@ import torch
 
 from lown.decoding.result import Result, Step
 from lown.devices import choose_device, choose_dtype
+from lown.engine import fast_paths
 from lown.engine.engine import Engine, Event
+from lown.engine.graphs import StepGraphs
 from lown.engine.loops import run_alone, stream_iterator, stream_list
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
@@ -20,16 +22,35 @@ from lown.text.tokenizer import Tokenizer
 from lown_kernels.backends import resolve_backend
 
 DEMO_CHECKPOINT = Path(__file__).parent / "demo" / "checkpoint"
-LOAD_OPTIONS = ("device", "dtype", "backend", "family", "compile", "pool_images", "revision")
+LOAD_OPTIONS = (
+    "device",
+    "dtype",
+    "backend",
+    "family",
+    "compile",
+    "pool_images",
+    "revision",
+    "cuda_graphs",
+)
+# These choose how the work is done, and not what the answers are.
+SPEED_OPTIONS = ("backend", "compile", "cuda_graphs")
 
 
 class Model:
     """A loaded model. It holds no decoding state, so threads may share it."""
 
-    def __init__(self, name: str, parts: LoadedModel, revision: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        parts: LoadedModel,
+        revision: str | None = None,
+        cuda_graphs: bool | None = None,
+    ) -> None:
         self.name = name
         self.revision = revision
         self.parts = parts
+        can_replay = fast_paths.graphs_problem(parts.device, parts.transformer.kernels) is None
+        self.graphs = StepGraphs(parts.device) if can_replay and cuda_graphs is not False else None
 
     @property
     def family(self) -> str:
@@ -55,6 +76,11 @@ class Model:
     def tokenizer(self) -> Tokenizer | None:
         """Has `encode(text)` and `decode(ids)`. `None` if the checkpoint has no tokenizer.json."""
         return self.parts.tokenizer
+
+    @property
+    def fast_paths(self) -> dict[str, str]:
+        """For each fused kernel and for "cuda_graphs": "in use", or "off: " and the reason."""
+        return fast_paths.describe(self.device, self.parts.transformer.kernels, self.graphs)
 
     def __repr__(self) -> str:
         return (
@@ -141,6 +167,7 @@ def load(
     compile: bool = False,
     pool_images: bool | None = None,
     revision: str | None = None,
+    cuda_graphs: bool | None = None,
 ) -> Model:
     """Load LLaDA-V, LaViDa or VidLaDA.
 
@@ -150,10 +177,12 @@ def load(
         dtype: by default the family's own on a GPU, and float32 on the CPU.
         backend: the kernels' backend. By default the device chooses.
         family: "llada-v", "lavida" or "vidlada". By default told from the files.
-        compile: compile the transformer's block with `torch.compile`, at its first use.
+        compile: compile the transformer's block with `torch.compile`, for long forwards.
         pool_images: halve each side of an image's tiles. By default only LaViDa does, less its
             "lowres" release.
         revision: a branch, tag or commit on the hub.
+        cuda_graphs: replay TEXT-ONLY and cached steps as CUDA graphs. By default they are on
+            wherever the backend "triton" runs on a GPU.
     """
     # A typo should not wait for the download.
     device = choose_device(device)
@@ -162,6 +191,11 @@ def load(
     check_flag("compile", compile)
     if pool_images is not None:
         check_flag("pool_images", pool_images)
+    asks_for_graphs = cuda_graphs is not None and check_flag("cuda_graphs", cuda_graphs)
+    if asks_for_graphs and (device.type, backend) != ("cuda", "triton"):
+        raise ValueError(
+            f"cuda_graphs needs the backend 'triton' on a GPU, not {backend!r} on {device}"
+        )
 
     source = DEMO_CHECKPOINT if model == "demo" else model
     advice = f"{model} does not fit on {device}; use a 16-bit dtype or a larger device"
@@ -171,4 +205,4 @@ def load(
         parts = load_weights(checkpoint, its_family, device, dtype, backend, pool_images)
     if compile:
         parts.transformer.compile_block()
-    return Model(os.fspath(model), parts, revision)
+    return Model(os.fspath(model), parts, revision, cuda_graphs)

@@ -20,16 +20,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--rehearse-gpu",
-        action="store_true",
-        help="without a GPU, run the GPU tests' code on the CPU and Triton's interpreter",
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    if not torch.cuda.is_available() and not config.getoption("--rehearse-gpu"):
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -68,8 +60,8 @@ def tiny(tiny_folder):
     """A family's conformance model."""
 
     @functools.cache
-    def load(family, device="cpu", backend=None):
-        return lown.load(tiny_folder(family), device, "float32", backend)
+    def load(family, device="cpu", cuda_graphs=None):
+        return lown.load(tiny_folder(family), device, "float32", cuda_graphs=cuda_graphs)
 
     return load
 

@@ -24,6 +24,16 @@ def answer(model, request):
     return model.generate(**vars(request))
 
 
+def drain(engine):
+    """Step until every request has ended. Returns each one's result or error, by its id."""
+    outcomes = {}
+    while len(engine):
+        for event in engine.step():
+            if event.result or event.error:
+                outcomes[event.request_id] = event.result or event.error
+    return outcomes
+
+
 def encoded(parts, visual):
     return parts.vision.encode(visual, visual.read_tiles()).embeddings
 

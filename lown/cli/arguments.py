@@ -58,6 +58,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = N
         "--compile", action="store_true", default=None, help="compile the transformer's block"
     )
     group.add_argument(
+        "--cuda-graphs",
+        action=argparse.BooleanOptionalAction,
+        help="replay TEXT-ONLY and cached steps as CUDA graphs (default: on a GPU)",
+    )
+    group.add_argument(
         "--pool-images",
         action=argparse.BooleanOptionalAction,
         help="pool image tiles, as LaViDa does",

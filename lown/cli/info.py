@@ -1,16 +1,21 @@
-"""Show versions, the device, and which backend runs each op, by trying each."""
+"""Show versions, the device, and which backends, kernels and graphs run, by trying each."""
 
 import argparse
 import json
 import platform
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
+import numpy as np
 import torch
 
 import lown
 from lown.cli.terminal import printable
-from lown.devices import choose_device
+from lown.devices import choose_device, choose_dtype
+from lown.engine import fast_paths
+from lown.engine.graphs import StepGraphs
+from lown.layers.fused import LayerSizes, checked_kernels
 from lown_kernels import BACKENDS, KVViews, certify_and_select, default_backend, extension, predict
 
 
@@ -25,10 +30,8 @@ def _try_predict(backend: str, device: torch.device) -> bool:
 
 
 def _try_selection(backend: str, device: torch.device) -> bool:
-    anchor, masks = (
-        torch.tensor([[1, 2, 3]], device=device),
-        torch.zeros(1, 3, dtype=torch.long, device=device),
-    )
+    anchor = torch.tensor([[1, 2, 3]], device=device)
+    masks = torch.zeros_like(anchor)
     decision = certify_and_select(
         anchor.clamp(min=2), anchor, anchor.float(), masks, masks == 0, 1, backend=backend
     )
@@ -38,6 +41,20 @@ def _try_selection(backend: str, device: torch.device) -> bool:
 def _try_views(_: str, device: torch.device) -> bool:
     views = KVViews(1, 1, 2, 4, dtype=torch.float32, device=device)
     return views.view(views.allocate(3, 1), "text", 0)[0].shape == (1, 1, 2)
+
+
+def _try_fast_paths(backend: str, device: torch.device) -> dict[str, str]:
+    """The checks that loading makes, at LLaDA-V's sizes, and a small graph's capture and replay."""
+    dtype = choose_dtype(None, device, torch.float16)
+    sizes = LayerSizes(heads=32, kv_heads=32, head_dim=128, ffn_width=12288)
+    kernels = checked_kernels(backend, device, dtype, sizes)
+    graphs = None
+    if fast_paths.graphs_problem(device, kernels) is None:
+        graphs = StepGraphs(device)
+        arrays = {"logits": np.eye(4, dtype=np.float32)}
+        while not graphs.captures and graphs.problem is None:
+            graphs.run(arrays, lambda uploaded: predict(uploaded["logits"], backend=backend)[0])
+    return fast_paths.describe(device, kernels, graphs)
 
 
 def _status(
@@ -56,57 +73,54 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def run(args: argparse.Namespace) -> int:
-    device, cpu = choose_device(args.device), torch.device("cpu")
-    in_use = default_backend(device)
+def _report(device: torch.device) -> dict[str, Any]:
+    backend = default_backend(device)
     reason = f"the default on {device.type}"
-    if in_use == "reference":
+    if backend == "reference":
         reason = f"no faster backend runs on {device.type} here"
     versions = {"lown": lown.__version__, "python": platform.python_version()}
-    versions |= {
-        name: _version(name) for name in ("torch", "triton", "transformers", "av", "lmms-eval")
-    }
-    ops = {
-        name: {b: _status(attempt, b, cpu if b == "cpp" else device) for b in BACKENDS}
-        for name, attempt in (("predict", _try_predict), ("certify_and_select", _try_selection))
-    }
-    views = _status(_try_views, "cpp", device)
-    hardware = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{torch.get_num_threads()} threads"
-    )
-    if args.json:
-        about = {
-            "device": str(device),
-            "hardware": hardware,
-            "instruction_set": extension.instruction_set,
-        }
-        print(
-            json.dumps(
-                {
-                    "versions": versions,
-                    **about,
-                    "backend": in_use,
-                    "reason": reason,
-                    "ops": ops,
-                    "kv_views": views,
-                }
-            )
-        )
+    for package in ("torch", "triton", "transformers", "av", "lmms-eval"):
+        versions[package] = _version(package)
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
     else:
-        lines = [
-            ", ".join(f"{name} {version}" for name, version in versions.items()),
-            f"device: {device} ({hardware})",
-        ]
-        for name, statuses in ops.items():
-            lines += [
-                f"{name}: {in_use}, {reason}",
-                *(f"  {b}: {status}" for b, status in statuses.items()),
-            ]
-        lines += [
-            f"KVViews: {views}",
-            f"C++ instruction set: {extension.instruction_set or 'none'}",
-        ]
-        print(printable("\n".join(lines)))
-    return 0 if all(statuses[in_use] == "works" for statuses in ops.values()) else 1
+        hardware = f"{torch.get_num_threads()} threads"
+    ops = {}
+    for op, attempt in (("predict", _try_predict), ("certify_and_select", _try_selection)):
+        ops[op] = {
+            each: _status(attempt, each, torch.device("cpu") if each == "cpp" else device)
+            for each in BACKENDS
+        }
+    return {
+        "versions": versions,
+        "device": str(device),
+        "hardware": hardware,
+        "instruction_set": extension.instruction_set,
+        "backend": backend,
+        "reason": reason,
+        "ops": ops,
+        "kv_views": _status(_try_views, "cpp", device),
+        "fast_paths": _try_fast_paths(backend, device),
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [
+        ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+        f"device: {report['device']} ({report['hardware']})",
+    ]
+    for op, statuses in report["ops"].items():
+        lines.append(f"{op}: {report['backend']}, {report['reason']}")
+        lines += [f"  {backend}: {status}" for backend, status in statuses.items()]
+    lines.append("GPU fast paths:")
+    lines += [f"  {name}: {status}" for name, status in report["fast_paths"].items()]
+    lines.append(f"KVViews: {report['kv_views']}")
+    lines.append(f"C++ instruction set: {report['instruction_set'] or 'none'}")
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> int:
+    report = _report(choose_device(args.device))
+    print(json.dumps(report) if args.json else printable(_as_text(report)))
+    works = all(statuses[report["backend"]] == "works" for statuses in report["ops"].values())
+    return 0 if works else 1

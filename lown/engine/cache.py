@@ -26,17 +26,28 @@ def default_cache_bytes(device: torch.device) -> int:
 
 
 class Arena(KVViews):
-    """The caches of one engine's live requests."""
+    """The caches of one engine's live requests.
 
-    def __init__(self, parts: LoadedModel, capacity: int) -> None:
+    For CUDA graphs, one of its `tokens` is a spare slot, which padding rows write to.
+    """
+
+    def __init__(self, parts: LoadedModel, tokens: int, with_spare_slot: bool = False) -> None:
         config = parts.transformer.config
         sizes = (config.layers, config.kv_heads, config.head_dim)
-        super().__init__(*sizes, capacity, dtype=parts.dtype, device=parts.device)
-        self.capacity = capacity
+        super().__init__(*sizes, tokens, dtype=parts.dtype, device=parts.device)
+        self.spare_slot = self.span(self.allocate(1, 0), "full")[0] if with_spare_slot else None
+        self.capacity = self.free_tokens
 
     @property
     def is_empty(self) -> bool:
         return self.free_tokens == self.capacity
+
+    def free_range(self, tokens: int) -> int:
+        """The start of that many unused tokens, which stay unused until the next `allocate`."""
+        handle = self.allocate(tokens, 0)
+        start, _ = self.span(handle, "full")
+        self.release(handle)
+        return start
 
 
 class RequestCache:

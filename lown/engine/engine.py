@@ -14,6 +14,7 @@ import torch
 from lown.decoding.loop import iterate
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import result_with_text
+from lown.engine.graphs import StepGraphs
 from lown.engine.job import ForwardPlan, Job
 from lown.engine.planning import make_plan
 from lown.engine.runner import PackedForward, group_into_passes
@@ -32,6 +33,7 @@ class SharedModel(Protocol):
     """What an engine uses of a `lown.Model`."""
 
     parts: LoadedModel
+    graphs: StepGraphs | None
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,9 @@ class Engine:
         max_cache_bytes: int | None = None,
     ) -> None:
         self._parts = model.parts
+        self._graphs = model.graphs
         self._budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
-        self._scheduler = Scheduler(self._parts, self._budget)
+        self._scheduler = Scheduler(self._parts, self._budget, self._graphs)
         self._tickets: dict[int, Ticket] = {}
         self._next_id = 0
         self._events: list[Event] = []  # kept here, so that an interrupted step loses none
@@ -166,7 +169,7 @@ class Engine:
                 self._scheduler.free_unused_memory()
             if error := _attempt(partial(plan, job)):
                 self._fail(ticket, error)
-        for group in group_into_passes(plans):
+        for group in group_into_passes(self._parts, plans):
             self._run_group(group)
 
     def _run_group(self, plans: list[ForwardPlan]) -> None:
@@ -186,7 +189,10 @@ class Engine:
                 self._report(plan.job)
 
     def _run_pass(self, plans: Sequence[ForwardPlan]) -> None:
-        iterate([plan.job.state for plan in plans], PackedForward(self._parts, plans))
+        states = [plan.job.state for plan in plans]
+        # A request that is short of memory has none to spare for graphs.
+        is_squeezed = self._scheduler.live[plans[0].job].needs_to_be_alone
+        iterate(states, PackedForward(self._parts, plans, None if is_squeezed else self._graphs))
 
     def _report(self, job: Job) -> None:
         """Make an event of the job's new step and of its end, if it has either."""

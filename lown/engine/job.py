@@ -38,6 +38,11 @@ class ForwardPlan:
         return self.stop - self.start
 
     @property
+    def is_short(self) -> bool:
+        """It runs from token ids alone, as TEXT-ONLY forwards and cached steps do."""
+        return len(self.visual_rows) == 0
+
+    @property
     def spans(self) -> list[tuple[int, int]]:
         """For each run of rows that attend to the same keys, the numbers of rows and of keys."""
         closed_rows = self.closed_prefix - self.start

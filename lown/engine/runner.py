@@ -10,29 +10,70 @@ from lown.decoding import transfer
 from lown.decoding.loop import decide
 from lown.decoding.policies import View
 from lown.decoding.tables import TableSizes
+from lown.engine import buckets
+from lown.engine.cache import Arena
+from lown.engine.graphs import StepGraphs
 from lown.engine.job import ForwardPlan, Job
-from lown.layers.attention import AttentionProbe, SpanAttention
+from lown.layers.attention import Attention, AttentionProbe, KernelAttention, SpanAttention
 from lown.layers.batch import ForwardBatch, uploaded_batch
 from lown.models.loaded import LoadedModel
 
+# On an H100 a cuDNN plan takes 45 ms, and saves 8 ms in each FULL forward of 3,097 rows. LOWN
+# runs about 0.4 of them a step.
+_FEWEST_STEPS_FOR_CUDNN = 16
+_FEWEST_ROWS_FOR_CUDNN = 2048
 
-def group_into_passes(plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
-    """A pass reads all its keys from the arena, or all from its own rows."""
+
+def group_into_passes(parts: LoadedModel, plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
+    """A pass reads all its keys from the arena, or all from its own rows.
+
+    With the `attend` kernel, short forwards also run apart from long ones, so that they fit a
+    CUDA graph.
+    """
+    has_kernel = parts.transformer.kernels.attend is not None
+    short = [plan for plan in plans if has_kernel and plan.is_short]
+    others = [plan for plan in plans if not (has_kernel and plan.is_short)]
+    # A second short pass would read all the weights again. Spare room in the arena avoids it.
+    arena = _arena_of(short)
+    uncached_rows = _uncached_rows(short)
+    if arena and uncached_rows and arena.can_allocate(uncached_rows, 0):
+        groups = [short, *_by_cache(others)]
+    else:
+        groups = [*_by_cache(short), *_by_cache(others)]
+    return [group for group in groups if group]
+
+
+def _by_cache(plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
     cached = [plan for plan in plans if plan.job.cache]
     uncached = [plan for plan in plans if not plan.job.cache]
-    return [group for group in (cached, uncached) if group]
+    return [cached, uncached]
+
+
+def _arena_of(plans: Sequence[ForwardPlan]) -> Arena | None:
+    return next((plan.job.cache.arena for plan in plans if plan.job.cache), None)
+
+
+def _uncached_rows(plans: Sequence[ForwardPlan]) -> int:
+    return sum(plan.rows for plan in plans if not plan.job.cache)
 
 
 def pack(plans: Sequence[ForwardPlan]) -> ForwardBatch[np.ndarray]:
     """The plans' rows end to end."""
+    arena = _arena_of(plans)
+    # A request with no cache keeps its keys in its own rows, or beside others in unused slots.
+    uncached_rows = _uncached_rows(plans)
+    next_free_key = arena.free_range(uncached_rows) if arena and uncached_rows else 0
     query_offsets, key_starts, key_lengths = [0], [], []
     cache_slots = [np.empty(0, np.int64)]
     logit_rows = []
     for plan in plans:
         first_row = query_offsets[-1]
-        first_key = first_row
         if plan.job.cache:
             first_key = plan.job.cache.first_slot(plan.job.state.view)
+        else:
+            first_key = next_free_key
+            next_free_key += plan.rows
+        if arena:
             cache_slots.append(np.arange(first_key + plan.start, first_key + plan.stop))
         logit_rows.append(plan.logit_rows + (first_row - plan.start))
         for rows, keys in plan.spans:
@@ -55,14 +96,28 @@ def pack(plans: Sequence[ForwardPlan]) -> ForwardBatch[np.ndarray]:
 class PackedForward:
     """One pass, as the loop's `Forward`. It takes one of `group_into_passes`' groups, or a part."""
 
-    def __init__(self, parts: LoadedModel, plans: Sequence[ForwardPlan]) -> None:
+    def __init__(
+        self, parts: LoadedModel, plans: Sequence[ForwardPlan], graphs: StepGraphs | None = None
+    ) -> None:
         self.backend: str | None = parts.backend
         self.sizes = TableSizes.fitting([plan.job.state for plan in plans])
         self._parts = parts
         self._plans = plans
-        self._arena = next((plan.job.cache.arena for plan in plans if plan.job.cache), None)
         self._batch = pack(plans)
+        self._is_short = all(plan.is_short for plan in plans)
+        self._max_queries = max(plan.rows for plan in plans)
         self._probes: dict[Job, AttentionProbe] = {}
+        arena = _arena_of(plans)
+        self._cache = arena.storage if arena else None
+
+        # A step is padded even before its graph is captured, so that it rounds the same way.
+        self._graphs = None
+        may_replay = graphs is not None and graphs.problem is None and self._is_short
+        if may_replay and (bucket := buckets.bucket_for(self._batch, self.sizes)):
+            self._graphs = graphs
+            self._batch = buckets.padded(self._batch, bucket, arena.spare_slot if arena else None)
+            self._max_queries = len(self._batch.token_ids)
+            self.sizes = bucket
 
         inputs = {**vars(self._batch), "banned": np.array(parts.banned_ids, np.int64)}
         visual_rows = []
@@ -84,18 +139,38 @@ class PackedForward:
         if "visual_rows" in uploaded:
             visuals = [plan.visual_embeddings for plan in self._plans if len(plan.visual_rows)]
             hidden.index_copy_(0, uploaded["visual_rows"], torch.cat(visuals))
-        attention = SpanAttention(self._batch)
-        cache = self._arena.storage if self._arena else None
-        states = transformer(hidden, batch, attention, cache, list(self._probes.values()))
+        probes = list(self._probes.values())
+        states = transformer(hidden, batch, self._attention(batch), self._cache, probes)
         return transformer.logits(states)
 
     def run(self, arrays: transfer.Arrays, compute: transfer.Compute) -> np.ndarray:
-        return transfer.run_eagerly(arrays, compute, self._parts.device)
+        if self._graphs is None:
+            return transfer.run_eagerly(arrays, compute, self._parts.device)
+        # The logits, and the most activations that a layer holds at once.
+        config = self._parts.transformer.config
+        values_a_row = config.vocab + 4 * config.ffn_width + 12 * config.width
+        rows = buckets.power_of_two_from(len(self._batch.token_ids))
+        pool_bytes = rows * values_a_row * self._parts.dtype.itemsize
+        return self._graphs.run(arrays, compute, self._cache, pool_bytes)
 
     def commit(self) -> None:
         for plan in self._plans:
             probe = self._probes.get(plan.job)
             plan.job.commit(plan, probe.weights if probe else None)
+
+    def _attention(self, batch: ForwardBatch[Tensor]) -> Attention:
+        attend = self._parts.transformer.kernels.attend
+        if attend is not None and self._is_short:
+            return KernelAttention(attend, batch, self._max_queries)
+        recurring_lengths = {
+            plan.length
+            for plan in self._plans
+            if plan.job.cache is None
+            and plan.length >= _FEWEST_ROWS_FOR_CUDNN
+            and plan.job.plan.settings.steps >= _FEWEST_STEPS_FOR_CUDNN
+            and not plan.is_probed
+        }
+        return SpanAttention(self._batch, recurring_lengths)
 
     def _make_probe(self, plan: ForwardPlan, first_row: int) -> AttentionProbe:
         """A probed forward is its view's first, so all its rows run."""

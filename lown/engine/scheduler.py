@@ -5,7 +5,9 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
+from lown.engine.buckets import power_of_two_from
 from lown.engine.cache import Arena, bytes_a_token, default_cache_bytes
+from lown.engine.graphs import MOST_IDLE_ARENA_BYTES, StepGraphs
 from lown.engine.job import Job
 from lown.engine.planning import Plan, Tiles
 from lown.errors import check_integer, is_out_of_memory
@@ -63,12 +65,13 @@ class Ticket:
 class Scheduler:
     """Admits requests in their order of arrival, so that a large one is never starved."""
 
-    def __init__(self, parts: LoadedModel, budget: Budget) -> None:
+    def __init__(self, parts: LoadedModel, budget: Budget, graphs: StepGraphs | None) -> None:
         self.waiting: deque[Ticket] = deque()
         self.live: dict[Job, Ticket] = {}
         self.arena: Arena | None = None
         self._parts = parts
         self._budget = budget
+        self._graphs = graphs
         self._readers = ThreadPoolExecutor(_READER_THREADS, "lown-reader")
 
     def read_ahead(self) -> None:
@@ -112,7 +115,9 @@ class Scheduler:
         if ticket.tiles:
             ticket.tiles.cancel()
             ticket.tiles = None
-        if not self.live and not self.waiting:
+        if self.arena and not self.live and not self.waiting:
+            if self._graphs:
+                self._graphs.keep_arena(self.arena)
             self.arena = None
 
     def isolate(self, ticket: Ticket) -> None:
@@ -129,6 +134,8 @@ class Scheduler:
     def free_unused_memory(self) -> None:
         if self.arena and self.arena.is_empty:
             self.arena = None
+        if self._graphs:
+            self._graphs.free_memory()
 
     def _has_room(self, ticket: Ticket) -> bool:
         budget = self._budget
@@ -164,7 +171,8 @@ class Scheduler:
         if ticket.needs_to_be_alone or batch_size == 1:
             return own_need
         known = itertools.islice(itertools.chain(self.live.values(), self.waiting), batch_size)
-        needs = [sum(each.plan.cache_lengths) for each in known]
+        # A request with no cache counts too: in a shared pass its short view borrows room.
+        needs = [sum(each.plan.cache_lengths) or each.plan.text_length for each in known]
         whole_batch = sum(needs) + (batch_size - len(needs)) * max(needs)
         allowed_bytes = self._budget.max_cache_bytes or default_cache_bytes(self._parts.device)
         return max(min(whole_batch, allowed_bytes // bytes_a_token(self._parts)), own_need)
@@ -173,10 +181,28 @@ class Scheduler:
         self.arena = None  # the old one is empty, and its memory may be needed
         own_need = sum(ticket.plan.cache_lengths)
         capacity = self._wanted_capacity(ticket)
+        spare_slots = 1 if self._graphs else 0
+        if self._graphs and not ticket.needs_to_be_alone:
+            self.arena = self._idle_arena(capacity)
+            capacity = self._reusable_capacity(capacity)
         while self.arena is None:
             try:
-                self.arena = Arena(self._parts, capacity)
+                self.arena = Arena(self._parts, capacity + spare_slots, bool(spare_slots))
             except (MemoryError, RuntimeError) as error:
                 if capacity == own_need or not is_out_of_memory(error):
                     raise
                 capacity = max(capacity // 2, own_need)
+
+    def _idle_arena(self, capacity: int) -> Arena | None:
+        """The arena of an earlier engine, whose graphs are already captured, if it will do."""
+        arena = self._graphs.take_arena() if self._graphs else None
+        if arena is None or arena.capacity < capacity:
+            return None
+        limit = self._budget.max_cache_bytes
+        return None if limit and arena.capacity * bytes_a_token(self._parts) > limit else arena
+
+    def _reusable_capacity(self, capacity: int) -> int:
+        """Round up an arena that will be kept, so that the next call's request fits it too."""
+        tokens = power_of_two_from(capacity + 1)  # with the spare slot
+        limit = min(self._budget.max_cache_bytes or MOST_IDLE_ARENA_BYTES, MOST_IDLE_ARENA_BYTES)
+        return tokens - 1 if tokens * bytes_a_token(self._parts) <= limit else capacity

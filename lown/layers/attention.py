@@ -1,13 +1,13 @@
 """Bidirectional attention over the spans of a `ForwardBatch`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from lown.layers.batch import ForwardBatch
@@ -30,19 +30,19 @@ class Attention(Protocol):
 class SpanAttention:
     """torch's fused attention, called once for each span.
 
-    `cudnn_lengths` are the lengths that will recur often enough to repay a cuDNN plan.
+    `recurring_lengths` are those that will be run often enough to repay a cuDNN plan.
     """
 
     is_per_span = True
 
     def __init__(
-        self, batch: ForwardBatch[np.ndarray], cudnn_lengths: Collection[int] = ()
+        self, batch: ForwardBatch[np.ndarray], recurring_lengths: Collection[int] = ()
     ) -> None:
         self._query_offsets = batch.query_offsets.tolist()
         self._logit_offsets = batch.logit_offsets.tolist()
         self._key_starts = batch.key_starts.tolist()
         self._key_lengths = batch.key_lengths.tolist()
-        self._cudnn_lengths = cudnn_lengths
+        self._recurring_lengths = recurring_lengths
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, only_logit_rows: bool
@@ -54,19 +54,40 @@ class SpanAttention:
         )
 
     def _on_cuda(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Name the kernel, since torch's own switch between them is shared by every thread.
+        """On a Hopper GPU torch chooses cuDNN, which makes a plan for every new shape.
 
-        Left to choose on a Hopper GPU, torch would make a cuDNN plan for every new shape.
+        So FlashAttention is called by name: torch's own switch is shared by every thread.
         """
-        group, _, rows, head_dim = q.shape
-        if head_dim % 8 == 0:  # torch's own entry point pads any other width
+        _, _, rows, head_dim = q.shape
+        recurs = rows == k.shape[2] and rows in self._recurring_lengths
+        # Only torch's own entry point pads a head to a multiple of 8.
+        if not recurs and head_dim % 8 == 0:
             parameters = SDPAParams(q, k, v, None, 0.0, False, False)
-            recurs = group == 1 and rows == k.shape[2] and rows in self._cudnn_lengths
-            if recurs and can_use_cudnn_attention(parameters):
-                return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
             if can_use_flash_attention(parameters):
                 return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
         return scaled_dot_product_attention(q, k, v)
+
+
+class KernelAttention:
+    """The `attend` kernel: one launch for all the spans, whose lengths it reads on the device."""
+
+    is_per_span = False
+
+    def __init__(
+        self, attend: Callable[..., Tensor], batch: ForwardBatch[Tensor], max_queries: int
+    ) -> None:
+        self._attend = attend
+        self._batch = batch
+        self._max_queries = max_queries
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, only_logit_rows: bool
+    ) -> Tensor:
+        batch = self._batch
+        offsets = batch.logit_offsets if only_logit_rows else batch.query_offsets
+        return self._attend(
+            queries, keys, values, offsets, batch.key_starts, batch.key_lengths, self._max_queries
+        )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding
 from lown.layers.attention import Attention, AttentionProbe, SpanAttention
 from lown.layers.batch import ForwardBatch, uploaded_batch, whole_sequences
 from lown.layers.flops import FlopModel
-from lown.layers.fused import REFERENCE_KERNELS, LayerKernels
+from lown.layers.fused import REFERENCE_KERNELS, LayerKernels, LayerSizes
 from lown.layers.linear import Head, Linear, StoredLayer, TensorSource, Weight
 from lown.layers.names import LanguageNames
 
@@ -39,6 +39,12 @@ class TransformerConfig:
     @property
     def head_dim(self) -> int:
         return self.width // self.heads
+
+    @property
+    def layer_sizes(self) -> LayerSizes:
+        return LayerSizes(
+            self.heads, self.kv_heads, self.head_dim, self.ffn_width, self.rotate_in_float32
+        )
 
     @property
     def flop_model(self) -> FlopModel:

@@ -10,6 +10,7 @@ from lown.checkpoints.checkpoint import Checkpoint, read_json_object
 from lown.checkpoints.hub import find_folder
 from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.errors import check_choice
+from lown.layers.fused import checked_kernels
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.family import Family
 from lown.models.lavida import LAVIDA
@@ -88,6 +89,7 @@ def load_weights(
     mask_id = token_ids[family.mask_token]
     if family.cut_head_to_tokenizer and tokenizer and mask_id < tokenizer.size < config.vocab:
         transformer = Transformer.blank(replace(config, vocab=tokenizer.size))
+    transformer.kernels = checked_kernels(backend, device, dtype, config.layer_sizes)
     transformer.load(checkpoint, family.tensors, device, dtype)
     vision.load(checkpoint, device, dtype)
     return LoadedModel(

@@ -127,7 +127,7 @@ def test_grouped_heads_attend_within_their_spans():
 def test_a_whole_decode_on_interpreted_triton(demo, options):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
-        pytest.skip("with a GPU, tests/test_gpu.py runs this for real")
+        pytest.skip("with a GPU, tests/gpu runs this for real")
     request = demo_request(**options)
     result = answer(lown.load("demo", backend="triton"), request)
     assert steps_of(result) == steps_of(answer(demo, request))

@@ -20,18 +20,16 @@ from lown.engine.runner import PackedForward
 from lown.vision import sources
 from tests.conformance import cases
 from tests.engine.test_batching import ragged_requests, same
-from tests.helpers import answer, demo_request, read_jsonl, steps_of, write_jsonl, write_requests
+from tests.helpers import (
+    answer,
+    demo_request,
+    drain,
+    read_jsonl,
+    steps_of,
+    write_jsonl,
+    write_requests,
+)
 from tests.models.test_loading import rewrite
-
-
-def drain(engine):
-    """Each request's result or error, by its id."""
-    outcomes = {}
-    while len(engine):
-        for event in engine.step():
-            if event.result or event.error:
-                outcomes[event.request_id] = event.result or event.error
-    return outcomes
 
 
 def tokens_in_use(engine):

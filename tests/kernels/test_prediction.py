@@ -206,3 +206,15 @@ def test_samples_follow_the_tempered_softmax():
 def test_bad_arguments_are_named(name, value):
     with pytest.raises(ValueError, match=f"{name} (must|is on)"):
         predict(**{"logits": torch.zeros(2, 5), name: value})
+
+
+@pytest.mark.parametrize("outer_padding", [0, 3])
+def test_logits_cut_from_a_padded_head(backend, outer_padding):
+    """Aligned rows take Triton's wide loads, and the padding must stay out of the softmax."""
+    torch.manual_seed(0)
+    memory = torch.full((2, 3 * 8320 + outer_padding), 50.0, dtype=torch.float16)
+    logits = memory[:, : 3 * 8320].view(2, 3, 8320)[..., :8205].normal_()
+    tokens, scores = predict(on(backend, logits), backend=backend)
+    expected = logits.double().log_softmax(-1).max(-1)
+    assert torch.equal(tokens.cpu(), expected.indices)
+    torch.testing.assert_close(scores.cpu().double(), expected.values, rtol=1e-4, atol=0)

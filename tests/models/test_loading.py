@@ -241,6 +241,8 @@ def test_nan_logits_suggest_another_dtype(demo_copy):
         ({"device": "cuda:99"}, "device"),
         ({"family": "lavda"}, "'lavida'"),
         ({"backend": "x"}, "backend"),
+        ({"cuda_graphs": "no"}, "true or false"),
+        ({"cuda_graphs": True, "device": "cpu"}, "cuda_graphs needs the backend 'triton' on a GPU"),
     ],
 )
 def test_bad_options(options, message):

@@ -17,11 +17,12 @@ from lown.evaluation.harness.questions import Question, read_options
 from lown.files.entries import fingerprint
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
-from lown.model import LOAD_OPTIONS
+from lown.model import LOAD_OPTIONS, SPEED_OPTIONS
 from lown.text.readers import read_flag
 
 # The harness decodes a document's images when it is asked for them, so ask a few batches at a time.
 _BATCHES_AT_ONCE = 8
+_LOAD_FLAGS = ("compile", "pool_images", "cuda_graphs")
 
 
 class LownModel(lmms):
@@ -49,7 +50,7 @@ class LownModel(lmms):
         )
         given = {name: str(options.pop(name, None)) for name in LOAD_OPTIONS}
         self._load_options: dict[str, Any] = {
-            name: read_flag(text) if name in ("compile", "pool_images") else text
+            name: read_flag(text) if name in _LOAD_FLAGS else text
             for name, text in given.items()
             if text != "None"
         }
@@ -72,9 +73,7 @@ class LownModel(lmms):
             for key, question in questions.items()
         }
         loading = {
-            name: value
-            for name, value in self._load_options.items()
-            if name not in ("backend", "compile")
+            name: value for name, value in self._load_options.items() if name not in SPEED_OPTIONS
         }
         settings = {"model": self._name, "preset": self._preset, **loading, **self._options}
         ranks = Ranks()

@@ -1,0 +1,183 @@
+"""CUDA graphs of whole short iterations, from the embedding to the selection.
+
+A graph holds addresses, and no request's state: every token, length and cache slot arrives in
+its one upload. So a model keeps its graphs, and every engine and thread shares them.
+"""
+
+import gc
+import threading
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lown.decoding import transfer
+from lown.engine.cache import Arena
+from lown.errors import is_out_of_memory
+
+# A capture costs a few eager iterations, so a shape must first show that it recurs.
+_USES_BEFORE_CAPTURE = 2
+MOST_GRAPHS = 32
+_MOST_SHAPES_COUNTED = 1024
+# A graph that reads an arena is of no use without it, so one up to this size outlives its engine.
+MOST_IDLE_ARENA_BYTES = 4 * 2**30
+_one_capture_at_a_time = threading.Lock()  # torch allows no more in a process
+
+
+class _Graph:
+    """One captured iteration, with the buffers that it reads and writes."""
+
+    def __init__(self, arrays: transfer.Arrays, device: torch.device) -> None:
+        packing = transfer.Packing(arrays)
+        self.cuda_graph = torch.cuda.CUDAGraph()
+        self._pinned = torch.empty(packing.size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._on_device = torch.empty(packing.size, dtype=torch.uint8, device=device)
+        self._host_views = packing.host_views(self._pinned.numpy())
+        self.inputs = packing.device_views(self._on_device)
+        self.output: Tensor | None = None
+
+    def replay(self, arrays: transfer.Arrays) -> np.ndarray:
+        """The read at the end waits for the upload, so the pinned buffer is then free again."""
+        assert self.output is not None
+        for name, view in self._host_views.items():
+            view[...] = arrays[name]
+        try:
+            self._on_device.copy_(self._pinned, non_blocking=True)
+            self.cuda_graph.replay()
+            return transfer.download(self.output)
+        except BaseException:  # such as Ctrl-C, before the read
+            torch.cuda.current_stream().synchronize()
+            raise
+
+
+class StepGraphs:
+    """A model's graphs. They share one memory pool, so one replays at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.problem: str | None = None  # why graphs were given up
+        self.captures = 0
+        self._device = device
+        self._graphs: OrderedDict[tuple, _Graph] = OrderedDict()  # the least recently used first
+        self._uses: Counter[tuple] = Counter()
+        self._idle_arena: Arena | None = None
+        self._lock = threading.RLock()
+        self._capture_stream = torch.cuda.Stream(device)
+
+    def run(
+        self,
+        arrays: transfer.Arrays,
+        compute: transfer.Compute,
+        cache: Tensor | None = None,
+        pool_bytes: int = 0,
+    ) -> np.ndarray:
+        """Replay the graph for these shapes, or run eagerly until there is one.
+
+        `compute` may depend only on the model, its uploaded arrays and `cache`. `pool_bytes` is
+        enough memory for it and for somewhat larger shapes.
+        """
+        cache_key = None if cache is None else (cache.data_ptr(), cache.shape)
+        key = (cache_key, *((name, array.shape) for name, array in arrays.items()))
+        with self._lock, torch.cuda.device(self._device):
+            if key in self._graphs:
+                self._graphs.move_to_end(key)
+                return self._graphs[key].replay(arrays)
+            expected = transfer.run_eagerly(arrays, compute, self._device)
+            if self.problem is not None or not self._is_due_a_capture(key):
+                return expected
+            if self._add_graph(key, arrays, compute, pool_bytes, expected):
+                return expected
+            # A wrong replay may have written to the cache.
+            return transfer.run_eagerly(arrays, compute, self._device)
+
+    def take_arena(self) -> Arena | None:
+        with self._lock:
+            arena, self._idle_arena = self._idle_arena, None
+        return arena
+
+    def keep_arena(self, arena: Arena) -> None:
+        """Take an empty arena, for the next engine."""
+        if arena.storage.nbytes <= MOST_IDLE_ARENA_BYTES:
+            self._idle_arena = arena
+
+    def free_memory(self) -> None:
+        with self._lock:
+            self._graphs.clear()
+            self._uses.clear()
+            self._idle_arena = None
+
+    def _is_due_a_capture(self, key: tuple) -> bool:
+        if len(self._uses) > _MOST_SHAPES_COUNTED:
+            self._uses.clear()
+        self._uses[key] += 1
+        if self._uses[key] <= _USES_BEFORE_CAPTURE:
+            return False
+        del self._uses[key]
+        return True
+
+    def _add_graph(
+        self,
+        key: tuple,
+        arrays: transfer.Arrays,
+        compute: transfer.Compute,
+        pool_bytes: int,
+        expected: np.ndarray,
+    ) -> bool:
+        """Capture, and keep the graph if its first replay gives exactly the eager result."""
+        try:
+            graph = self._capture(arrays, compute, pool_bytes)
+            replayed = graph.replay(arrays)
+        except Exception as error:  # the driver's errors are plain RuntimeErrors
+            self._give_up(f"a capture failed ({' '.join(str(error).split())[:300]})", error)
+            return False
+        if not np.array_equal(replayed, expected):
+            self._give_up("a graph's first replay did not match the same step run eagerly")
+            return False
+        self.captures += 1
+        self._graphs[key] = graph
+        if len(self._graphs) > MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+        return True
+
+    def _capture(
+        self, arrays: transfer.Arrays, compute: transfer.Compute, pool_bytes: int
+    ) -> _Graph:
+        graph = _Graph(arrays, self._device)
+        pool = next((other.cuda_graph.pool() for other in self._graphs.values()), None)
+        stream = self._capture_stream
+        with _one_capture_at_a_time, _no_garbage_collection(), torch.cuda.stream(stream):
+            # cuBLAS takes a workspace for each stream, which must not come from the pool.
+            square = torch.ones(16, 16, dtype=torch.float32, device=self._device)
+            torch.addmm(square[0], square, square @ square)
+            stream.synchronize()
+            # In the default mode, a read on any other thread would break the capture.
+            graph.cuda_graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                # One block, freed at once, which later and larger graphs can also carve up.
+                torch.empty(pool_bytes, dtype=torch.uint8, device=self._device)
+                graph.output = compute(graph.inputs)
+            finally:
+                graph.cuda_graph.capture_end()
+        return graph
+
+    def _give_up(self, problem: str, error: Exception | None = None) -> None:
+        if error is not None and is_out_of_memory(error):
+            problem = "there was no memory left for them"
+        self.problem = problem
+        self.free_memory()
+        warnings.warn(f"lown is running without CUDA graphs: {problem}", stacklevel=2)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting some other model's graph in the middle of a capture would break the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

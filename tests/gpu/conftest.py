@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+import lown
+from tests.engine.conftest import patient  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def model():
+    """The demo model with no graph captured yet. A fast path that gives up fails the test."""
+    loaded = lown.load("demo", "cuda", "float32")
+    assert set(loaded.fast_paths.values()) == {"in use"}
+    return loaded

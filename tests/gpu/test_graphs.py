@@ -1,0 +1,176 @@
+"""What CUDA graphs can get wrong: stale buffers, reused memory, threads, and their own failure."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lown
+from lown.engine import graphs
+from lown.engine.runner import PackedForward
+from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run
+from tests.helpers import answer, demo_request, drain, scene
+
+pytestmark = ON_THE_FAST_PATHS
+
+
+def short(index, gen_length=7, **options):
+    """A request that repeats one short forward, whatever the model predicts."""
+    options = {"policy": "period:99", "stop": [], **options}
+    return demo_request(index, gen_length=gen_length, **options)
+
+
+def cached(index, gen_length=7):
+    return short(index, gen_length, policy="baseline", cache="prefix")
+
+
+@pytest.mark.parametrize("make", [short, cached])
+def test_a_later_call_reuses_the_graph_for_a_shorter_request(model, demo, make):
+    requests = [make(0, 12), make(1, 5), make(2, 9)]
+    results = [answer(model, request) for request in requests]
+    assert_as_on_the_cpu(results, demo, requests)
+    assert model.graphs.captures == 1
+
+
+def test_a_range_of_the_arena_is_reused_after_a_release(model, demo):
+    requests = [cached(index, length) for index, length in enumerate([8, 3, 3, 4])]
+    assert_as_on_the_cpu(model.generate_batch(requests, 2), demo, requests)
+    assert model.graphs.captures == 1
+
+
+def test_an_abort_between_replays(model, demo):
+    requests = [cached(0), cached(1, 8), cached(2, 4)]
+    engine = lown.Engine(model, 2)
+    aborted, *others = map(engine.add, requests)
+    while not model.graphs.captures:
+        engine.step()
+    engine.step()
+    assert engine.abort(aborted)
+    outcomes = drain(engine)
+    assert_as_on_the_cpu([outcomes[i] for i in others], demo, requests[1:])
+
+
+@pytest.mark.parametrize("make", [short, cached])
+def test_two_engines_take_turns_on_one_model(model, demo, make):
+    requests, results = [make(0), make(1)], {}
+    engines = [lown.Engine(model, 1), lown.Engine(model, 1)]
+    for engine, request in zip(engines, requests, strict=True):
+        engine.add(request)
+    while any(map(len, engines)):
+        for index, engine in enumerate(engines):
+            for event in engine.step():
+                results[index] = event.result
+    assert_as_on_the_cpu([results[0], results[1]], demo, requests)
+    assert model.graphs.captures == (1 if make is short else 2)  # one for each arena
+
+
+def test_threads_share_a_model(model, demo):
+    requests = [short(0), cached(1), short(2, temperature=0.7, seed=1), cached(3), short(4)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda request: answer(model, request), requests))
+    assert_as_on_the_cpu(results, demo, requests)
+    assert model.graphs.captures > 0
+
+
+def test_another_thread_reads_the_device_during_a_capture(model, demo):
+    reads = []
+
+    def read_on_another_thread(*_):
+        if torch.cuda.is_current_stream_capturing():
+            thread = threading.Thread(target=lambda: reads.append(one.item()))
+            thread.start()
+            thread.join()
+
+    one = torch.ones(1, device="cuda")
+    with model.parts.transformer.register_forward_pre_hook(read_on_another_thread):
+        assert_as_on_the_cpu([answer(model, short(0))], demo, [short(0)])
+    assert reads == [1] and model.graphs.captures == 1
+
+
+def test_cached_and_uncached_requests_share_a_pass(model, demo, monkeypatch):
+    passes, run = [], PackedForward.run
+    monkeypatch.setattr(PackedForward, "run", lambda f, *a: passes.append(f._plans) or run(f, *a))
+    requests = [short(0), cached(1), lown.Request("What?", gen_length=7, stop=[])]
+    results = model.generate_batch(requests)
+    assert [len(plans) for plans in passes[-6:]] == [3] * 6
+    assert_as_on_the_cpu(results, demo, requests)
+
+
+def test_the_graphs_and_the_idle_arena_are_bounded(model, demo, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
+    monkeypatch.setattr(graphs, "MOST_IDLE_ARENA_BYTES", 1000)
+    requests = [short(0, 5), cached(1, 5), short(2, 5)]
+    assert_as_on_the_cpu([answer(model, request) for request in requests], demo, requests)
+    assert (model.graphs.captures, len(model.graphs._graphs)) == (3, 1)
+    assert model.graphs.take_arena() is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("wrong", "did not match"), ("raises", r"a capture failed \(injected")]
+)
+def test_a_bad_graph_is_given_up_with_one_warning(model, demo, fault, message):
+    def spoil(_, __, heads):
+        if torch.cuda.is_current_stream_capturing():
+            if fault == "raises":
+                raise RuntimeError("injected")
+            heads.neg_()
+
+    requests = [cached(0), short(1)]
+    with (
+        model.parts.transformer.blocks[0].qkv.register_forward_hook(spoil),
+        pytest.warns(UserWarning, match=f"without CUDA graphs: .*{message}") as warned,
+    ):
+        results = [answer(model, request) for request in requests]
+    assert_as_on_the_cpu(results, demo, requests)
+    assert len(warned) == 1 and model.fast_paths["cuda_graphs"].startswith("off: ")
+
+
+def test_a_request_that_runs_out_of_device_memory_fails_alone(model, demo):
+    def allocate(_, arguments):
+        if len(arguments[0]) > 512 and 7 in arguments[1].logit_offsets.diff().tolist():
+            torch.empty(2**44, dtype=torch.uint8, device="cuda")
+
+    greedy = lown.Request("What?", [scene(0), scene(1)], gen_length=7, cache="prefix")
+    requests = [cached(0, 5), greedy, cached(2, 5)]
+    transformer = model.parts.transformer
+    with transformer.register_forward_pre_hook(allocate):
+        outcomes = dict(model.generate_stream(requests))
+    assert "out of memory" in str(outcomes[1])
+    assert_as_on_the_cpu([outcomes[0], outcomes[2]], demo, requests[::2])
+
+
+def events_of_a_step(model, requests, steps_before):
+    import dry_cuda
+
+    engine = lown.Engine(model)
+    for request in requests:
+        engine.add(request)
+    for _ in range(steps_before):
+        engine.step()
+    with dry_cuda.log() as events:
+        engine.step()
+    return events
+
+
+@needs_dry_run
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("make", [short, cached])
+def test_a_warm_iteration_is_an_upload_a_replay_and_a_read(model, make, batch):
+    events = events_of_a_step(model, [make(index) for index in range(batch)], 4)
+    assert [event.kind for event in events.launches] == ["copy", "graph", "copy"]
+    assert len(events.syncs) == 1
+
+
+@needs_dry_run
+@pytest.mark.parametrize(
+    ("make", "batch", "steps_before"),
+    [(short, 1, 0), (short, 8, 1), (cached, 1, 1), (cached, 8, 1)],
+)
+def test_launches_a_layer_without_graphs(make, batch, steps_before):
+    model = lown.load("demo", "cuda", "float16", cuda_graphs=False)
+    requests = [make(index) for index in range(batch)]
+    with_four = len(events_of_a_step(model, requests, steps_before).launches)
+    del model.parts.transformer.blocks[3]
+    with_three = len(events_of_a_step(model, requests, steps_before).launches)
+    assert 9 <= with_four - with_three <= 10
