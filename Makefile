@@ -5,13 +5,14 @@ TORCH ?= torch==2.13.0
 # The dry run needs torch's CUDA build, which takes 5 GB, so it has an environment of its own.
 DRY_VENV ?= .venv-dry-run
 DRY_TORCH ?= torch==2.14.1
+DRY_TESTS ?= gpu and not exhaustive
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 # Freed memory stays on the heap, so that benchmarks do not time page faults.
 KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: demo test lint bench bench-models demo-tables gpu-check gpu-dry-run sanitize wheel-check
+.PHONY: demo test lint bench bench-models demo-tables gpu-check gpu-dry-run dry-run-counts sanitize wheel-check
 
 demo: $(VENV)/.installed
 	$(BIN)/lown generate --model demo --pause 0.2
@@ -30,6 +31,7 @@ bench: $(VENV)/.dev
 bench-models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.scaling
 
 FAST := cache=prefix,parallel=factor:1
@@ -48,10 +50,13 @@ demo-tables: $(VENV)/.installed
 # Uses PYTHON's own torch, Triton and build tools, and installs nothing.
 gpu-check:
 	$(PYTHON) setup.py -q build_ext --inplace
-	$(PYTHON) -m benchmarks.gpu_check $(if $(REHEARSE),--rehearse) $(if $(REPORT),--report $(REPORT))
+	$(PYTHON) -m benchmarks.gpu_check $(if $(REPORT),--report $(REPORT))
 
 gpu-dry-run: $(DRY_VENV)/.installed
-	tests/dry_run/run $(DRY_VENV)/bin/python -m pytest -q -n 2 --dist worksteal -m gpu $(TESTS)
+	tests/dry_run/run $(DRY_VENV)/bin/python -m pytest -q -n 2 --dist worksteal -m "$(DRY_TESTS)"
+
+dry-run-counts: $(DRY_VENV)/.installed
+	tests/dry_run/run $(DRY_VENV)/bin/python -m benchmarks.launches
 
 # Needs GCC. Leak checks are off, since Python itself frees little at exit.
 sanitize: $(VENV)/.dev

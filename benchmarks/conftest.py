@@ -1,12 +1,19 @@
 """Prints every implementation's time as a multiple of the default backend's."""
 
+from pathlib import Path
+
 import pytest
 
+from benchmarks.measuring import store
 from lown.evaluation.table import markdown_table
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "target: a size that has a speed target")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--json", type=Path, help="add the results to this file")
 
 
 @pytest.hookimpl(trylast=True)
@@ -21,13 +28,14 @@ def pytest_terminal_summary(
         # The first implementation is the default backend, and shows its own time.
         figure = run.extra_info["ratio"] if times else run.stats.median
         times[name] = min(figure, times.get(name, float("inf")))
+    store(config.getoption("--json"), "ops", tables)
     for op, sizes in tables.items():
         ours, *others = dict.fromkeys(name for times in sizes.values() for name in times)
         rows = [
             [
                 size,
                 f"{1e6 * times[ours]:.1f}",
-                *(f"{times[name]:.2f}" for name in others),
+                *(f"{times[name]:.2f}" if name in times else "-" for name in others),
             ]
             for size, times in sizes.items()
         ]

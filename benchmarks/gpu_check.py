@@ -1,4 +1,7 @@
-"""Everything that needs a GPU, in under 8 minutes and with no download: `make gpu-check`."""
+"""Everything that needs a GPU, with no download: `make gpu-check`.
+
+It writes a report to read, and beside it the same figures as JSON.
+"""
 
 import argparse
 import importlib.util
@@ -7,45 +10,29 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 import torch
 
-TIME_LIMIT = 420  # seconds, leaving a minute to build the extension
+from benchmarks.measuring import store
 
 
-def stages(rehearse: bool) -> dict[str, list[str]]:
-    workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
-    model = (
-        ["--shape", "tiny", "--device", "cpu"]
-        if rehearse
-        else ["--shape", "8b", "--device", "cuda"]
-    )
+def stages(results: Path) -> dict[str, tuple[int, list[str]]]:
+    """Each has a limit of its own, in seconds, so that one that hangs costs only itself."""
+    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
+    stored = [f"--json={results}"]
+    model = ["--shape", "8b", "--device", "cuda", *stored]
+    tests = ["pytest", "-q", "--tb=short", "-p", "no:benchmark", "-m", "gpu", *workers]
+    ops = ["pytest", "-q", "benchmarks", "-m", "target", "--benchmark-quiet", *stored]
     return {
-        "Environment": ["lown", "info"],
-        "GPU tests": [
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-m",
-            "gpu",
-            *workers,
-            *["--rehearse-gpu"] * rehearse,
-        ],
-        "A decode with random weights": ["benchmarks.decode", *model, "--rounds", "1"],
-        "Microbenchmarks": [
-            *(
-                "pytest",
-                "-q",
-                "benchmarks",
-                "-m",
-                "target",
-                "--benchmark-quiet",
-                "--benchmark-max-time=0.2",
-            ),
-            *["-k", "32"] * rehearse,
-        ],
-        "Single forwards": ["benchmarks.steps", *model, "--rounds", "3"],
+        "Single iterations": (150, ["benchmarks.steps", *model]),
+        "Environment": (30, ["lown", "info"]),
+        "GPU tests": (150, tests),
+        "A decode with random weights": (70, ["benchmarks.decode", *model]),
+        "Pruning": (40, ["benchmarks.pruning", *model]),
+        "The layer kernels": (80, ["benchmarks.layer_kernels", *stored]),
+        "The two ops": (80, [*ops, "--benchmark-max-time=0.1"]),
     }
 
 
@@ -56,7 +43,7 @@ def run(arguments: list[str], seconds: float) -> tuple[str, str]:
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     ) as process:
         try:
-            output, _ = process.communicate(timeout=max(seconds, 0))
+            output, _ = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             return "OUT OF TIME", process.communicate()[0]
@@ -65,33 +52,29 @@ def run(arguments: list[str], seconds: float) -> tuple[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="run the same steps on the CPU, at small sizes"
-    )
     parser.add_argument("--report", type=Path, default=Path("reports/gpu-check.md"))
     args = parser.parse_args()
-    if torch.cuda.is_available() == args.rehearse:
-        parser.error("--rehearse is for a machine with no GPU, and without it a GPU is needed")
-    title = (
-        "Rehearsal on a CPU: no evidence about any GPU"
-        if args.rehearse
-        else torch.cuda.get_device_name()
-    )
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU; without one, run `make gpu-dry-run`")
+    gpu = torch.cuda.get_device_name()
+    results = args.report.with_suffix(".json")
     args.report.parent.mkdir(parents=True, exist_ok=True)
-    deadline, outcomes = time.monotonic() + TIME_LIMIT, []
+    results.unlink(missing_ok=True)
+    versions = {name: metadata.version(name) for name in ("torch", "triton")}
+    store(results, "machine", {"gpu": gpu, "cuda": torch.version.cuda, **versions})
+
+    outcomes = {}
     with args.report.open("w") as report:
-        print(f"# {title}", file=report)
-        for name, arguments in stages(args.rehearse).items():
+        print(f"# {gpu}", file=report)
+        for name, (limit, arguments) in stages(results).items():
             started = time.monotonic()
-            outcome, output = run(arguments, deadline - started)
-            outcomes.append(outcome)
-            section = (
-                f"\n## {name}: {outcome} in {time.monotonic() - started:.0f} s\n\n```\n{output}```"
-            )
+            outcomes[name], output = run(arguments, limit)
+            heading = f"## {name}: {outcomes[name]} in {time.monotonic() - started:.0f} s"
             for stream in (report, sys.stdout):
-                print(section, file=stream, flush=True)
-    print(f"\nThe report is {args.report}")
-    return int(set(outcomes) != {"passed"})
+                print(f"\n{heading}\n\n```\n{output}```", file=stream, flush=True)
+    store(results, "stages", outcomes)
+    print(f"\nThe report is {args.report}, and its figures are in {results}")
+    return int(set(outcomes.values()) != {"passed"})
 
 
 if __name__ == "__main__":

@@ -53,10 +53,10 @@ def write(folder: Path) -> None:
     write_byte_tokenizer(folder, language.vocab)
 
 
-def load_and_answer(folder: Path, dtype: str, photo: Path | None) -> None:
-    lown.load("demo")  # every import that loading makes
+def load_and_answer(folder: Path, device: str, dtype: str, photo: Path | None) -> None:
+    lown.load("demo", device)  # every import that loading makes
     loaded = []
-    peak = extra_peak_bytes(lambda: loaded.append(lown.load(folder, "cpu", dtype)))
+    peak = extra_peak_bytes(lambda: loaded.append(lown.load(folder, device, dtype)), device)
     (model,) = loaded
     size = sum(
         w.nbytes
@@ -75,12 +75,13 @@ def load_and_answer(folder: Path, dtype: str, photo: Path | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", type=Path)
-    photo = parser.parse_args().photo
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         write(Path(name))
-        for dtype, question in (("float32", None), ("bfloat16", photo)):
+        for dtype, question in (("float32", None), ("bfloat16", args.photo)):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                pool.apply(load_and_answer, (Path(name), dtype, question))
+                pool.apply(load_and_answer, (Path(name), args.device, dtype, question))
 
 
 if __name__ == "__main__":

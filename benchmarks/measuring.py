@@ -1,11 +1,13 @@
-"""Clocks and memory gauges."""
+"""What the benchmarks share: their flags, clocks, memory gauges and stored results."""
 
+import argparse
 import ctypes
 import gc
+import json
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -20,10 +22,24 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def interleaved(functions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds after one warm-up. Taking turns spreads a machine's drift over all."""
-    times = [[seconds(function) for function in functions.values()] for _ in range(rounds + 1)]
-    return dict(zip(functions, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
+def median_seconds(function: Callable[[], object], rounds: int) -> float:
+    return statistics.median(seconds(function) for _ in range(rounds))
+
+
+def model_arguments(description: str | None, rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--shape", choices=["8b", "proportioned", "tiny"], default="proportioned")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--json", type=Path, help="add the results to this file")
+    return parser.parse_args()
+
+
+def store(path: Path | None, name: str, results: object) -> None:
+    """Add one benchmark's results to a JSON file."""
+    if path is not None:
+        stored = json.loads(path.read_text()) if path.exists() else {}
+        path.write_text(json.dumps(stored | {name: results}, indent=1) + "\n")
 
 
 def resident_bytes(field: str) -> int:

@@ -1,11 +1,14 @@
 """Models with LLaDA-V's shape and random weights, which need no download."""
 
+import copy
 from dataclasses import replace
 
 import torch
 from PIL import Image
 
 import lown
+from lown.devices import choose_device
+from lown.layers.fused import REFERENCE_KERNELS, checked_kernels
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.llada_v import LLADA_V
 from lown.models.loaded import LoadedModel
@@ -69,26 +72,46 @@ def blank_modules(
     return Transformer.blank(language), SiglipEncoder(tower, tiling, language.width, "meta")
 
 
-def random_model(shape: str, device: str = "cpu", compile: bool = False) -> lown.Model:
+def random_model(shape: str, device: str = "cpu", dtype: torch.dtype | None = None) -> lown.Model:
     language, tower, _ = SHAPES[shape]
     transformer, vision = blank_modules(language, tower)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
+    place = choose_device(device)
+    backend = default_backend(place)
+    transformer.kernels = checked_kernels(backend, place, dtype, language.layer_sizes)
     torch.manual_seed(0)
-    transformer.load(RandomWeights(), LLADA_V.tensors, torch.device(device), dtype)
-    vision.load(RandomWeights(), torch.device(device), dtype)
-    if compile:
-        transformer.compile_block()
+    transformer.load(RandomWeights(), LLADA_V.tensors, place, dtype)
+    vision.load(RandomWeights(), place, dtype)
     parts = LoadedModel(
         family=LLADA_V,
         transformer=transformer,
         vision=vision,
         tokenizer=None,
         token_ids={name: index for index, name in enumerate(LLADA_V.control_tokens)},
-        backend=default_backend(device),
+        backend=backend,
         prompt_limit=16000,
         gen_length=32,
     )
     return lown.Model(f"random {shape}", parts)
+
+
+def variant(model: lown.Model, without: tuple[str, ...] = (), compile: bool = False) -> lown.Model:
+    """The same weights, without these of `model.fast_paths`."""
+    transformer = copy.copy(model.parts.transformer)
+    plain = {name: getattr(REFERENCE_KERNELS, name) for name in without if name != "cuda_graphs"}
+    transformer.kernels = replace(transformer.kernels, **plain)
+    if compile:
+        transformer.compile_block()
+    parts = replace(model.parts, transformer=transformer)
+    return lown.Model(model.name, parts, cuda_graphs="cuda_graphs" not in without)
+
+
+def typical_request(shape: str) -> lown.Request:
+    """40 tokens of prompt and 128 of response. At "8b", a 640x480 image: 2,929 visual tokens."""
+    size = (640, 480) if shape == "8b" else SHAPES[shape][2]
+    image = Image.effect_noise(size, 60).convert("RGB")
+    prompt = [*range(100, 130), PLACEHOLDER, *range(200, 210)]
+    return lown.Request(prompt, [image], gen_length=128, stop=[])
 
 
 def example_request(shape: str) -> lown.Request:

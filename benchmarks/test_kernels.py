@@ -63,6 +63,8 @@ def run(benchmark: Callable, name: str, functions: dict[str, Callable]) -> objec
     ],
 )
 def test_certify_and_select(benchmark, batch, length, name):
+    if DEVICE == "cuda" and name == "torch.compile" and batch > 1:
+        pytest.skip("this baseline takes 50 s to compile for a GPU")
     torch.manual_seed(0)
     anchor, candidates = torch.randint(1, VOCAB, (batch, length)), torch.rand(batch, length) < 0.7
     text = anchor + (torch.rand(batch, length) < 0.1)

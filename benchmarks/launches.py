@@ -1,0 +1,150 @@
+"""What an iteration asks of the GPU, counted on the dry run at LLaDA-V's shape.
+
+`make dry-run-counts` runs it. No value is computed, and nothing here is a GPU's speed.
+"""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import dry_cuda
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import lown
+from benchmarks.random_models import REAL, random_model, typical_request, variant
+from benchmarks.scripted import KINDS, repeated_iteration, the_authors_routes
+from lown.decoding import transfer
+from lown.evaluation.table import markdown_table
+from lown.layers.fused import checked_kernels
+from lown.text.chat import PLACEHOLDER
+
+# Products and attention are not counted, and the others move nothing.
+_UNCOUNTED = ("mm", "linear", "attention", "empty", "view", "detach")
+_GATHERS = ("embedding", "index_select", "take")  # they read only as much as they write
+
+
+def bytes_of(*trees: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor))
+
+
+class MovedBytes(TorchDispatchMode):
+    """Adds up the inputs and outputs of every op but the matrix products and attention."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if any(word in op.name() for word in _GATHERS):
+            self.total += 2 * bytes_of(result)
+        elif not op.is_view and not any(word in op.name() for word in _UNCOUNTED):
+            self.total += bytes_of(args, result)
+        return result
+
+    def counting(self, kernel: Callable, untouched: Callable[..., int]) -> Callable:
+        """The same for a Triton kernel, which the dispatcher does not see."""
+
+        def counted(*arguments: Any) -> Any:
+            result = kernel(*arguments)
+            self.total += bytes_of(arguments, result) - untouched(result)
+            return result
+
+        return counted
+
+
+def gigabytes_moved(model: lown.Model, request: lown.Request) -> float:
+    moved, counted = MovedBytes(), variant(model)
+    kernels = counted.parts.transformer.kernels
+    counted.parts.transformer.kernels = replace(
+        kernels,
+        add_rms_norm=moved.counting(kernels.add_rms_norm, lambda _: 0),
+        swiglu=moved.counting(kernels.swiglu, lambda _: 0),
+        # With no cache it neither reads nor writes the values.
+        rotate_and_store=moved.counting(kernels.rotate_and_store, lambda qkv: 2 * qkv[2].nbytes),
+    )
+    with repeated_iteration(counted, request, "FULL") as step, moved:
+        moved.total = 0
+        step()
+    return moved.total / 1e9
+
+
+def count(model: lown.Model, request: lown.Request, kind: str, batch: int) -> dict[str, float]:
+    """Launches, those between two layers' first kernels, synchronisations and host time."""
+    with repeated_iteration(model, request, kind, batch) as step:
+        with dry_cuda.log() as events:
+            step()
+        times = []
+        for _ in range(25):
+            started = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - started)
+    launches = events.launches
+    layer_starts = [i for i, event in enumerate(launches) if "rotary_kernel" in event.name]
+    return {
+        "launches": len(launches),
+        "a layer": layer_starts[1] - layer_starts[0] if layer_starts else 0,
+        "syncs": len(events.syncs),
+        "ms": 1000 * min(times),
+    }
+
+
+def graphs_captured(model: lown.Model, batch_size: int, **options: Any) -> int:
+    rng = random.Random(0)
+    requests = [
+        lown.Request(
+            [PLACEHOLDER, *range(100, 100 + rng.randint(10, 200))],
+            [Image.new("RGB", (rng.randint(200, 800), rng.randint(200, 800)))],
+            gen_length=(length := rng.choice([16, 32, 64, 100, 128, 256])),
+            steps=min(length, 16),
+            stop=[],
+            **options,
+        )
+        for _ in range(200)
+    ]
+    fresh = variant(model)
+    with the_authors_routes():
+        if batch_size == 1:
+            for request in requests:
+                fresh.generate(**vars(request))
+        else:
+            fresh.generate_batch(requests, batch_size)
+    return fresh.graphs.captures
+
+
+def report(model: lown.Model, request: lown.Request) -> None:
+    header = ["iteration", "launches a layer", "launches", "with graphs", "syncs", "host ms"]
+    cells = [[*header, "with graphs", "share"]]
+    for batch in (1, 8):
+        for kind in KINDS:
+            eager = count(variant(model, ("cuda_graphs",)), request, kind, batch)
+            replayed = count(variant(model), request, kind, batch)
+            counts = (eager["a layer"], eager["launches"], replayed["launches"], replayed["syncs"])
+            times = (eager["ms"], replayed["ms"], replayed["ms"] / eager["ms"])
+            cells.append([f"{batch} x {kind}", *map(str, counts), *(f"{t:.2f}" for t in times)])
+    print(markdown_table(cells))
+    print(f"\nOther ops move {gigabytes_moved(model, request):.1f} GB in a FULL forward.")
+    for batch_size in (1, 8):
+        for options in ({}, {"cache": "prefix"}):
+            captured = graphs_captured(model, batch_size, **options)
+            print(f"200 requests of mixed lengths, batch {batch_size} {options}: {captured} graphs")
+
+
+def main() -> None:
+    # The kernels' own check needs values, and its result is kept.
+    checked_kernels("triton", torch.device("cuda", 0), torch.bfloat16, REAL.layer_sizes)
+    download = transfer.download
+    with (
+        dry_cuda.values(False),
+        mock.patch.object(transfer, "download", lambda tensor: np.zeros_like(download(tensor))),
+    ):
+        report(random_model("8b", "cuda"), typical_request("8b"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Engines whose route is scripted, since random weights certify nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+import lown
+from lown.decoding.state import State
+from lown.engine import scheduler
+
+# The options, and the view, of each kind of iteration.
+KINDS = {
+    "FULL": ({"policy": "baseline"}, "full"),
+    "TEXT-ONLY": ({"policy": "lown"}, "text"),
+    "cached FULL": ({"policy": "baseline", "cache": "prefix", "refresh_interval": 10**6}, "full"),
+}
+_WARM_UP_STEPS = 5  # fills the cache, and captures the graph
+# Tokens that each step of the authors' example certifies; at 0 it runs FULL and writes one.
+CERTIFIED = (0, 0, 3, 0, 0, 3, 0, 0, 3, 0, 0, 3, 0, 0, 3, 0, 0, 2, 0, 2)
+
+
+@contextmanager
+def repeated_iteration(
+    model: lown.Model, request: lown.Request, kind: str, batch: int = 1
+) -> Iterator[Callable[[], object]]:
+    """Yields a warm engine's `step`. No state advances, so every call is the same iteration."""
+    options, view = KINDS[kind]
+    views: dict[State, str] = {}
+    engine = lown.Engine(model, batch, max_batch_tokens=10**6)
+
+    def step() -> None:
+        if events := engine.step():
+            raise RuntimeError(f"a held request ended: {events}")
+
+    for _ in range(batch):
+        engine.add(replace(request, **options))
+    with (
+        mock.patch.object(State, "advance", lambda state, *_: views.update({state: state.view})),
+        mock.patch.object(scheduler, "PATIENCE_SECONDS", 60),
+    ):
+        for _ in range(1 if kind == "FULL" else _WARM_UP_STEPS):
+            step()
+        assert list(views.values()) == [view] * batch
+        yield step
+    engine.close()
+
+
+@contextmanager
+def the_authors_routes() -> Iterator[None]:
+    """Every forward and kernel runs, and only how many tokens each step takes is scripted."""
+    advance = State.advance
+
+    def scripted(state: State, tokens: np.ndarray, scores: np.ndarray, unmask: np.ndarray) -> None:
+        if state.view == "text":
+            unmask = np.arange(len(unmask)) < CERTIFIED[len(state.trace) % len(CERTIFIED)]
+        elif not unmask.any():  # nothing was computed, as on a dry run without values
+            unmask = np.arange(len(unmask)) < state.k
+        advance(state, tokens, scores, unmask)
+
+    with mock.patch.object(State, "advance", scripted):
+        yield
