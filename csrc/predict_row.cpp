@@ -1,5 +1,5 @@
-// Argmax, sample and log-confidence of one row of logits, reading its memory once: each block
-// is scanned for its maximum, then summed while it is still in the first-level cache.
+// Argmax, sample and log-confidence of one row of logits, reading its memory once. A block that
+// holds a new maximum is read again while it is still in the first-level cache.
 #include "predict_row.h"
 
 #include "gumbel.h"
@@ -25,29 +25,38 @@ float largest(const T* block, int count) {
   return fold(merged, [](float a, float b) { return a > b ? a : b; });
 }
 
-// The sum of 2^kShift * exp(x - base), for x <= base. NaN if any x is.
+struct BlockSum {
+  float sum;       // of 2^kShift * exp(x - base). NaN if any x is
+  bool overflows;  // some x is above base, so the sum means nothing
+};
+
 template <typename T>
-float sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
+BlockSum sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
   constexpr float kBias = 127 + kShift;
   // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23f + kBias;
+  constexpr float kScale = 104.353035f;
   Floats sums[4] = {};
+  Floats highest = {};
   for (int at = 0; at < count; at += kStep) {
     for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(upcoming + at * sizeof(T) + line));
     }
     for (int i = 0; i < 4; ++i) {
-      const Floats x = larger(splat(-kBias / kLog2E), load(block + at + i * kLanes) - base);
-      const Floats rounded = x * kLog2E + kRounder;
-      const Floats f = x * kLog2E - (rounded - kRounder);
-      // 2^f on [-1/2, 1/2], within 3e-7.
-      const Floats power =
-          1.0f + f * (0.69314697f +
-                      f * (0.24022242f + f * (0.05550733f + f * (0.00967151f + f * 0.00132647f))));
+      const Floats below_base = load(block + at + i * kLanes) - base;
+      const Floats exponent = larger(splat(-kBias), below_base * kLog2E);
+      highest = larger(below_base, highest);
+      const Floats rounded = exponent + kRounder;
+      const Floats f = exponent - (rounded - kRounder);
+      // kScale * 2^f on [-1/2, 1/2], within 3e-6. The multipliers are the busiest units, and with a
+      // leading coefficient of 1 the first step is a plain addition.
+      const Floats power = kScale + f * (72.32961f + f * (25.069876f + f * (5.8340054f + f)));
       sums[i] += power * (Floats)((Words)rounded << 23);
     }
   }
-  return fold(sums[0] + sums[1] + sums[2] + sums[3], [](float a, float b) { return a + b; });
+  const Floats total = sums[0] + sums[1] + sums[2] + sums[3];
+  return {fold(total, [](float a, float b) { return a + b; }) * (1 / kScale),
+          fold(highest, [](float a, float b) { return a > b ? a : b; }) > 0};
 }
 
 struct Sample {
@@ -109,10 +118,16 @@ Prediction scan(const LogitRow& row) {
       return next_ban < row.banned_count && row.banned[next_ban] < start + count;
     };
     // Most blocks hold nothing special, and are read where they lie.
-    if (!sampling && row.stride == 1 && count == kBlock && top > kLowest && !ban_here() &&
-        largest(source, kBlock) <= top) {
-      if (row.confidence) others += sum_exp(source, kBlock, top, upcoming);
-      continue;
+    if (!sampling && row.stride == 1 && count == kBlock && top > kLowest && !ban_here()) {
+      if (row.confidence) {
+        const BlockSum block = sum_exp(source, kBlock, top, upcoming);
+        if (!block.overflows) {
+          others += block.sum;
+          continue;
+        }
+      } else if (largest(source, kBlock) <= top) {
+        continue;
+      }
     }
 
     const int padded = copy_block(source, row.stride, count, buffer);
@@ -129,7 +144,7 @@ Prediction scan(const LogitRow& row) {
       top = block_top;
       top_token = start + at;
     }
-    if (row.confidence) others += sum_exp(buffer, padded, top > kLowest ? top : 0.0f, upcoming);
+    if (row.confidence) others += sum_exp(buffer, padded, top > kLowest ? top : 0.0f, upcoming).sum;
   }
 
   const double below_top = sampling ? double(sample.logit) - top : 0.0;
