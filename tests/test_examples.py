@@ -14,3 +14,9 @@ def test_the_two_ways_to_lown_agree_and_look_less(pytestconfig):
     )
     assert with_ops == with_decode
     assert int(with_ops[0]) < int(plain[0]) == 16
+
+
+def test_a_cached_step_of_ones_own_matches_the_whole_forward(pytestconfig):
+    done = python(pytestconfig.rootpath / "examples" / "own_cache.py")
+    assert done.stdout.startswith("32 rows ran instead of 330"), done.stderr
+    assert float(done.stdout.split()[-1]) < 1e-5

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lown_kernels import (
     BackendError,
     KVViews,
+    attention,
     backends,
     certify_and_select,
     extension,
@@ -32,7 +33,7 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("module", [prediction, selection, kv_views])
+@pytest.mark.parametrize("module", [prediction, selection, kv_views, attention])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > 0 and failed == 0
