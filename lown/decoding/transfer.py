@@ -45,6 +45,8 @@ class Packing:
 
 def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     """One copy, which does not wait for the device."""
+    if device.type == "cpu":  # with no bus to cross, packing would only cost time
+        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
     packing = Packing(arrays)
     host = np.empty(packing.size, np.uint8)
     for name, view in packing.host_views(host).items():

@@ -4,7 +4,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -110,7 +110,7 @@ class Engine:
 
         A request whose TEXT-ONLY forward certified too little unmasks nothing, and has no event.
         """
-        with self._exclusive(), inference(self._parts.device):
+        with self._exclusive(), torch.inference_mode(), _without_autocast(self._parts.device):
             self._admit_waiting()
             self._run_forwards(self._scheduler.runnable())
             events, self._events = self._events, []
@@ -228,14 +228,11 @@ class Engine:
         self._most_in_a_pass = min(2 * self._most_in_a_pass, self._budget.batch_size)
 
 
-@contextmanager
-def inference(device: torch.device) -> Iterator[None]:
-    """No gradients, and the model's own dtype, whatever the caller has switched on."""
-    with ExitStack() as modes:
-        modes.enter_context(torch.inference_mode())
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            modes.enter_context(torch.autocast(device.type, enabled=False))
-        yield
+def _without_autocast(device: torch.device) -> AbstractContextManager:
+    """The model runs in its own dtype, whatever the caller has switched on."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def _attempt(work: Callable[[], object]) -> Exception | None:

@@ -80,7 +80,7 @@ class Job:
         length = len(token_ids)
         start, stop = self._rows_to_run(prompt_length, length)
 
-        highest = state.response.max()
+        highest = max(state.trace[-1].tokens) if state.trace else 0
         if highest >= self._parts.transformer.config.embedding_rows:
             raise ValueError(
                 f"the model chose token {highest}, for which its checkpoint has no embedding"

@@ -138,7 +138,8 @@ class PackedForward:
         hidden = transformer.embed(batch.token_ids)
         if "visual_rows" in uploaded:
             visuals = [plan.visual_embeddings for plan in self._plans if len(plan.visual_rows)]
-            hidden.index_copy_(0, uploaded["visual_rows"], torch.cat(visuals))
+            embeddings = visuals[0] if len(visuals) == 1 else torch.cat(visuals)
+            hidden.index_copy_(0, uploaded["visual_rows"], embeddings)
         probes = list(self._probes.values())
         states = transformer(hidden, batch, self._attention(batch), self._cache, probes)
         return transformer.logits(states)

@@ -75,7 +75,7 @@ class Block(nn.Module):
         cache_slots: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The rows' queries, keys and values. The last two also go to this layer's cache."""
-        heads = self.qkv(normed).unflatten(1, (-1, self.config.head_dim))
+        heads = self.qkv(normed).view(normed.shape[0], -1, self.config.head_dim)
         return kernels.rotate_and_store(heads, rotary, self.config.kv_heads, cache, cache_slots)
 
     def after_attention(
@@ -189,7 +189,7 @@ class Transformer(nn.Module):
         kernels = self.kernels
         blocks = cast(list[Block], list(self.blocks))
         norms = [*(block.attention_norm.weight for block in blocks), self.norm.weight]
-        is_long = len(hidden) >= _FEWEST_ROWS_TO_COMPILE and attention.is_per_span
+        is_long = hidden.shape[0] >= _FEWEST_ROWS_TO_COMPILE and attention.is_per_span
         compiled = self._compiled if is_long else None
         rotary = self.rotary.index_select(0, batch.positions)
         hidden, normed = kernels.add_rms_norm(hidden, None, norms[0], self.config.norm_eps)

@@ -38,7 +38,7 @@ class HeldVideo:
 def hold_image(source: ImageSource) -> HeldImage:
     if not isinstance(source, (str, os.PathLike)):
         copy = copy_image(source)
-        return HeldImage(image_size(copy), lambda: read_image(copy))
+        return HeldImage(copy.size, lambda: read_image(copy))
     version = FileVersion(source)
 
     def read() -> Image.Image:

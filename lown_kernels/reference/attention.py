@@ -1,5 +1,6 @@
 """The definition of `attend`: torch's attention, once for each request."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +15,8 @@ def heads_first(rows: Tensor, kv_heads: int, group: int) -> Tensor:
 
     Query groups ride on the batch axis, over which every fused backend can broadcast the keys.
     """
+    if group == 1:  # the same view in fewer calls, which a small model on a CPU notices
+        return rows.transpose(0, 1).unsqueeze(0)
     return rows.unflatten(1, (kv_heads, -1)).permute(2, 1, 0, 3).expand(group, -1, -1, -1)
 
 
@@ -32,21 +35,22 @@ def attend(
     group = heads // kv_heads
     q, k, v = (heads_first(tensor, kv_heads, group) for tensor in (queries, keys, values))
 
+    is_one_whole_span = len(key_lengths) == 1 and query_offsets[1] - query_offsets[0] == rows
+    if is_one_whole_span and 0 < key_lengths[0] == keys.shape[0]:
+        return dense_attention(q, k, v).permute(2, 1, 0, 3).flatten(1, 2)
+
     # The rows before the first request, and after the last, have no keys.
     offsets = [0, *query_offsets, rows]
-    spans = zip(offsets[:-1], offsets[1:], [0, *key_starts, 0], [0, *key_lengths, 0], strict=True)
+    counts = [end - begin for begin, end in itertools.pairwise(offsets)]
+    starts, lengths = [0, *key_starts, 0], [0, *key_lengths, 0]
     outputs = []
-    for begin, end, key_start, key_length in spans:
-        if end == begin:
-            continue
-        if key_length == 0:
-            outputs.append(queries.new_zeros(end - begin, kv_heads, group, head_dim))
-            continue
-        output = dense_attention(
-            q.narrow(2, begin, end - begin),
-            k.narrow(2, key_start, key_length),
-            v.narrow(2, key_start, key_length),
-        )
-        outputs.append(output.permute(2, 1, 0, 3))
+    for span, count in enumerate(counts):
+        start, length = starts[span], lengths[span]
+        if count and length:
+            own_queries = q if count == rows else q.narrow(2, offsets[span], count)
+            own = (own_queries, k.narrow(2, start, length), v.narrow(2, start, length))
+            outputs.append(dense_attention(*own).permute(2, 1, 0, 3))
+        elif count:
+            outputs.append(queries.new_zeros(count, kv_heads, group, head_dim))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return joined.flatten(1, 2)

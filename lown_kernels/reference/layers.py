@@ -31,8 +31,9 @@ def rotate_and_store(
     rotated = torch.addcmul(plain * cos, plain.roll(head_dim // 2, -1), signed_sin).to(heads.dtype)
     queries, keys = rotated.split_with_sizes([all_heads - 2 * kv_heads, kv_heads], 1)
     if cache is not None and slots is not None:
-        cache[0].index_copy_(0, slots, keys)
-        cache[1].index_copy_(0, slots, values)
+        cached_keys, cached_values = cache.unbind()
+        cached_keys.index_copy_(0, slots, keys)
+        cached_values.index_copy_(0, slots, values)
     return queries, keys, values
 
 
