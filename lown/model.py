@@ -1,7 +1,8 @@
 """`lown.load`, and the `Model` that it returns."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -126,13 +127,14 @@ class Model:
         stream = self.generate_stream(
             requests, batch_size, max_batch_tokens=max_batch_tokens, max_cache_bytes=max_cache_bytes
         )
-        for index, outcome in stream:
-            if isinstance(outcome, INPUT_ERRORS):
-                kind = type(outcome) if isinstance(outcome, OSError) else ValueError
-                raise kind(f"request {index}: {outcome}") from outcome
-            if isinstance(outcome, Exception):
-                raise outcome
-            results[index] = outcome
+        with closing(stream):  # which frees the caches at once after an error
+            for index, outcome in stream:
+                if isinstance(outcome, INPUT_ERRORS):
+                    kind = type(outcome) if isinstance(outcome, OSError) else ValueError
+                    raise kind(f"request {index}: {outcome}") from outcome
+                if isinstance(outcome, Exception):
+                    raise outcome
+                results[index] = outcome
         return [results[index] for index in range(len(results))]
 
     def generate_stream(
@@ -142,14 +144,14 @@ class Model:
         *,
         max_batch_tokens: int | None = None,
         max_cache_bytes: int | None = None,
-    ) -> Iterator[tuple[int, Result | Exception]]:
+    ) -> Generator[tuple[int, Result | Exception], None, None]:
         """Yield each request's index with its result, or its error, as it finishes.
 
-        A list is checked whole before any request runs, so refusals come first. An iterator is
-        read two batches ahead, and may be endless.
+        A list is checked whole before any request runs, so refusals come first. Any other iterable
+        is read two batches ahead, and may be endless.
         """
         batch_size = check_integer("batch_size", batch_size, 1)
-        if not isinstance(requests, Sized):
+        if not isinstance(requests, Sequence):
             engine = Engine(self, batch_size, max_batch_tokens, max_cache_bytes)
             return stream_iterator(engine, requests, ahead=2 * batch_size)
         # An engine reserves cache for a whole batch, which a short list would never use.

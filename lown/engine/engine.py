@@ -167,7 +167,9 @@ class Engine:
             ticket = self._scheduler.live[job]
             if ticket.needs_to_be_alone:
                 self._scheduler.free_unused_memory()
-            if error := _attempt(partial(plan, job)):
+            if job.state.done:  # Ctrl-C came between its last forward and its report
+                self._report(job)
+            elif error := _attempt(partial(plan, job)):
                 self._fail(ticket, error)
         for group in group_into_passes(self._parts, plans):
             self._run_group(group)

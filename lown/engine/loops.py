@@ -1,6 +1,6 @@
 """The usual loops over an engine: one request to its end, and many as they finish."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from lown.decoding.result import Result
 from lown.engine.engine import Engine, Event
@@ -8,6 +8,7 @@ from lown.errors import INPUT_ERRORS
 from lown.request import Request
 
 Outcome = tuple[int, Result | Exception]  # a request's index, with its result or its error
+Stream = Generator[Outcome, None, None]
 
 
 def run_alone(
@@ -28,14 +29,14 @@ def run_alone(
         engine.close()
 
 
-def stream_list(engine: Engine, requests: Iterable[Request]) -> Iterator[Outcome]:
+def stream_list(engine: Engine, requests: Iterable[Request]) -> Stream:
     """Add every request now. Refusals come first, and then the outcomes as they end."""
     indices: dict[int, int] = {}
     refusals: list[Outcome] = []
     for index, request in enumerate(requests):
         refusals += _add(engine, index, request, indices)
 
-    def outcomes() -> Iterator[Outcome]:
+    def outcomes() -> Stream:
         try:
             yield from refusals
             while len(engine):
@@ -46,7 +47,7 @@ def stream_list(engine: Engine, requests: Iterable[Request]) -> Iterator[Outcome
     return outcomes()
 
 
-def stream_iterator(engine: Engine, requests: Iterable[Request], ahead: int) -> Iterator[Outcome]:
+def stream_iterator(engine: Engine, requests: Iterable[Request], ahead: int) -> Stream:
     """Take a request only while the engine holds fewer than `ahead`."""
     indices: dict[int, int] = {}
     try:

@@ -307,3 +307,21 @@ def test_the_callers_autocast_changes_nothing(demo):
     with torch.autocast("cpu"):
         result = answer(demo, demo_request(cache="prefix"))
     same([result], [answer(demo, demo_request(cache="prefix"))])
+
+
+def test_an_interrupted_step_loses_no_request(demo, monkeypatch):
+    engine, report = lown.Engine(demo), engine_module.result_with_text
+    requests = [demo_request(index, steps=1, policy="baseline") for index in range(3)]
+    expected, calls = [answer(demo, request) for request in requests], itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return report(*arguments)
+
+    monkeypatch.setattr(engine_module, "result_with_text", interrupted)
+    ids = [engine.add(request) for request in requests]
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    outcomes = drain(engine)
+    same([outcomes[request_id] for request_id in ids], expected)
