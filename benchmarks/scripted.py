@@ -28,7 +28,6 @@ def repeated_iteration(
 ) -> Iterator[Callable[[], object]]:
     """Yields a warm engine's `step`. No state advances, so every call is the same iteration."""
     options, view = KINDS[kind]
-    views: dict[State, str] = {}
     engine = lown.Engine(model, batch, max_batch_tokens=10**6)
 
     def step() -> None:
@@ -38,12 +37,12 @@ def repeated_iteration(
     for _ in range(batch):
         engine.add(replace(request, **options))
     with (
-        mock.patch.object(State, "advance", lambda state, *_: views.update({state: state.view})),
+        mock.patch.object(State, "advance", lambda *_: None),
         mock.patch.object(scheduler, "PATIENCE_SECONDS", 60),
     ):
         for _ in range(1 if kind == "FULL" else _WARM_UP_STEPS):
             step()
-        assert list(views.values()) == [view] * batch
+        assert [job.state.view for job in engine._scheduler.live] == [view] * batch
         yield step
     engine.close()
 

@@ -5,23 +5,25 @@ the time of the matrix products and the attention alone, at this GPU's own measu
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from statistics import median
 
 import torch
 
 import lown
 from benchmarks import plain
 from benchmarks.baselines import softmax_in_float64
-from benchmarks.measuring import median_seconds, model_arguments, seconds, store
+from benchmarks.measuring import model_arguments, seconds, store
 from benchmarks.random_models import random_model, typical_request, variant
 from benchmarks.scripted import KINDS, repeated_iteration
-from lown.engine import runner
 from lown.engine.planning import Plan, make_plan
 from lown.evaluation.table import markdown_table
 from lown.layers.fused import KERNEL_NAMES
 
-Row = dict[str, float]  # milliseconds, by the iteration's name
+Row = dict[str, float]  # milliseconds, by the variant's name
+Step = Callable[[], AbstractContextManager[Callable[[], object]]]  # sets up an iteration to repeat
 _SECONDS_A_CELL = 0.3
 
 
@@ -62,23 +64,30 @@ def floor(model: lown.Model, plan: Plan, rates: dict[str, float], kind: str, bat
     return sum(max(count / rates["flops"], moved / rates["bytes"]) for count, moved in work)
 
 
-def timed(step: Callable[[], object], rounds: int) -> float:
-    """Short iterations get more rounds."""
-    return median_seconds(step, max(rounds, min(int(_SECONDS_A_CELL / seconds(step)), 30)))
+def in_turns(steps: Mapping[str, Step], rounds: int) -> Row:
+    """Median times, taken in turns to spread the machine's drift. Short steps get more rounds."""
+    with ExitStack() as held:
+        ready = {name: held.enter_context(step()) for name, step in steps.items()}
+        first = seconds(next(iter(ready.values())))
+        rounds = max(rounds, min(int(_SECONDS_A_CELL / first), 30))
+        turns = [{name: seconds(step) for name, step in ready.items()} for _ in range(rounds)]
+    return {name: 1000 * median(turn[name] for turn in turns) for name in steps}
 
 
-def time_ours(
-    model: lown.Model, request: lown.Request, rounds: int, kind: str, batch: int
-) -> float:
+@contextmanager
+def our_step(
+    model: lown.Model, request: lown.Request, kind: str, batch: int
+) -> Iterator[Callable[[], object]]:
     with repeated_iteration(model, request, kind, batch) as step:
-        time = timed(step, rounds)
+        yield step
     if model.graphs and model.graphs.problem:
         raise RuntimeError(model.graphs.problem)
-    return time
 
 
-@torch.inference_mode()
-def time_plain(model: lown.Model, plan: Plan, rounds: int, kind: str, batch: int) -> float:
+@contextmanager
+def plain_step(
+    model: lown.Model, plan: Plan, kind: str, batch: int
+) -> Iterator[Callable[[], object]]:
     """The head and the float64 softmax run only on the response, which flatters this baseline."""
     transformer, config = model.parts.transformer, model.parts.transformer.config
     rows, keys = rows_and_keys(plan, kind)
@@ -86,66 +95,73 @@ def time_plain(model: lown.Model, plan: Plan, rounds: int, kind: str, batch: int
     hidden = random(batch, rows, config.width)
     past = random(2, batch, config.kv_heads, keys - rows, config.head_dim) if keys > rows else None
 
+    @torch.inference_mode()
     def step() -> None:
         states = plain.layers(transformer, hidden, past)[:, -plan.settings.gen_length :]
         softmax_in_float64(plain.logits(transformer, states.flatten(0, 1)))[0].cpu()
 
     step()
-    return timed(step, rounds)
+    yield step
 
 
-def variants(model: lown.Model) -> Iterator[tuple[str, lown.Model, tuple[str, ...]]]:
-    """Each one's name, its model, and the kinds of iteration that it changes."""
-    every, short = tuple(KINDS), ("TEXT-ONLY", "cached FULL")
-    yield "lown", variant(model), every
+def variants(model: lown.Model, request: lown.Request, kind: str, batch: int) -> dict[str, Step]:
+    """The variants that change this kind of iteration. They share one set of weights."""
+
+    def ours(changed: lown.Model, asked: lown.Request = request) -> Step:
+        return functools.partial(our_step, changed, asked, kind, batch)
+
+    steps = {"lown": ours(variant(model))}
     if model.device.type == "cuda":
         for name in ("add_rms_norm", "rotate_and_store", "swiglu"):
-            yield f"without {name}", variant(model, (name,)), every
-        yield "without graphs", variant(model, ("cuda_graphs",)), short
-        yield "without graphs or attend", variant(model, ("attend",)), short
-        yield "without graphs or any of the four", variant(model, KERNEL_NAMES), every
-    yield "with compile=True", variant(model, compile=True), ("FULL",)
+            steps[f"without {name}"] = ours(variant(model, (name,)))
+        if kind == "FULL":  # a request with few steps stays on FlashAttention
+            steps["without cuDNN attention"] = ours(model, replace(request, steps=2))
+        else:
+            steps["without graphs"] = ours(variant(model, ("cuda_graphs",)))
+            steps["without graphs or attend"] = ours(variant(model, ("attend",)))
+        steps["without graphs or the four kernels"] = ours(variant(model, KERNEL_NAMES))
+    if kind == "FULL":
+        steps["with compile=True"] = ours(variant(model, compile=True))
+    plan = make_plan(model.parts, request)
+    steps["plain eager layers"] = functools.partial(plain_step, model, plan, kind, batch)
+    return steps
 
 
 def main() -> None:
     args = model_arguments(__doc__, rounds=3)
     model, request = random_model(args.shape, args.device), typical_request(args.shape)
     on_gpu = model.device.type == "cuda"
-    plan = make_plan(model.parts, request)
-    batches = (1, 8) if on_gpu else (1,)
-    columns = {f"{batch} x {kind}": (kind, batch) for batch in batches for kind in KINDS}
-    table: dict[str, Row] = {}
-
-    def add(
-        name: str, time: Callable[[str, int], float], kinds: tuple[str, ...] = (*KINDS,)
-    ) -> None:
-        table[name] = {
-            column: round(1000 * time(kind, batch), 2)
-            for column, (kind, batch) in columns.items()
-            if kind in kinds
-        }
-        print(name, table[name], flush=True)  # a run that is cut short keeps these
-
     if on_gpu:
         rates = measure_rates()
         print(f"{rates['flops'] / 1e12:.0f} TFLOP/s, {rates['bytes'] / 1e12:.2f} TB/s")
         store(args.json, "rates", rates)
-        add("floor", functools.partial(floor, model, plan, rates))
-    for name, changed, kinds in variants(model):
-        add(name, functools.partial(time_ours, changed, request, args.rounds), kinds)
-    add("plain eager layers", functools.partial(time_plain, model, plan, args.rounds))
-    if on_gpu:
-        with mock.patch.object(runner, "_FEWEST_STEPS_FOR_CUDNN", 10**9):
-            time = functools.partial(time_ours, model, request, args.rounds)
-            add("without cuDNN attention", time, ("FULL",))
-        del model, changed, time
-        half = random_model(args.shape, args.device, torch.float16)
-        add("lown in float16", functools.partial(time_ours, half, request, args.rounds))
+    iterations = [(kind, batch) for batch in ((1, 8) if on_gpu else (1,)) for kind in KINDS]
+    columns: dict[str, Row] = {}
 
-    store(args.json, "iteration_ms", table)
+    def record(kind: str, batch: int, times: Row) -> None:
+        column = columns.setdefault(f"{batch} x {kind}", {})
+        column |= {name: round(time, 2) for name, time in times.items()}
+        store(args.json, "iteration_ms", columns)  # a run that is cut short keeps these
+
+    for kind, batch in iterations:
+        if on_gpu:
+            plan = make_plan(model.parts, request)
+            record(kind, batch, {"floor": 1000 * floor(model, plan, rates, kind, batch)})
+        steps = variants(model, request, kind, batch)
+        # Eight requests' caches fit in memory for only one variant at a time.
+        for group in [steps] if batch == 1 else [{name: steps[name]} for name in steps]:
+            record(kind, batch, in_turns(group, args.rounds))
+    if on_gpu:
+        del model, steps, group
+        half = random_model(args.shape, args.device, torch.float16)
+        for kind, batch in iterations:
+            step = functools.partial(our_step, half, request, kind, batch)
+            record(kind, batch, in_turns({"lown in float16": step}, args.rounds))
+
+    names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [
-        [name, *(f"{row[column]:.1f}" if column in row else "-" for column in columns)]
-        for name, row in table.items()
+        [name, *(f"{column[name]:.1f}" if name in column else "-" for column in columns.values())]
+        for name in names
     ]
     print(markdown_table([[f"{args.shape} on {args.device}, ms", *columns], *rows]))
 
