@@ -1,6 +1,8 @@
 """The `lown` command. Answers go to standard output, and progress to standard error."""
 
+import importlib
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,7 +10,6 @@ from collections.abc import Sequence
 from PIL import Image
 
 from lown import __version__
-from lown.cli import evaluate, generate, info, measure, reproduce
 from lown.cli.arguments import Parser
 from lown.cli.terminal import note
 from lown.errors import INPUT_ERRORS, explain_out_of_memory
@@ -18,8 +19,10 @@ def make_parser() -> Parser:
     parser = Parser(prog="lown", description="Fast decoding for diffusion vision-language models.")
     parser.add_argument("--version", action="version", version=f"lown {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (generate, evaluate, measure, reproduce, info):
-        name = module.__name__.rpartition(".")[2]
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{name}")
+        if not hasattr(module, "add_arguments"):
+            continue
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)
