@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import TextIO
 
-from lown.decoding.result import Step
+from lown.decoding.result import Result, Step
 from lown.engine.answer_text import text_pieces
 from lown.model import Model
 
@@ -29,6 +29,25 @@ def printable(text: str, stream: TextIO | None = None) -> str:
 def note(message: str) -> None:
     """One line on standard error."""
     print(printable(" ".join(message.split("\n")), sys.stderr), file=sys.stderr)
+
+
+def flops_text(flops: float) -> str:
+    """As in "3.37 GFLOPs"."""
+    for prefix, unit in (("P", 1e15), ("T", 1e12), ("G", 1e9)):
+        if flops >= unit:
+            return f"{flops / unit:.2f} {prefix}FLOPs"
+    return f"{flops / 1e6:.2f} MFLOPs"
+
+
+def cost_line(model: Model, result: Result) -> str:
+    """What an answer cost. Its share is not of the baseline's cost, which may stop early too."""
+    cost = result.cost
+    return (
+        f"{cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards: "
+        f"{flops_text(cost.executed_flops or 0)} executed, {cost.relative_flops:.3f} of the cost "
+        f"of a FULL forward at every scheduled step, {cost.seconds:.2f} s "
+        f"({model.backend} backend, {model.device})"
+    )
 
 
 def is_terminal(stream: TextIO) -> bool:
