@@ -12,10 +12,13 @@ PIP := $(BIN)/python -m pip
 # Freed memory stays on the heap, so that benchmarks do not time page faults.
 KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: demo test lint bench bench-models demo-tables gpu-check gpu-dry-run dry-run-counts sanitize wheel-check
+.PHONY: demo serve test lint bench bench-models demo-tables gpu-check gpu-dry-run dry-run-counts sanitize wheel-check
 
 demo: $(VENV)/.installed
 	$(BIN)/lown generate --model demo --pause 0.2
+
+serve: $(VENV)/.serve
+	$(BIN)/lown serve --model demo
 
 test: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal
@@ -79,6 +82,10 @@ wheel-check: $(VENV)/.dev
 $(VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) install -q "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/.serve: $(VENV)/.installed
+	$(PIP) install -q -e ".[serve]"
 	touch $@
 
 # lmms-eval asks for torchvision and dozens more that a local task never imports; the dev extra
