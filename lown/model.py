@@ -32,6 +32,7 @@ LOAD_OPTIONS = (
     "pool_images",
     "revision",
     "cuda_graphs",
+    "image_tokenizer",
 )
 # These choose how the work is done, and not what the answers are.
 SPEED_OPTIONS = ("backend", "compile", "cuda_graphs")
@@ -64,6 +65,21 @@ class Model:
     @property
     def dtype(self) -> torch.dtype:
         return self.parts.dtype
+
+    @property
+    def quantize(self) -> str | None:
+        """The precision of the language model's layers, or `None` if they are in `dtype`."""
+        return self.parts.quantize
+
+    @property
+    def adapter(self) -> str | None:
+        """A digest of the merged adapter's content, the same wherever its folder is; or `None`."""
+        return self.parts.adapter
+
+    @property
+    def image_tokenizer(self) -> str | None:
+        """The checkpoint that turns pictures into token ids, in a family that has one."""
+        return self.parts.image_tokenizer
 
     @property
     def backend(self) -> str:
@@ -170,6 +186,7 @@ def load(
     pool_images: bool | None = None,
     revision: str | None = None,
     cuda_graphs: bool | None = None,
+    image_tokenizer: str | os.PathLike | None = None,
 ) -> Model:
     """Load LLaDA-V, LaViDa or VidLaDA.
 
@@ -185,6 +202,8 @@ def load(
         revision: a branch, tag or commit on the hub.
         cuda_graphs: replay TEXT-ONLY and cached steps as CUDA graphs. By default they are on
             wherever the backend "triton" runs on a GPU.
+        image_tokenizer: for MMaDA, the folder or hub id of the network that turns a picture into
+            token ids. By default the released one.
     """
     # A typo should not wait for the download.
     device = choose_device(device)
@@ -204,7 +223,9 @@ def load(
     with explain_out_of_memory(advice):
         checkpoint, its_family = open_checkpoint(source, revision, family)
         dtype = choose_dtype(dtype, device, its_family.gpu_dtype)
-        parts = load_weights(checkpoint, its_family, device, dtype, backend, pool_images)
+        parts = load_weights(
+            checkpoint, its_family, device, dtype, backend, pool_images, image_tokenizer
+        )
     if compile:
         parts.transformer.compile_block()
     return Model(os.fspath(model), parts, revision, cuda_graphs)

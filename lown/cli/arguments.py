@@ -9,6 +9,7 @@ from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
 from lown.model import LOAD_OPTIONS
+from lown.models.loading import FAMILIES
 from lown.request import OPTIONS, read_option
 from lown.text import readers
 
@@ -52,8 +53,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = N
     group.add_argument(
         "--backend", help="the kernels: triton, cpp or reference (default: by device)"
     )
-    group.add_argument("--family", help="llada-v, lavida or vidlada (default: told from the files)")
+    group.add_argument(
+        "--family", help=f"one of {', '.join(FAMILIES)} (default: told from the files)"
+    )
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
+    group.add_argument(
+        "--image-tokenizer", help="for MMaDA: a folder or a hub id (default: the released one)"
+    )
     group.add_argument(
         "--compile", action="store_true", default=None, help="compile the transformer's block"
     )

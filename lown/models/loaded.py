@@ -23,6 +23,9 @@ class LoadedModel:
     backend: str
     prompt_limit: int
     gen_length: int
+    quantize: str | None = None
+    adapter: str | None = None  # a digest of its content
+    image_tokenizer: str | None = None
 
     @property
     def device(self) -> torch.device:

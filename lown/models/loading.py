@@ -68,8 +68,13 @@ def load_weights(
     dtype: torch.dtype,
     backend: str,
     pool_images: bool | None,
+    image_tokenizer: str | os.PathLike | None = None,
 ) -> LoadedModel:
     """Check every tensor's name and shape, and only then read them, a layer at a time."""
+    if image_tokenizer is not None:
+        raise ValueError(
+            f"image_tokenizer does not apply to {family.name}, which has a vision tower"
+        )
     if pool_images is None:
         is_unpooled = bool(family.unpooled_release and family.unpooled_release in checkpoint.name)
         pool_images = family.pool_images and not is_unpooled

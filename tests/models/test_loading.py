@@ -241,6 +241,7 @@ def test_nan_logits_suggest_another_dtype(demo_copy):
         ({"device": "cuda:99"}, "device"),
         ({"family": "lavda"}, "'lavida'"),
         ({"backend": "x"}, "backend"),
+        ({"image_tokenizer": "codes"}, "image_tokenizer does not apply to llada-v"),
         ({"cuda_graphs": "no"}, "true or false"),
         ({"cuda_graphs": True, "device": "cpu"}, "cuda_graphs needs the backend 'triton' on a GPU"),
     ],
