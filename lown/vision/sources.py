@@ -12,7 +12,8 @@ from PIL import Image
 
 from lown.paths import FileVersion
 from lown.vision import video
-from lown.vision.images import ImageSource, copy_image, image_size, read_image
+from lown.vision.images import ImageSource, image_size, read_image
+from lown.vision.payloads import unwrap
 from lown.vision.sampling import MAX_FRAMES, FrameSampling, time_instruction
 
 Shrink = Callable[[Image.Image], Image.Image]
@@ -36,16 +37,19 @@ class HeldVideo:
 
 
 def hold_image(source: ImageSource) -> HeldImage:
-    if not isinstance(source, (str, os.PathLike)):
-        copy = copy_image(source)
-        return HeldImage(copy.size, lambda: read_image(copy))
-    version = FileVersion(source)
+    image = unwrap(source)
+    if isinstance(image, bytes):
+        return HeldImage(image_size(image), lambda: read_image(image))
+    if not isinstance(image, (str, os.PathLike)):
+        copy = read_image(image)
+        return HeldImage(copy.size, lambda: copy)
+    version = FileVersion(image)
 
     def read() -> Image.Image:
         with version.unchanged() as path:
             return read_image(path)
 
-    return HeldImage(image_size(source), read)
+    return HeldImage(image_size(image), read)
 
 
 def hold_frames(sources: Sequence[ImageSource]) -> HeldVideo:

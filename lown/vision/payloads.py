@@ -1,0 +1,94 @@
+"""How programs hold an image file: bytes, an open file, a data URI, a dataset cell."""
+
+import base64
+import binascii
+import os
+import reprlib
+import threading
+from collections.abc import Mapping
+from typing import IO, Any
+from urllib.parse import unquote_to_bytes
+
+from lown.paths import is_data_uri
+
+MAX_BYTES = 2**30
+_PIECE_BYTES = 2**20
+# Threads that share an open file share its position too.
+_reading = threading.Lock()
+
+
+def unwrap(source: Any) -> Any:
+    """The bytes of an image file that is held in any of those ways, or a dataset cell's path.
+
+    A path, a PIL image and an array are returned as they are.
+    """
+    if isinstance(source, Mapping):
+        source = _dataset_cell(source)
+    if isinstance(source, (bytearray, memoryview)):
+        return bytes(source)
+    if is_data_uri(source):
+        return decode_data_uri(source)
+    if hasattr(source, "read") and not isinstance(source, os.PathLike):
+        return _read_whole(source)
+    return source
+
+
+def path_of(source: Any) -> str | os.PathLike | None:
+    """The file that an image or a video is read from, or None if it is in memory."""
+    if isinstance(source, Mapping) and source.get("bytes") is None:
+        source = source.get("path")
+    is_path = isinstance(source, (str, os.PathLike)) and not is_data_uri(source)
+    return source if is_path else None
+
+
+def decode_data_uri(uri: str) -> bytes:
+    """The content of "data:image/png;base64,...". The type that it claims is not used."""
+    header, _, body = uri.partition(",")
+    content = unquote_to_bytes(body)
+    if not header.lower().endswith(";base64"):
+        return content
+    # Programs wrap the lines, leave out the padding, or use the alphabet that is meant for URLs.
+    letters = b"".join(content.split()).rstrip(b"=")
+    padding = b"=" * (-len(letters) % 4)
+    try:
+        return base64.b64decode(letters + padding, altchars=b"-_", validate=True)
+    except binascii.Error:
+        raise ValueError(f"the data URI {reprlib.repr(uri)} is not valid base64") from None
+
+
+def _dataset_cell(cell: Mapping) -> Any:
+    """An undecoded image of the `datasets` library. Beside bytes, the path is only a label."""
+    content = cell.get("bytes")
+    if isinstance(content, (bytes, bytearray, memoryview)):
+        return content
+    if path := path_of(cell):
+        return path
+    raise ValueError(
+        f'an image in a dict is {{"bytes": b"..."}} or {{"path": "..."}}, not {reprlib.repr(cell)}'
+    )
+
+
+def _read_whole(file: IO[bytes]) -> bytes:
+    """From its start, as Pillow reads one. Its position is put back, so it can be used again."""
+    if getattr(file, "closed", False):
+        raise ValueError("the image's file is closed: pass its path, or its bytes")
+    with _reading:
+        if not (hasattr(file, "seekable") and file.seekable()):
+            return _read_rest(file)
+        position = file.tell()
+        file.seek(0)
+        try:
+            return _read_rest(file)
+        finally:
+            file.seek(position)
+
+
+def _read_rest(file: IO[bytes]) -> bytes:
+    if isinstance(file.read(0), str):
+        raise ValueError('the image\'s file is open as text: open it with "rb"')
+    content = bytearray()
+    while piece := file.read(_PIECE_BYTES):
+        content += piece
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"an open file may hold at most {MAX_BYTES:,} bytes: pass its path")
+    return bytes(content)
