@@ -66,8 +66,7 @@ class Journal:
         candidates = path.parent.glob(f"{glob.escape(path.name)}.rank*")
         shares = [share for share in candidates if share.suffix.removeprefix(".rank").isdigit()]
         # Each sends its own, and one process on each machine any that earlier runs left.
-        sweeps = os.environ.get("LOCAL_RANK", "0") == "0"
-        sent = [share for share in shares if sweeps or share == self._own]
+        sent = [share for share in shares if ranks.is_first_on_machine or share == self._own]
         gathered = ranks.gather(
             [record for share in sent for record in records.read_records(share)]
         )

@@ -10,15 +10,25 @@ import torch.distributed as dist
 _PATIENCE = timedelta(days=7)
 
 
+def _rank_and_size() -> tuple[int, int]:
+    """A cluster may set one of the two variables for a lone process, so it takes both."""
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not size or int(size) <= 1:
+        return 0, 1
+    return int(rank), int(size)
+
+
 def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return _rank_and_size()[0] == 0
 
 
 class Ranks:
+    """This process's place among those that share a run, and the messages between them."""
+
     def __init__(self) -> None:
-        self.size = int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
-        self.rank = int(os.environ["RANK"]) if self.size > 1 else 0
+        self.rank, self.size = _rank_and_size()
         self.is_first = self.rank == 0
+        self.is_first_on_machine = self.is_first or os.environ.get("LOCAL_RANK", "0") == "0"
         if self.size > 1:
             if not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=_PATIENCE)
