@@ -9,7 +9,7 @@ from typing import Any
 import lown
 from lown import demo
 from lown.cli import arguments
-from lown.cli.terminal import LiveAnswer, is_terminal, note, printable, spans, styled
+from lown.cli.terminal import LiveAnswer, cost_line, is_terminal, note, printable, spans, styled
 from lown.engine.planning import check_options
 from lown.errors import check_number
 from lown.files.answering import answer_file
@@ -108,11 +108,7 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> int:
     if cost.visual_tokens and cost.text_forwards:
         looked = [piece.strip() for piece, style in marked if style == "full" and piece.strip()]
         note("Needed the image: " + (", ".join(looked) or "no word"))
-    note(
-        f"{cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards, "
-        f"{cost.relative_flops:.3f} relative FLOPs, {cost.seconds:.2f} s ({model.backend} backend, "
-        f"{model.device})"
-    )
+    note(cost_line(model, result))
     return 0
 
 

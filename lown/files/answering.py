@@ -24,6 +24,9 @@ def run_settings(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
         "family": model.family,
         "dtype": dtype_name(model.dtype),
         "pool_images": model.parts.vision.pool_images,
+        "quantize": model.quantize,
+        "adapter": model.adapter,
+        "image_tokenizer": model.image_tokenizer,
         **changed_options(options),
     }
 
