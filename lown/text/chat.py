@@ -2,12 +2,14 @@
 
 import itertools
 import reprlib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lown.errors import check_choice
 
 PLACEHOLDER = -200  # stands in token ids for an image or a video; it is no token
+VISUALS_ROLE = "visuals"  # of the turn that holds the placeholders which precede a conversation
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,12 @@ class ChatFormat:
     # LLaVA's inference takes the token after each placeholder for a BOS, and drops it. That is
     # followed for these two separators, but not where it would lose a word.
     drops_separators: bool = False
+    strips_messages: bool = True  # of their outer whitespace
+    overrides_checkpoint: bool = False  # `template` is used even if the checkpoint ships one
+    # The ids before and after each visual, for a family whose visuals precede the conversation.
+    visual_markers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    # What the family's own programs take for a placeholder. Here it is text, and draws a warning.
+    typed_placeholders: tuple[str, ...] = ("<image>",)
 
 
 @dataclass
@@ -46,6 +54,7 @@ def make_turns(
         raise ValueError(
             "the last chat message must be the user's; use `draft` to start the answer"
         )
+    _warn_of_typed_placeholders(turns, chat)
     if not any(None in turn.parts for turn in turns):
         first_question = next(turn for turn in turns if turn.role == "user")
         first_question.parts[:0] = [None] * visuals
@@ -53,7 +62,30 @@ def make_turns(
         raise ValueError("time_instruction needs the video to open its message")
     if turns[0].role != "system" and chat.system_message is not None:
         turns.insert(0, Turn("system", [chat.system_message]))
+    if chat.visual_markers:
+        return _with_visuals_first(turns, chat)
     return [_lay_out(turn, chat, preface) for turn in turns]
+
+
+def _warn_of_typed_placeholders(turns: Sequence[Turn], chat: ChatFormat) -> None:
+    texts = [part for turn in turns for part in turn.parts if part]
+    for typed in chat.typed_placeholders:
+        if any(typed in text for text in texts):
+            warnings.warn(
+                f"{typed} in a prompt is read as plain text, and marks no image: leave it out, "
+                'or place an image with {"type": "image"} in a chat message',
+                stacklevel=2,
+            )
+
+
+def _with_visuals_first(turns: Sequence[Turn], chat: ChatFormat) -> list[Turn]:
+    """Move every placeholder out of its message, to a turn before all the others."""
+    placeholders = sum(turn.parts.count(None) for turn in turns)
+    laid_out = [Turn(VISUALS_ROLE, [None] * placeholders)]
+    for turn in turns:
+        text = Turn(turn.role, [part for part in turn.parts if part is not None])
+        laid_out.append(_lay_out(text, chat, preface=""))
+    return laid_out
 
 
 def _read_message(message: object) -> Turn:
@@ -83,7 +115,7 @@ def _read_part(part: object) -> str | None:
 
 
 def _lay_out(turn: Turn, chat: ChatFormat, preface: str) -> Turn:
-    """Put the family's separators after the opening placeholders, and drop outer whitespace."""
+    """Put the family's separators after the opening placeholders, and join the texts."""
     opening = len(list(itertools.takewhile(lambda part: part is None, turn.parts)))
     texts = [""]  # the text before, between and after the placeholders
     if opening:
@@ -94,8 +126,9 @@ def _lay_out(turn: Turn, chat: ChatFormat, preface: str) -> Turn:
             texts.append("")
         else:
             texts[-1] += part
-    texts[0] = texts[0].lstrip()
-    texts[-1] = texts[-1].rstrip()
+    if chat.strips_messages:
+        texts[0] = texts[0].lstrip()
+        texts[-1] = texts[-1].rstrip()
     parts: list[str | None] = [texts[0]]
     for text in texts[1:]:
         parts += [None, text]

@@ -2,48 +2,65 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import tokenizers
+
 from lown.errors import check_ids
-from lown.text.chat import PLACEHOLDER, ChatFormat, Turn
+from lown.text.chat import PLACEHOLDER, VISUALS_ROLE, ChatFormat, Turn
+from lown.text.templates import render_chat
+from lown.text.tokenizer_files import TokenizerFiles, explain_unreadable, read_tokenizer_files
 
 _CONTENT = "\ue000{}\ue001"  # stands for a turn's content while the template is rendered
 _OPENING = PLACEHOLDER - 1  # stands for a placeholder that opens its turn, until it is encoded
+_ID_LIMIT = 2**32
 
 
 class Tokenizer:
-    """Text to token ids and back. It is `Model.tokenizer`."""
+    """Text to token ids and back. It is `Model.tokenizer`.
 
-    def __init__(self, folder: Path, control_tokens: Collection[str], chat: ChatFormat) -> None:
-        import tokenizers
-        from transformers import PreTrainedTokenizerFast
+    Args:
+        folder: the checkpoint's.
+        control_tokens: the family's own, with their usual ids. Only these are hidden from text.
+        chat: the family's chat format.
+        split_pattern: the regex that splits words, if the files may be vocab.json and merges.txt.
+        first_image_id: ids from this one up are an image's codes, and no text.
+    """
 
+    def __init__(
+        self,
+        folder: Path,
+        control_tokens: Mapping[str, int],
+        chat: ChatFormat,
+        split_pattern: str | None = None,
+        first_image_id: int | None = None,
+    ) -> None:
+        files = read_tokenizer_files(folder, control_tokens, split_pattern)
+        self._folder = folder
         self._chat = chat
-        self._path = folder / "tokenizer.json"
-        try:
-            # The class directly: the automatic one would follow the config's `auto_map`.
-            self._fast = PreTrainedTokenizerFast.from_pretrained(str(folder))
-        except Exception as error:  # the Rust library raises bare Exceptions
-            raise ValueError(
-                f"{self._path} or tokenizer_config.json cannot be read ({error})"
-            ) from error
-        self._whole = self._fast.backend_tokenizer
-        self._whole.no_truncation()
-        self._whole.no_padding()
-
-        description = json.loads(self._whole.to_str())
-        for added in description["added_tokens"]:
-            added["special"] |= added["content"] in control_tokens
-        unknown = description["model"].get("unk_token")
-        special = [added for added in description["added_tokens"] if added["special"]]
-        self.control_ids: dict[str, int] = {
-            a["content"]: a["id"] for a in special if a["content"] != unknown
-        }
-        self._controls = {index: name for name, index in self.control_ids.items()}
-        self._plain = tokenizers.Tokenizer.from_str(json.dumps(description))
+        self._named_tokens = files.named_tokens
+        self._template = chat.template
+        if files.chat_template and not chat.overrides_checkpoint:
+            self._template = files.chat_template
+        self._whole = _build(files)
+        self._plain = _build(files)
         self._plain.encode_special_tokens = True  # spell them out like any other text
         self.size = 1 + max(self._whole.get_vocab().values())
+
+        # Every special token, a fine-tune's included. Typed text becomes none of them.
+        self.control_ids: dict[str, int] = {}
+        unknown = files.description["model"].get("unk_token")
+        for added in files.description["added_tokens"]:
+            if added["special"] and added["content"] != unknown:
+                self.control_ids[added["content"]] = added["id"]
+        self._controls = {index: name for name, index in self.control_ids.items()}
+        self._absent_controls = [name for name in control_tokens if name not in self.control_ids]
+
+        self._hidden = {index for index, name in self._controls.items() if name in control_tokens}
+        if chat.visual_markers:
+            self._hidden.update(*chat.visual_markers)
+        self._text_id_limit = first_image_id or _ID_LIMIT
 
     def token_id(self, name: str) -> int | None:
         return self._whole.token_to_id(name)
@@ -67,12 +84,15 @@ class Tokenizer:
             {"role": turn.role, "content": _CONTENT.format(i)} for i, turn in enumerate(turns)
         ]
         try:
-            template = self._fast.chat_template or self._chat.template
-            rendered = self._fast.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=True
-            )
+            rendered = render_chat(self._template, messages, self._named_tokens)
         except Exception as error:  # a template may raise anything
-            raise ValueError(f"{self._path.parent}: the chat template failed ({error})") from error
+            raise ValueError(f"{self._folder}: the chat template failed ({error})") from error
+        for name in self._absent_controls:
+            if name in rendered:
+                raise ValueError(
+                    f"{self._folder}: the chat template needs {name}, which the tokenizer lacks; "
+                    "use this model's own tokenizer"
+                )
 
         meanings: dict[str, Sequence[str | int]] = {}
         for name, token_id in self.control_ids.items():
@@ -93,6 +113,10 @@ class Tokenizer:
 
     def encode_chat(self, turns: Sequence[Turn]) -> list[int]:
         ids: list[int] = []
+        if self._chat.visual_markers and turns[0].role == VISUALS_ROLE:
+            before, after = self._chat.visual_markers
+            ids = [*before, PLACEHOLDER, *after] * len(turns[0].parts)
+            turns = turns[1:]
         follows_opening = False
         for run in self._render(turns):
             if isinstance(run, int):
@@ -107,8 +131,9 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of a list, an array or a tensor of ids, without control tokens."""
-        shown = [i for i in check_ids("ids", ids, highest=2**32 - 1) if i not in self._controls]
+        """The text of a list, an array or a tensor of ids, less the family's control tokens."""
+        ids = check_ids("ids", ids, highest=_ID_LIMIT - 1)
+        shown = [i for i in ids if i < self._text_id_limit and i not in self._hidden]
         return self._whole.decode(shown, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
@@ -122,6 +147,18 @@ class Tokenizer:
             else:
                 pieces.append("")
         return pieces
+
+
+def _build(files: TokenizerFiles) -> tokenizers.Tokenizer:
+    with explain_unreadable(files.path):
+        built = tokenizers.Tokenizer.from_str(json.dumps(files.description))
+    # An older library skips this setting, and would split some words differently.
+    ignores_merges = files.description["model"].get("ignore_merges")
+    if ignores_merges and not hasattr(built.model, "ignore_merges"):
+        raise ValueError(f"{files.path} sets ignore_merges, which needs tokenizers 0.19.1 or later")
+    built.no_truncation()
+    built.no_padding()
+    return built
 
 
 def _with_placeholder_ids(turn: Turn) -> list[str | int]:

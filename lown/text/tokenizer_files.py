@@ -1,0 +1,183 @@
+"""A checkpoint's tokenizer files, read as the JSON that the `tokenizers` library builds from.
+
+transformers' own loader is not used: it cannot read the files that its later versions save.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lown.checkpoints.checkpoint import read_json_object
+from lown.paths import existing_file
+
+Json = dict[str, Any]
+_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """What a folder says about its tokenizer."""
+
+    path: Path  # of the file that holds the vocabulary
+    description: Json  # as in tokenizer.json, with every added token and whether it is special
+    chat_template: str | None
+    named_tokens: dict[str, str]  # such as "bos_token", for the chat template
+
+
+def has_tokenizer_files(folder: Path, split_pattern: str | None) -> bool:
+    names = ["tokenizer.json", "vocab.json", "merges.txt"] if split_pattern else ["tokenizer.json"]
+    return any((folder / name).exists() for name in names)
+
+
+def read_tokenizer_files(
+    folder: Path, control_tokens: Mapping[str, int], split_pattern: str | None
+) -> TokenizerFiles:
+    """`tokenizer.json`; else, given the regex that splits words, `vocab.json` and `merges.txt`."""
+    path = folder / "tokenizer.json"
+    usual_ids: Mapping[str, int] = {}
+    if path.exists() or split_pattern is None:
+        description = read_json_object(path)
+    else:
+        path = folder / "vocab.json"
+        description = _byte_level_bpe(folder, split_pattern)
+        usual_ids = control_tokens  # these two files list no control token
+
+    config_path = folder / "tokenizer_config.json"
+    config = _optional_json(folder / "special_tokens_map.json") | _optional_json(config_path)
+    with explain_unreadable(config_path):
+        listed = _listed_tokens(config)
+        named_tokens = _named_tokens(config)
+        special = {*control_tokens, *named_tokens.values(), *_other_special_tokens(config)}
+        chat_template = _chat_template(folder, config)
+    numbered = _optional_json(folder / "added_tokens.json")
+    listed += [_added_token(name, index) for name, index in numbered.items()]
+    with explain_unreadable(path):
+        _spell_merges_as_strings(description["model"])
+        _add_tokens(description, listed, special, usual_ids)
+    return TokenizerFiles(path, description, chat_template, named_tokens)
+
+
+@contextmanager
+def explain_unreadable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # the Rust library raises bare Exceptions
+        raise ValueError(f"{path} cannot be read as a tokenizer's file ({error!r})") from error
+
+
+def _optional_json(path: Path) -> Json:
+    return read_json_object(path) if path.exists() else {}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return existing_file(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: not UTF-8 text ({error})") from error
+
+
+def _byte_level_bpe(folder: Path, split_pattern: str) -> Json:
+    vocabulary = read_json_object(folder / "vocab.json")
+    merges = _read_merges(folder / "merges.txt", vocabulary)
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": split_pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+        "decoder": _BYTE_LEVEL,
+    }
+
+
+def _read_merges(path: Path, vocabulary: Json) -> list[str]:
+    merges = []
+    for number, line in enumerate(_read_text(path).split("\n"), 1):
+        pair = line.split()
+        if not pair or (number == 1 and line.startswith("#version")):
+            continue
+        if len(pair) != 2 or any(token not in vocabulary for token in (*pair, "".join(pair))):
+            raise ValueError(f"{path}: line {number} is not a merge of two tokens in vocab.json")
+        merges.append(" ".join(pair))
+    return merges
+
+
+def _spell_merges_as_strings(model: Json) -> None:
+    """Every version of the library reads "a b". Only those from 0.20 read ["a", "b"]."""
+    merges = model.get("merges") or []
+    are_pairs = merges and isinstance(merges[0], list)
+    if are_pairs and not any(" " in token for pair in merges for token in pair):
+        model["merges"] = [" ".join(pair) for pair in merges]
+
+
+def _added_token(content: str, index: int, stated: Mapping[str, Any] | None = None) -> Json:
+    flags = {flag: bool((stated or {}).get(flag)) for flag in (*_MATCHING_FLAGS, "special")}
+    return {"id": index, "content": content, **flags}
+
+
+def _listed_tokens(config: Json) -> list[Json]:
+    listed = config.get("added_tokens_decoder") or {}
+    return [_added_token(token["content"], int(index), token) for index, token in listed.items()]
+
+
+def _content(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _named_tokens(config: Json) -> dict[str, str]:
+    named = {key: _content(token) for key, token in config.items() if key.endswith("_token")}
+    return {key: token for key, token in named.items() if isinstance(token, str)}
+
+
+def _other_special_tokens(config: Json) -> Iterator[str]:
+    for key in ("additional_special_tokens", "extra_special_tokens"):  # transformers 4, and 5
+        tokens = config.get(key) or []
+        yield from map(_content, tokens.values() if isinstance(tokens, dict) else tokens)
+
+
+def _chat_template(folder: Path, config: Json) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return _read_text(folder / "chat_template.jinja")
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}["default"]
+    return template
+
+
+def _add_tokens(
+    description: Json, listed: list[Json], special: set[str], usual_ids: Mapping[str, int]
+) -> None:
+    """Gather the added tokens of all the files. The first to list a token or an id decides."""
+    vocabulary = description["model"]["vocab"]
+    ids = vocabulary if isinstance(vocabulary, dict) else {}  # a Unigram model has a list
+    taken = set(ids.values())
+    candidates = [
+        *(description.get("added_tokens") or []),
+        *listed,
+        *(_added_token(name, ids[name]) for name in sorted(special) if name in ids),
+        *(_added_token(name, index) for name, index in usual_ids.items()),
+    ]
+    added: dict[str, Json] = {}
+    for token in candidates:
+        name = token["content"]
+        if name in added or (name not in ids and token["id"] in taken):
+            continue
+        # The library renumbers an added token that is not in the vocabulary, closing any gap.
+        taken.add(ids.setdefault(name, token["id"]))
+        added[name] = token | {"id": ids[name], "special": token["special"] or name in special}
+    description["added_tokens"] = list(added.values())
