@@ -1,13 +1,16 @@
 """What tells one family of models from another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from lown.checkpoints.checkpoint import Checkpoint
 from lown.layers.names import LanguageNames
 from lown.text.chat import ChatFormat
+from lown.text.tokenizer import Tokenizer
+from lown.text.tokenizer_files import has_tokenizer_files
 from lown.vision.encoder import VisionEncoder
 from lown.vision.sampling import FrameSampling
 
@@ -47,9 +50,11 @@ class Family:
     mask_token: str
     chat: ChatFormat
 
-    # Builds the vision side on the meta device, given the language model's width and whether to
-    # pool the images.
+    # Builds the vision side on the meta device, given the checkpoint that holds its tensors, the
+    # language model's width, and whether to pool the images.
     make_vision: Callable[[Checkpoint, int, bool], VisionEncoder]
+    # The usual hub id of a second checkpoint that holds the vision side's tensors, if one does.
+    image_tokenizer: str | None = None
 
     # Why a relative is not supported, by a word in its model_type; and a check that raises for
     # one that only its tensors give away.
@@ -61,6 +66,12 @@ class Family:
     rotate_in_float32: bool = False
     cut_head_to_tokenizer: bool = False
 
+    split_pattern: str | None = None  # splits words, for a tokenizer that is a bare vocabulary
+    first_image_id: int | None = None  # of a vocabulary that ends with an image's codes
+    prompt_limit: int = 16384  # in tokens, unless the config states one
+    # Raises for a prompt's ids that the model would misread. It also gets the control tokens' ids.
+    check_prompt: Callable[[Sequence[int], Mapping[str, int]], None] | None = None
+
     banned: tuple[str, ...] = ()  # the mask token always is
     stops: tuple[str, ...] = ()
     repeatable: str | None = None
@@ -70,4 +81,12 @@ class Family:
 
     pool_images: bool = False
     unpooled_release: str | None = None  # a word in the name of a release that does not pool
-    frame_sampling: FrameSampling | None = None  # None: not trained on video
+    frame_sampling: FrameSampling | None = None  # None: it takes no video
+
+    def load_tokenizer(self, folder: Path) -> Tokenizer | None:
+        """`None` if the folder has no tokenizer's files."""
+        if not has_tokenizer_files(folder, self.split_pattern):
+            return None
+        return Tokenizer(
+            folder, self.control_tokens, self.chat, self.split_pattern, self.first_image_id
+        )

@@ -1,9 +1,9 @@
 """What the engine needs of a family's vision side: to size a visual, and to encode it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lown.layers.linear import TensorSource
+from lown.layers.transformer import Transformer
 from lown.vision.pruning import Sensitivity
 from lown.vision.sources import HeldImage, HeldVideo
 
@@ -23,6 +24,43 @@ class TokenLayout(Protocol):
 
     def is_patch(self) -> np.ndarray:
         """For each token, false if it is a separator, which ZOO-Prune always keeps."""
+
+
+@dataclass(frozen=True)
+class GridLayout:
+    """A token for each cell of a grid, row by row, with no separator."""
+
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    def is_patch(self) -> np.ndarray:
+        return np.ones(self.tokens, bool)
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """The options of a request that say how to resize its images. `None` is the model's own."""
+
+    mode: str | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+    def refuse_other_modes(self, modes: Collection[str]) -> None:
+        if self.mode is not None and self.mode not in modes:
+            raise ValueError(
+                f"image_mode {self.mode!r} does not apply to this model: use {' or '.join(modes)}"
+            )
+
+    def refuse_pixel_limits(self) -> None:
+        if self.min_pixels is not None or self.max_pixels is not None:
+            raise ValueError(
+                "min_pixels and max_pixels do not apply to this model, which resizes images to "
+                "squares of one size: use image_mode"
+            )
 
 
 @dataclass(frozen=True)
@@ -48,20 +86,24 @@ class VisionEncoder(nn.Module, ABC):
     """A tower and its projector, with the preprocessing that they were trained with."""
 
     pool_images: bool = False
+    fixed_dtype: torch.dtype | None = None  # of an encoder that ignores the language model's
     unused_prefixes: tuple[str, ...] = ()  # of tensors that are stored, but never applied
 
     @abstractmethod
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each stored tensor's name, with the parameter that holds it."""
 
+    def connect(self, transformer: Transformer) -> None:
+        """Called before either has its weights, for an encoder that needs the language model."""
+
     def load(self, source: TensorSource, device: torch.device, dtype: torch.dtype) -> None:
-        self.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+        self.to(self.fixed_dtype or dtype).to_empty(device=device).requires_grad_(False).eval()
         for name, target in self.stored_tensors():
             source.copy_into(name, target)
 
     @abstractmethod
-    def size_images(self, images: Sequence[HeldImage], mode: str | None) -> list[Visual]:
-        """One request's images. `mode` is its `image_mode`."""
+    def size_images(self, images: Sequence[HeldImage], options: Any) -> list[Visual]:
+        """One request's images. Raises for an option that does not apply."""
 
     def size_video(self, video: HeldVideo) -> Visual:
         raise ValueError("this model takes no video: pass frames as `images`")

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from lown.layers.linear import TensorSource
-from lown.vision.encoder import EncodedVisual, VisionEncoder, Visual
+from lown.vision.encoder import EncodedVisual, ImageOptions, VisionEncoder, Visual
+from lown.vision.pixels import normalise
 from lown.vision.pruning import Sensitivity
 from lown.vision.sources import HeldImage, HeldVideo
 from lown.vision.tiling import Layout, Tiling
@@ -42,13 +42,6 @@ class TowerConfig:
     def side(self) -> int:
         """Patches along one side of a tile."""
         return self.tile_size // self.patch_size
-
-
-def normalise(tiles: Sequence[Image.Image], device: torch.device) -> Tensor:
-    """RGB tiles as float32 [tiles, 3, size, size], from -1 to 1."""
-    pixels = torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles]))
-    pixels = pixels.to(device, non_blocking=True)
-    return (pixels.permute(0, 3, 1, 2).contiguous().float() / 255 - 0.5) / 0.5
 
 
 class SiglipEncoder(VisionEncoder):
@@ -99,7 +92,12 @@ class SiglipEncoder(VisionEncoder):
         # No checkpoint stores this buffer.
         self.embeddings.position_ids = torch.arange(self.config.side**2, device=device)[None]
 
-    def size_images(self, images: Sequence[HeldImage], mode: str | None) -> list[Visual]:
+    def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
+        if not isinstance(options, ImageOptions):
+            options = ImageOptions(options)
+        options.refuse_other_modes(("anyres", "pad"))
+        options.refuse_pixel_limits()
+        mode = options.mode
         if mode is None:
             mode = self.tiling.single_image_mode if len(images) == 1 else "pad"
         return [self._size_image(image, mode) for image in images]
@@ -108,6 +106,8 @@ class SiglipEncoder(VisionEncoder):
         tiling = self.tiling
         if mode == "pad":
             return Visual(tiling.padded_layout(), lambda: tiling.padded_tiles(image.read()))
+        if mode == "square":
+            return Visual(tiling.padded_layout(), lambda: [tiling.squash(image.read())])
         return Visual(tiling.anyres_layout(*image.size), lambda: tiling.anyres_tiles(image.read()))
 
     def size_video(self, video: HeldVideo) -> Visual:

@@ -39,7 +39,7 @@ class PixelEncoder(VisionEncoder):
     def stored_tensors(self):
         yield "eye", self.colours.data
 
-    def size_images(self, images, mode):
+    def size_images(self, images, options):
         return [Visual(PixelLayout(), lambda i=i: [i.read().resize((SIDE, SIDE))]) for i in images]
 
     def encode(self, visual, tiles, sensitivity=None):
