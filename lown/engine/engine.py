@@ -4,6 +4,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +15,10 @@ import torch
 from lown.decoding.loop import iterate
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import result_with_text
+from lown.engine.cache import bytes_a_token
 from lown.engine.graphs import StepGraphs
 from lown.engine.job import ForwardPlan, Job
-from lown.engine.planning import make_plan
+from lown.engine.planning import Plan, Tiles, make_plan
 from lown.engine.runner import PackedForward, group_into_passes
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, Scheduler, Ticket
 from lown.errors import OutOfMemoryError, explain_out_of_memory
@@ -46,6 +48,18 @@ class Event:
     error: Exception | None = None
     # With each step: the response up to any stop, the mask id marking what is still to come.
     response: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What an engine holds now, and the work that it has done since it was made."""
+
+    live: int
+    waiting: int
+    cache_bytes: int  # reserved for KV caches
+    passes: int  # of the transformer. Requests that run together share one
+    full_forwards: int  # summed over requests, aborted ones included
+    text_forwards: int
 
 
 class Engine:
@@ -86,6 +100,8 @@ class Engine:
         self._next_id = 0
         self._events: list[Event] = []  # kept here, so that an interrupted step loses none
         self._most_in_a_pass = batch_size  # lowered when a pass fails
+        self._passes = 0
+        self._forwards = {"full": 0, "text": 0}
         self._lock = threading.RLock()
         self._next_in_line = threading.Lock()
 
@@ -93,12 +109,36 @@ class Engine:
         """The number of live and waiting requests."""
         return len(self._tickets)
 
+    @property
+    def stats(self) -> Stats:
+        with self._exclusive():
+            arena = self._scheduler.arena
+            return Stats(
+                live=len(self._scheduler.live),
+                waiting=len(self._scheduler.waiting),
+                cache_bytes=arena.capacity * bytes_a_token(self._parts) if arena else 0,
+                passes=self._passes,
+                full_forwards=self._forwards["full"],
+                text_forwards=self._forwards["text"],
+            )
+
     def add(self, request: Request) -> int:
         """Check a request, put it in the queue, and return its id. A bad request raises here."""
+        return self.add_plan(self.plan(request))
+
+    def plan(self, request: Request) -> Plan:
+        """The first half of `add`: check, tokenise and size a request. It waits for no step."""
         plan = make_plan(self._parts, request)
         self._budget.refuse_if_too_large(self._parts, plan)
+        return plan
+
+    def add_plan(self, plan: Plan, tiles: Tiles | None = None) -> int:
+        """The second half of `add`. Give `tiles` if `plan.read_tiles()` has already been called."""
         with self._exclusive():
             ticket = Ticket(self._next_id, plan)
+            if tiles is not None:
+                ticket.tiles = Future()
+                ticket.tiles.set_result(tiles)
             self._next_id += 1
             self._tickets[ticket.request_id] = ticket
             self._scheduler.waiting.append(ticket)
@@ -194,7 +234,11 @@ class Engine:
         states = [plan.job.state for plan in plans]
         # A request that is short of memory has none to spare for graphs.
         is_squeezed = self._scheduler.live[plans[0].job].needs_to_be_alone
+        views = [state.view for state in states]  # the pass moves each state on to its next view
         iterate(states, PackedForward(self._parts, plans, None if is_squeezed else self._graphs))
+        self._passes += 1
+        for view in views:
+            self._forwards[view] += 1
 
     def _report(self, job: Job) -> None:
         """Make an event of the job's new step and of its end, if it has either."""

@@ -325,3 +325,32 @@ def test_an_interrupted_step_loses_no_request(demo, monkeypatch):
         engine.step()
     outcomes = drain(engine)
     same([outcomes[request_id] for request_id in ids], expected)
+
+
+def test_a_plan_whose_pixels_were_read_beforehand_is_not_read_again(demo, monkeypatch):
+    expected = answer(demo, demo_request())
+    engine = lown.Engine(demo)
+    plan = engine.plan(demo_request())
+    tiles = plan.read_tiles()
+    assert len(engine) == 0
+    monkeypatch.setattr(type(plan), "read_tiles", None)
+    request_ids = [engine.add_plan(plan, tiles) for _ in range(2)]
+    outcomes = drain(engine)
+    assert [outcomes[request_id].tokens for request_id in request_ids] == [expected.tokens] * 2
+
+
+def test_stats_count_requests_cache_and_work(demo):
+    engine = lown.Engine(demo, batch_size=2)
+    for _ in range(3):
+        engine.add(demo_request(cache="prefix"))
+    engine.step()
+    assert (engine.stats.live, engine.stats.waiting) == (2, 1)
+    assert engine.stats.cache_bytes > 0
+
+    costs = [result.cost for result in drain(engine).values()]
+    stats = engine.stats
+    assert (stats.live, stats.waiting, stats.cache_bytes) == (0, 0, 0)
+    assert stats.full_forwards == sum(cost.full_forwards for cost in costs)
+    assert stats.text_forwards == sum(cost.text_forwards for cost in costs)
+    # The first two are alike and share every pass. The third runs after them.
+    assert stats.passes == 2 * (costs[0].full_forwards + costs[0].text_forwards)
