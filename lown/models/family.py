@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -71,6 +72,9 @@ class Family:
     prompt_limit: int = 16384  # in tokens, unless the config states one
     # Raises for a prompt's ids that the model would misread. It also gets the control tokens' ids.
     check_prompt: Callable[[Sequence[int], Mapping[str, int]], None] | None = None
+
+    # The family's own values for a request's options, as a user would write them.
+    option_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     banned: tuple[str, ...] = ()  # the mask token always is
     stops: tuple[str, ...] = ()
