@@ -8,7 +8,7 @@ from lown.engine.media import as_list, lift_media
 from lown.errors import INPUT_ERRORS
 from lown.paths import existing_file, file_digest
 from lown.request import Request
-from lown.vision.images import read_image
+from lown.vision.images import copy_image
 from lown.vision.payloads import unwrap
 
 
@@ -51,5 +51,5 @@ def _source_digest(source: Any) -> bytes:
         return file_digest(existing_file(source))
     if isinstance(source, bytes):
         return hashlib.sha256(source).digest()
-    image = read_image(source)
+    image = copy_image(source)
     return hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()

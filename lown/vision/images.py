@@ -66,10 +66,20 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 
 def read_image(source: ImageSource) -> Image.Image:
-    """A new image, which no later change to the source reaches."""
     with opened_image(source) as (image, name):
-        if image is source:
-            _load_shared(image)
+        return upright_rgb(image, name)
+
+
+def copy_image(source: ImageSource) -> Image.Image:
+    """An upright copy of an image in memory, which no later change to the original reaches."""
+    with opened_image(source) as (image, name), _lazy_decoding:
+        try:
+            image.load()
+        except (AssertionError, AttributeError) as error:  # Pillow's ways of missing its file
+            raise ValueError(
+                "it was closed before its pixels were read: pass its path, or call load() inside "
+                "its `with` block"
+            ) from error
         return upright_rgb(image, name)
 
 
@@ -122,19 +132,6 @@ def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
         raise OSError(
             f"{name}: cannot be read as an image; it may be cut or damaged ({error})"
         ) from error
-
-
-def _load_shared(image: Image.Image) -> None:
-    """Decode a PIL image that belongs to the caller."""
-    with _lazy_decoding:
-        try:
-            image.load()
-        except (AssertionError, AttributeError) as error:  # Pillow's ways of missing its file
-            raise ValueError(
-                "it was closed before its pixels were read: pass its path, or call load() inside "
-                "its `with` block"
-            ) from error
-        _orientation(image)  # Pillow parses EXIF lazily too
 
 
 def _open_file(file: IO[bytes]) -> Image.Image:

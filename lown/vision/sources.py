@@ -12,7 +12,7 @@ from PIL import Image
 
 from lown.paths import FileVersion
 from lown.vision import video
-from lown.vision.images import ImageSource, image_size, read_image
+from lown.vision.images import ImageSource, copy_image, image_size, read_image
 from lown.vision.payloads import unwrap
 from lown.vision.sampling import MAX_FRAMES, FrameSampling, time_instruction
 
@@ -41,8 +41,8 @@ def hold_image(source: ImageSource) -> HeldImage:
     if isinstance(image, bytes):
         return HeldImage(image_size(image), lambda: read_image(image))
     if not isinstance(image, (str, os.PathLike)):
-        copy = read_image(image)
-        return HeldImage(copy.size, lambda: copy)
+        copy = copy_image(image)
+        return HeldImage(copy.size, lambda: read_image(copy))
     version = FileVersion(image)
 
     def read() -> Image.Image:
