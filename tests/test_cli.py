@@ -26,7 +26,8 @@ def test_the_demo_needs_nothing_else(cli):
     assert re.fullmatch(r".*purple square.*green circle.*black cross.*\n", out)
     assert "only describes its own scenes" in err and "Needed the image: " in err
     assert re.fullmatch(
-        r"\d+ FULL \+ \d+ TEXT-ONLY forwards, 0\.\d+ relative FLOPs, .* s \(cpp backend, cpu\)",
+        r"\d+ FULL \+ \d+ TEXT-ONLY forwards: [\d.]+ GFLOPs executed, 0\.\d+ of the cost of a "
+        r"FULL forward at every scheduled step, .* s \(cpp backend, cpu\)",
         err.splitlines()[-1],
     )
 

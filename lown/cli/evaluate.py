@@ -1,4 +1,4 @@
-"""Set policies side by side on the same requests: score, FLOPs and time."""
+"""Set policies side by side on the same requests: score, executed FLOPs, time and memory."""
 
 import argparse
 import json
@@ -7,12 +7,14 @@ from pathlib import Path
 import lown
 from lown import demo
 from lown.cli import arguments
-from lown.cli.terminal import note, printable
+from lown.cli.metric import add_metric_argument, read_metric
+from lown.cli.terminal import note, print_paragraph, printable
 from lown.evaluation import compare
 from lown.evaluation.figures import score_against_flops
 from lown.evaluation.report import render_report
-from lown.evaluation.scoring import METRICS, choose_metric
-from lown.evaluation.table import comparison_cells, markdown_table
+from lown.evaluation.samples import files_of
+from lown.evaluation.scoring import choose_metric
+from lown.evaluation.table import LEGEND, comparison_cells, markdown_table, peak_memory_line
 from lown.evaluation.variants import Variant
 from lown.files.ranks import is_first_process
 from lown.files.tables import write_csv
@@ -29,14 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: baseline, lown)",
     )
     arguments.add_data_arguments(parser)
-    parser.add_argument(
-        "--metric", choices=list(METRICS), help="for data with answers (default: exact)"
-    )
+    add_metric_argument(parser)
     parser.add_argument(
         "--output", type=Path, help="append a record for each sample here; a rerun resumes it"
     )
     parser.add_argument("--report", type=Path, help="write a self-contained HTML page")
-    parser.add_argument("--figure", type=Path, help="write score against FLOPs as SVG")
+    parser.add_argument("--figure", type=Path, help="write the chart of cost and score as SVG")
     parser.add_argument("--csv", type=Path, help="write the table as CSV")
     arguments.add_model_arguments(parser)
     arguments.add_decoding_arguments(parser, without=("policy", "seed"))
@@ -44,22 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    policies, budget = args.policies or ["baseline", "lown"], arguments.budget_options(args)
+    policies = args.policies or ["baseline", "lown"]
+    budget = arguments.budget_options(args)
     # Loading takes a while, so refuse first what can be told without the model.
-    check_outputs(
-        [args.output, args.report, args.figure, args.csv], [args.data and Path(args.data)]
-    )
     for label in policies:
         Variant.parse(label)
     samples = arguments.load_samples(args)
-    choose_metric(samples, args.metric)
+    check_outputs(
+        [args.output, args.report, args.figure, args.csv], [args.data, *files_of(samples)]
+    )
+    metric = read_metric(args.metric)
+    choose_metric(samples, metric)
 
     model = lown.load(args.model, **arguments.load_options(args))
     comparison = compare(
         model,
         samples,
         policies,
-        metric=args.metric,
+        metric=metric,
         seed=args.data_seed,
         output=args.output,
         progress=True,
@@ -68,10 +70,12 @@ def run(args: argparse.Namespace) -> int:
     if not is_first_process():
         return 0
     cells = comparison_cells(comparison)
-    print(
-        json.dumps(comparison.to_dict()) if args.json else printable(markdown_table(cells)),
-        flush=True,
-    )
+    if args.json:
+        print(json.dumps(comparison.to_dict()), flush=True)
+    else:
+        print(printable(markdown_table(cells)), end="\n\n")
+        print_paragraph(LEGEND)
+        print_paragraph(peak_memory_line(comparison))
     if args.model == "demo":
         note(f"{demo.NOTICE} It shows the mechanism, not the paper's accuracy.")
     if args.csv:

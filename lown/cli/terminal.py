@@ -1,9 +1,11 @@
 """Writing to a terminal: safely, and with the answer filling in as it is decoded."""
 
+import itertools
 import os
 import re
 import shutil
 import sys
+import textwrap
 import time
 import unicodedata
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ from typing import TextIO
 
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import text_pieces
+from lown.engine.progress import is_terminal
 from lown.model import Model
 
 # Control characters but newline and tab, text-direction overrides, and undecodable bytes.
@@ -28,7 +31,32 @@ def printable(text: str, stream: TextIO | None = None) -> str:
 
 def note(message: str) -> None:
     """One line on standard error."""
-    print(printable(" ".join(message.split("\n")), sys.stderr), file=sys.stderr)
+    print_paragraph(message, sys.stderr)
+
+
+def print_paragraph(text: str, stream: TextIO | None = None) -> None:
+    """One line, which on a terminal is wrapped between words. A long path stays whole."""
+    stream = stream or sys.stdout
+    line = printable(text.replace("\n", " "), stream)
+    if is_terminal(stream):
+        line = textwrap.fill(
+            line, columns_of(stream), break_long_words=False, break_on_hyphens=False
+        )
+    print(line, file=stream, flush=True)
+
+
+def columns_of(stream: TextIO) -> int:
+    """The width to wrap at. The last column stays free, since some terminals wrap on filling it."""
+    return max(_size_of(stream).columns - 1, 2)
+
+
+def _size_of(stream: TextIO) -> os.terminal_size:
+    try:
+        own = os.get_terminal_size(stream.fileno())
+    except (OSError, ValueError):
+        own = os.terminal_size((0, 0))
+    # This prefers COLUMNS and LINES, and then asks standard output, which may be a pipe.
+    return shutil.get_terminal_size((own.columns or 80, own.lines or 24))
 
 
 def flops_text(flops: float) -> str:
@@ -50,10 +78,6 @@ def cost_line(model: Model, result: Result) -> str:
     )
 
 
-def is_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
 def spans(model: Model, tokens: Sequence[int], trace: Sequence[Step]) -> list[Span]:
     full = {position for step in trace if step.route == "full" for position in step.positions}
     pieces = text_pieces(model.parts, tokens)
@@ -71,18 +95,24 @@ def styled(text: Sequence[Span]) -> str:
     return "".join(_STYLES[style].format(piece) for piece, style in text if piece)
 
 
+def print_answer(text: Sequence[Span]) -> None:
+    """On a terminal's standard output: in colour, and wrapped between words."""
+    for row in wrapped(text, columns_of(sys.stdout)):
+        print(styled(row), flush=True)
+
+
 class LiveAnswer:
     """Redraws the response on standard error after each step, and erases it at the end."""
 
     def __init__(self, model: Model, pause: float) -> None:
-        self._model, self._pause, self._rows = model, pause, 0
+        self._model = model
+        self._pause = pause
+        self._rows = 0
 
     def show(self, response: list[int], trace: list[Step]) -> None:
-        columns, height = shutil.get_terminal_size()
         # Wrapped here, and cut to the screen, so that the rows to erase are known.
-        rows = _wrapped(spans(self._model, response, trace), max(columns - 1, 2))[
-            : max(height - 2, 1)
-        ]
+        rows = wrapped(spans(self._model, response, trace), columns_of(sys.stderr))
+        rows = rows[: max(_size_of(sys.stderr).lines - 2, 1)]
         self.erase()
         sys.stderr.write("".join(styled(row) + "\n" for row in rows))
         sys.stderr.flush()
@@ -96,16 +126,41 @@ class LiveAnswer:
             self._rows = 0
 
 
-def _wrapped(text: Sequence[Span], columns: int) -> list[list[Span]]:
-    rows: list[list[Span]] = [[]]
+def wrapped(text: Sequence[Span], columns: int) -> list[list[Span]]:
+    """Rows of at most `columns`. Only a word that is longer than a row is split."""
+    # Each character, with its style and the number of the span that it came from.
+    characters = [
+        (character, style, number)
+        for number, (piece, style) in enumerate(text)
+        for character in piece.replace("\t", " ")
+    ]
+    rows: list[list[tuple[str, str, int]]] = [[]]
     used = 0
-    for piece, style in text:
-        for character in piece.replace("\t", " "):
-            width = 2 if unicodedata.east_asian_width(character) in "WF" else 1
-            if character == "\n" or used + width > columns:
-                rows.append([])
-                used = 0
-            if character != "\n":
-                rows[-1].append((character, style))
-                used += width
-    return rows
+    for entry in characters:
+        character = entry[0]
+        overflows = used + _width(character) > columns
+        if character == "\n" or (overflows and character == " "):
+            rows.append([])
+            used = 0
+            continue
+        if overflows:
+            row = rows[-1]
+            last_space = "".join(each[0] for each in row).rfind(" ")
+            unfinished_word = []
+            if last_space > 0:
+                unfinished_word = row[last_space + 1 :]
+                del row[last_space:]
+            rows.append(unfinished_word)
+            used = sum(_width(each[0]) for each in unfinished_word)
+        rows[-1].append(entry)
+        used += _width(character)
+    return [_joined(row) for row in rows]
+
+
+def _joined(row: Sequence[tuple[str, str, int]]) -> list[Span]:
+    groups = itertools.groupby(row, key=lambda entry: entry[1:])
+    return [("".join(entry[0] for entry in group), style) for (style, _), group in groups]
+
+
+def _width(character: str) -> int:
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1

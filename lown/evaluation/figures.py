@@ -1,13 +1,33 @@
 """The report's two figures, as SVG."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 
 from lown.evaluation.comparison import Comparison
 from lown.evaluation.measurements import ImageDependence
 
-_ACCENT, _MUTED = "#c2410c", "#475569"
+_ACCENT = "#c2410c"
+_MUTED = "#475569"
+_GRID = "#e2e8f0"
+_STRIPE = "#f1f5f9"
+
+# The chart's layout, in pixels.
+_CHARACTER_WIDTH = 7
+_LONGEST_LABEL = 70  # in characters
+_HEADING_HEIGHT = 46
+_ROW_HEIGHT = 24
+_AXIS_WIDTH = 130
+_PANEL_WIDTH = 200  # an axis, and the figures to its right
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """One column of the chart, with a value for each row."""
+
+    title: str
+    subtitle: str
+    values: Sequence[float]
 
 
 def _svg(width: int, height: int, title: str, body: Sequence[str]) -> str:
@@ -23,72 +43,81 @@ def _text(x: float, y: float, content: str, anchor: str = "middle", extra: str =
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" {extra}>{escape(content)}</text>'
 
 
-def _line(x1: float, y1: float, x2: float, y2: float, colour: str = "#e2e8f0") -> str:
-    return f'<line x1="{x1:.0f}" y1="{y1:.0f}" x2="{x2:.0f}" y2="{y2:.0f}" stroke="{colour}"/>'
+def _line(x1: float, y1: float, x2: float, y2: float, colour: str, width: int = 1) -> str:
+    ends = f'x1="{x1:.0f}" y1="{y1:.0f}" x2="{x2:.0f}" y2="{y2:.0f}"'
+    return f'<line {ends} stroke="{colour}" stroke-width="{width}"/>'
+
+
+def _rectangle(x: float, y: float, width: float, height: float, fill: str, extra: str = "") -> str:
+    place = f'x="{x:.2f}" y="{y:.2f}" width="{width:.2f}" height="{height:.2f}"'
+    return f'<rect {place} fill="{fill}" {extra}/>'
 
 
 def score_against_flops(comparison: Comparison) -> str:
-    """One panel for the score and, for demo scenes, one for grammar. FLOPs are on a log scale."""
-    rows = comparison.rows
-    panels = {comparison.metric: [row.score for row in rows]}
-    if comparison.metric == "facts":
-        panels["grammar"] = [row.grammar or 0.0 for row in rows]
-    flops = [math.log2(max(row.relative_flops, 1e-3)) for row in rows]
-    lowest, highest = math.floor(min(*flops, -2)), math.ceil(max(*flops, 0))
+    """Each setting has a line of its own, the dearest first, so no point can hide another."""
+    rows = sorted(comparison.with_baseline().rows, key=lambda row: -row.relative_flops)
+    panels = [
+        _Panel("executed FLOPs", "of the baseline's", [row.relative_flops for row in rows]),
+        _Panel(comparison.metric, "higher is better", [row.score for row in rows]),
+    ]
+    if all(row.grammar is not None for row in rows):
+        panels.append(_Panel("grammar", "higher is better", [row.grammar or 0.0 for row in rows]))
+    labels = [_shortened(row.policy) for row in rows]
     colours = [_ACCENT if row.policy.startswith("lown") else _MUTED for row in rows]
-    top, side, pitch = 24, 260, 330
-
-    def marker(x: float, y: float, index: int) -> list[str]:
-        circle = f'<circle cx="{x:.0f}" cy="{y:.0f}" r="8" fill="{colours[index]}" stroke="white"/>'
-        return [circle, _text(x, y + 3.5, str(index + 1), extra='fill="white" font-size="10"')]
+    labels_width = 24 + _CHARACTER_WIDTH * max(map(len, labels))
+    width = labels_width + _PANEL_WIDTH * len(panels)
 
     body = []
-    for panel, (name, scores) in enumerate(panels.items()):
-        left = 56 + panel * pitch
-        for tick in range(5):
-            y = top + side * (1 - tick / 4)
-            body += [
-                _line(left, y, left + side, y),
-                _text(left - 12, y + 4, f"{tick / 4:g}", "end"),
-            ]
-        for power in range(lowest, highest + 1):
-            x = left + side * (power - lowest) / (highest - lowest)
-            label = f"1/{2**-power}" if power < 0 else str(2**power)
-            body += [_line(x, top, x, top + side), _text(x, top + side + 22, label)]
-        body.append(_text(left + side / 2, top + side + 42, "FLOPs, relative to the baseline"))
-        body.append(_text(-top - side / 2, left - 42, name, extra='transform="rotate(-90)"'))
-        for index, (log_flops, score) in enumerate(zip(flops, scores, strict=True)):
-            body += marker(
-                left + side * (log_flops - lowest) / (highest - lowest),
-                top + side * (1 - score),
-                index,
-            )
-    legend = len(panels) * pitch + 24
-    for index, row in enumerate(rows):
-        body += [
-            *marker(legend, top + 19 * index, index),
-            _text(legend + 14, top + 19 * index + 4, row.policy, "start"),
-        ]
-    width = legend + 24 + 7 * max(len(row.policy) for row in rows)
-    return _svg(width, max(top + side + 56, top + 19 * len(rows)), "Score against FLOPs", body)
+    for index, (label, colour) in enumerate(zip(labels, colours, strict=True)):
+        top = _HEADING_HEIGHT + _ROW_HEIGHT * index
+        if index % 2 == 0:
+            body.append(_rectangle(0, top, width, _ROW_HEIGHT, _STRIPE))
+        body.append(_text(8, top + 16, label, "start", f'fill="{colour}"'))
+    for index, panel in enumerate(panels):
+        body += _draw_panel(panel, labels_width + _PANEL_WIDTH * index, colours)
+    height = _HEADING_HEIGHT + _ROW_HEIGHT * len(rows) + 24
+    return _svg(width, height, "Executed FLOPs and score of each setting", body)
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+def _draw_panel(panel: _Panel, left: int, colours: Sequence[str]) -> list[str]:
+    highest = max(1.0, *panel.values)
+    bottom = _HEADING_HEIGHT + _ROW_HEIGHT * len(panel.values)
+    body = [
+        _text(left, 20, panel.title, "start", 'font-weight="bold"'),
+        _text(left, 36, panel.subtitle, "start", f'fill="{_MUTED}"'),
+    ]
+    for share in (0, 0.5, 1):
+        x = left + _AXIS_WIDTH * share
+        body.append(_line(x, _HEADING_HEIGHT, x, bottom, _GRID))
+        body.append(_text(x, bottom + 16, f"{highest * share:.3g}"))
+    for index, (value, colour) in enumerate(zip(panel.values, colours, strict=True)):
+        x = left + _AXIS_WIDTH * value / highest
+        y = _HEADING_HEIGHT + _ROW_HEIGHT * (index + 0.5)
+        body.append(_line(left, y, x, y, colour, width=2))
+        body.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{colour}"/>')
+        body.append(_text(left + _AXIS_WIDTH + 12, y + 4, f"{value:.3f}", "start"))
+    return body
 
 
 def disagreement_map(dependence: ImageDependence) -> str:
+    """A cell for each step and position, beside the scale of its colours."""
     shares = dependence.disagreement
-    steps, length = max(len(shares), 1), max(map(len, shares), default=1)
+    steps = max(len(shares), 1)
+    length = max(map(len, shares), default=1)
     left, top, width, height = 48, 8, 576, 300
-    cell = f'width="{width / length:.2f}" height="{height / steps:.2f}"'
+    cell_width = width / length
+    cell_height = height / steps
     body = ['<g shape-rendering="crispEdges">']
     for step, row in enumerate(shares):
         for position, share in enumerate(row):
             if share is not None:
-                place = (
-                    f'x="{left + width * position / length:.2f}" '
-                    f'y="{top + height * step / steps:.2f}"'
-                )
-                body.append(
-                    f'<rect {place} {cell} fill="{_ACCENT}" opacity="{0.08 + 0.92 * share:.2f}"/>'
-                )
+                x = left + cell_width * position
+                y = top + cell_height * step
+                body.append(_cell(x, y, cell_width, cell_height, share))
     body += [
         "</g>",
         _text(left + width / 2, top + height + 20, "position in the response"),
@@ -97,5 +126,26 @@ def disagreement_map(dependence: ImageDependence) -> str:
         _text(-top - height / 2, 20, "step", extra='transform="rotate(-90)"'),
         _text(left - 8, top + 10, "0", "end"),
         _text(left - 8, top + height, str(steps - 1), "end"),
+        *_scale(left + width + 24, top),
     ]
-    return _svg(left + width + 8, top + height + 32, "Disagreement by position and step", body)
+    return _svg(left + width + 180, top + height + 32, "Disagreement by position and step", body)
+
+
+def _cell(x: float, y: float, width: float, height: float, share: float) -> str:
+    # Even a share of 0 has a tint, which tells it from a position that is not masked.
+    return _rectangle(x, y, width, height, _ACCENT, f'opacity="{0.08 + 0.92 * share:.2f}"')
+
+
+def _scale(left: int, top: int) -> list[str]:
+    body = [
+        _text(left, top + 10, "samples in which", "start"),
+        _text(left, top + 26, "the views disagree", "start"),
+    ]
+    y = top + 38
+    for share in (1, 0.75, 0.5, 0.25, 0):
+        body.append(_cell(left, y, 20, 20, share))
+        body.append(_text(left + 28, y + 14, f"{share:.0%}", "start"))
+        y += 20
+    body.append(_rectangle(left, y + 10, 20, 20, "white", f'stroke="{_GRID}"'))
+    body.append(_text(left + 28, y + 24, "not being decoded", "start"))
+    return body

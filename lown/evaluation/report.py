@@ -2,22 +2,26 @@
 
 import base64
 import io
-from dataclasses import replace
+from collections.abc import Sequence
 from html import escape
 
 from lown import demo
 from lown.engine.answer_text import text_pieces
+from lown.engine.media import as_list, lift_media
 from lown.engine.planning import make_plan
 from lown.evaluation.comparison import Comparison
 from lown.evaluation.figures import disagreement_map, score_against_flops
 from lown.evaluation.measurements import image_dependence
-from lown.evaluation.run import Answer
+from lown.evaluation.run import NO_IMAGES, Answer, options_of
 from lown.evaluation.samples import Sample
-from lown.evaluation.table import comparison_cells
+from lown.evaluation.table import LEGEND, comparison_cells, peak_memory_line
 from lown.evaluation.variants import REFERENCE
+from lown.files.records import versions
 from lown.model import Model
+from lown.vision.sources import hold_image
 
 _SAMPLES_SHOWN = 8
+_IMAGES_SHOWN = 4  # for each sample
 _SAMPLES_MAPPED = 32
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1e293b }
@@ -31,26 +35,25 @@ section { display: flex; flex-wrap: wrap; gap: 1rem; margin: 1.5rem 0; align-ite
 section > div { flex: 1 1 24rem }
 section td, section p { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0 0 .4rem }
 .wide { overflow-x: auto }
+.wide td + td { white-space: nowrap }
 """
 
 
 def render_report(model: Model, comparison: Comparison) -> str:
     """Also measures image dependence, on the first few samples."""
+    comparison = comparison.with_baseline()
     header, *rows = comparison_cells(comparison)
-    table = "".join(
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in [("th", header), *(("td", row) for row in rows)]
-    )
+    table = _table_row("th", header) + "".join(_table_row("td", row) for row in rows)
     mapped = [
-        REFERENCE.applied_to(s.request, model.parts.gen_length)
-        for s in comparison.samples[:_SAMPLES_MAPPED]
+        REFERENCE.applied_to(sample.request, model.parts.gen_length)
+        for sample in comparison.samples[:_SAMPLES_MAPPED]
     ]
     dependence = image_dependence(model, mapped)
-    toy = (
-        f"<p>{demo.NOTICE} It shows the mechanism, not the paper's accuracy.</p>"
-        if model.name == "demo"
-        else ""
-    )
+    notices = []
+    if model.name == "demo":
+        notices.append(f"<p>{demo.NOTICE} It shows the mechanism, not the paper's accuracy.</p>")
+    if not any(answer.cost["visual_tokens"] for row in comparison.answers for answer in row):
+        notices.append(f"<p><b>{escape(NO_IMAGES)}</b></p>")
     shown = "\n".join(
         _sample(model, comparison, index)
         for index in range(min(_SAMPLES_SHOWN, len(comparison.samples)))
@@ -61,20 +64,46 @@ def render_report(model: Model, comparison: Comparison) -> str:
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>lown: {escape(comparison.model)}</title><style>{_STYLE}</style></head><body>
-<h1>{escape(comparison.model)} on {len(comparison.samples)} samples</h1>{toy}
-<p>FLOPs and time are relative to what the baseline spent.
-FULL and TEXT-ONLY are forwards a sample.</p>
+<h1>{escape(comparison.model)} on {len(comparison.samples)} samples</h1>{"".join(notices)}
+<p>The baseline reads the image at every step, and uses no speed-up. {LEGEND}
+{escape(peak_memory_line(comparison))}</p>
 <div class="wide"><table>{table}</table></div>
-<h2>Score against FLOPs</h2>{score_against_flops(comparison)}
+<h2>Cost and score</h2>{score_against_flops(comparison)}
+<h2>Settings</h2>{_settings(model, comparison)}
 <h2>Where the image matters</h2>
 <p>Along the baseline's path on the first {len(mapped)} samples, removing the image changes a
-written token at {dependence.dependent_steps} of {dependence.steps} steps. The darker a cell, the
-more often the views disagree there; white is not a candidate.</p>{disagreement_map(dependence)}
+written token at {dependence.dependent_steps} of {dependence.steps} steps. The map shows where the
+two views, with and without the image, predict different tokens.</p>{disagreement_map(dependence)}
 <h2>Sample answers</h2>
 <p><mark>Marked</mark> tokens were written by a step that ran a FULL forward.</p>
 {shown}
 </body></html>
 """
+
+
+def _table_row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _settings(model: Model, comparison: Comparison) -> str:
+    """What a reader needs to run the comparison again."""
+    loading = dict(comparison.settings)
+    shared = loading.pop("options", {})
+    given = {name for sample in comparison.samples for name in options_of(sample.request)}
+    varying = dict.fromkeys(sorted(given - {"policy", *shared}), "(each sample's own)")
+    options = {"gen_length": model.parts.gen_length, "temperature": 0, **shared, **varying}
+    for name in ("steps", "block_length"):
+        options.setdefault(name, options["gen_length"])
+    groups = {
+        "decoding, unless a row says otherwise": options,
+        "model and run": {**loading, "metric": comparison.metric},
+        "versions": versions(),
+    }
+    rows = []
+    for title, values in groups.items():
+        listed = ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+        rows.append(f"<tr><th>{title}</th><td>{escape(listed)}</td></tr>")
+    return f"<table>{''.join(rows)}</table>"
 
 
 def _sample(model: Model, comparison: Comparison, index: int) -> str:
@@ -84,23 +113,23 @@ def _sample(model: Model, comparison: Comparison, index: int) -> str:
         f"<tr><th>{escape(row.policy)}</th><td>{_marked(model, answers[index])}</td></tr>"
         for row, answers in zip(comparison.rows, comparison.answers, strict=True)
     )
-    prompt = escape(str(sample.request.prompt))
+    prompt = escape(str(lift_media(sample.request).prompt))
     words = f"<p><b>{prompt}</b></p>{expected}<table>{answers}</table>"
     return f"<section>{_thumbnails(model, sample)}<div>{words}</div></section>"
 
 
 def _thumbnails(model: Model, sample: Sample) -> str:
-    """Each image padded to a square, or a video's first frame."""
-    request = (
-        sample.request
-        if sample.request.video is not None
-        else replace(sample.request, image_mode="pad")
-    )
+    """Each image whole, or a video's first frame."""
+    request = lift_media(sample.request)
+    if request.video is None:
+        pictures = [hold_image(image).read() for image in as_list(request.images)[:_IMAGES_SHOWN]]
+    else:
+        pictures = make_plan(model.parts, request).visuals[0].read_tiles()[:1]
     tags = []
-    for visual in make_plan(model.parts, request).visuals[:4]:
-        tile, encoded = visual.read_tiles()[0], io.BytesIO()
-        tile.thumbnail((240, 240))
-        tile.save(encoded, "JPEG", quality=90)
+    for picture in pictures:
+        encoded = io.BytesIO()
+        picture.thumbnail((240, 240))
+        picture.save(encoded, "JPEG", quality=90)
         source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
         tags.append(f'<img src="{source}" alt="The image of sample {escape(str(sample.id))}">')
     return "".join(tags)

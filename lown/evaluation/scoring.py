@@ -1,85 +1,101 @@
-"""Scores from 0 to 1, and how sure a comparison of them is."""
+"""Which metric scores a set of samples, and how sure a comparison of two scores is."""
 
 import math
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from lown.errors import check_choice
+from lown.evaluation.metrics import METRICS, MetricFunction, load_chrf
 from lown.evaluation.samples import Sample
 
+# Besides the metrics on text, there are the demo's facts, and the baseline's very tokens.
+METRIC_NAMES = (*METRICS, "facts", "agreement")
 _RESAMPLES = 2000
 
 
-def _normalised(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".").strip()
+@dataclass(frozen=True)
+class Metric:
+    """One of `METRIC_NAMES`, or the caller's own function under its name."""
+
+    name: str
+    own_function: MetricFunction | None = None
+
+    @property
+    def compares_tokens(self) -> bool:
+        return self.own_function is None and self.name == "agreement"
+
+    def score(self, sample: Sample, text: str, baseline_text: str) -> float:
+        """The best score against the sample's answers or, if it has none, the baseline's text."""
+        references = sample.answers or (baseline_text,)
+        if self.own_function is not None:
+            return max(self._call_own(sample, text, reference) for reference in references)
+        if self.name == "facts":
+            assert sample.scene is not None
+            return sample.scene.fact_score(text)
+        return max(METRICS[self.name](text, reference) for reference in references)
+
+    def score_for_record(self, sample: Sample, text: str) -> float | None:
+        """None if it needs the baseline, or a function whose failure could lose the answer."""
+        if self.own_function is not None or self.compares_tokens:
+            return None
+        return score(self.name, sample, text) if sample.answers or self.name == "facts" else None
+
+    def _call_own(self, sample: Sample, text: str, reference: str) -> float:
+        assert self.own_function is not None
+        where = f"{sample.location}: the metric {self.name}(text, reference)"
+        try:
+            value = self.own_function(text, reference)
+        except Exception as error:  # the caller's code may raise anything
+            raise ValueError(f"{where} raised {type(error).__name__}: {error}") from error
+        try:
+            number = math.nan if isinstance(value, (str, bytes)) else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            number = math.nan
+        if not 0 <= number < math.inf:
+            raise ValueError(
+                f"{where} returned {reprlib.repr(value)}: it must return a finite number of 0 or "
+                "more, which is higher for a better text"
+            )
+        return number
 
 
-def _number(text: str) -> float | None:
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
-
-
-def _exact(text: str, answer: str) -> float:
-    """A whole number equals itself with a point and zeros, as a spreadsheet may save it."""
-
-    def plain(number: str) -> str:
-        whole, point, fraction = number.partition(".")
-        return (
-            whole if point and whole.lstrip("-").isdigit() and not fraction.strip("0") else number
-        )
-
-    return float(plain(text) == plain(answer))
-
-
-def _relaxed(text: str, answer: str) -> float:
-    """ChartQA's: numbers within 5%, and other answers exactly."""
-    given, wanted = _number(text), _number(answer)
-    if given is None or wanted is None:
-        return float(text == answer)
-    return float(abs(given - wanted) <= 0.05 * abs(wanted))
-
-
-def _anls(text: str, answer: str) -> float:
-    """DocVQA's: one less the normalised edit distance, and 0 from a distance of a half."""
-    above = list(range(len(answer) + 1))
-    for i, letter in enumerate(text, 1):
-        row = [i]
-        for j, other in enumerate(answer, 1):
-            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (letter != other)))
-        above = row
-    distance = above[-1] / max(len(text), len(answer), 1)
-    return 1 - distance if distance < 0.5 else 0.0
-
-
-METRICS: dict[str, Callable[[str, str], float]] = {
-    "exact": _exact,
-    "relaxed": _relaxed,
-    "anls": _anls,
-}
-
-
-def choose_metric(samples: Sequence[Sample], asked: str | None) -> str:
-    """One of METRICS; or "facts" for demo scenes; or "agreement" with the baseline."""
+def choose_metric(samples: Sequence[Sample], asked: str | MetricFunction | None) -> Metric:
+    """By default "exact" with answers, "facts" on demo scenes, and otherwise "agreement"."""
     unanswered = [sample for sample in samples if not sample.answers]
-    if not unanswered:
-        return check_choice("metric", asked or "exact", METRICS)
-    if asked or len(unanswered) < len(samples):
-        where = unanswered[0].origin or f"sample {unanswered[0].id}"
+    are_scenes = all(sample.scene for sample in samples)
+    if asked is not None and not callable(asked):
+        check_choice("metric", asked, METRIC_NAMES)
+    if asked == "agreement":
+        return Metric("agreement")
+    if 0 < len(unanswered) < len(samples):
         raise ValueError(
-            f"{where}: there is no answer; give one for every sample, or for none and no metric"
+            f"{unanswered[0].location}: there is no answer; give one for every sample, or for none"
         )
-    return "facts" if all(sample.scene for sample in samples) else "agreement"
+    if callable(asked):
+        return Metric(getattr(asked, "__name__", type(asked).__name__), asked)
+    if asked is None:
+        if not unanswered:
+            return Metric("exact")
+        return Metric("facts" if are_scenes else "agreement")
+    if asked == "chrf":
+        load_chrf()  # a missing library should not wait for the decoding
+    elif asked == "facts":
+        if not are_scenes:
+            raise ValueError("the metric facts applies only to the demo model's own scenes")
+    elif unanswered:
+        raise ValueError(
+            f"{unanswered[0].location}: there is no answer, which the metric {asked} needs; "
+            "chrf and agreement compare with the baseline's answer instead"
+        )
+    return Metric(asked)
 
 
 def score(metric: str, sample: Sample, text: str) -> float:
-    if metric == "facts":
-        assert sample.scene is not None
-        return sample.scene.fact_score(text)
-    return max(METRICS[metric](_normalised(text), _normalised(answer)) for answer in sample.answers)
+    """A built-in metric on a sample that has answers, or a scene."""
+    return Metric(metric).score(sample, text, baseline_text="")
 
 
 def share_of_baseline(

@@ -2,38 +2,49 @@
 
 from collections.abc import Sequence
 
-from lown.evaluation.comparison import Comparison
+from lown.evaluation.comparison import Comparison, Row
+
+LEGEND = (
+    "Executed FLOPs and time are shares of what the baseline spent on the same samples. FULL and "
+    "TEXT-ONLY are the forwards with and without the image, for an average sample."
+)
 
 
 def comparison_cells(comparison: Comparison) -> list[list[str]]:
     """The header, then a row for each setting."""
-    has_grammar = comparison.metric == "facts"
-    header = [
-        "setting",
-        comparison.metric,
-        *["grammar"] * has_grammar,
-        "of baseline (95% interval)",
+    header = ["setting", comparison.metric]
+    if any(row.grammar is not None for row in comparison.rows):
+        header.append("grammar")
+    header += ["of baseline (95% interval)", "executed FLOPs", "time", "FULL", "TEXT-ONLY"]
+    return [header, *map(_row_cells, comparison.rows)]
+
+
+def _row_cells(row: Row) -> list[str]:
+    is_matched = not row.policy.startswith(row.resolved_policy)
+    setting = f"{row.policy} ({row.resolved_policy})" if is_matched else row.policy
+    share = "-"
+    if row.share_interval is not None:
+        low, high = row.share_interval
+        share = f"{row.share_of_baseline:.1%} ({low:.1%} to {high:.1%})"
+    cells = [setting, f"{row.score:.3f}"]
+    if row.grammar is not None:
+        cells.append(f"{row.grammar:.3f}")
+    return [
+        *cells,
+        share,
+        f"{row.relative_flops:.3f}",
+        "-" if row.relative_time is None else f"{row.relative_time:.3f}",
+        f"{row.full_forwards:.1f}",
+        f"{row.text_forwards:.1f}",
     ]
-    cells = [[*header, "FLOPs", "time", "FULL", "TEXT-ONLY"]]
-    for row in comparison.rows:
-        share = "-"
-        if row.share_interval is not None:
-            low, high = row.share_interval
-            share = f"{row.share_of_baseline:.1%} ({low:.1%} to {high:.1%})"
-        matched = not row.policy.startswith(row.resolved_policy)
-        cells.append(
-            [
-                f"{row.policy} ({row.resolved_policy})" if matched else row.policy,
-                f"{row.score:.3f}",
-                *([f"{row.grammar:.3f}"] if has_grammar else []),
-                share,
-                f"{row.relative_flops:.3f}",
-                f"{row.relative_time:.3f}",
-                f"{row.full_forwards:.1f}",
-                f"{row.text_forwards:.1f}",
-            ]
-        )
-    return cells
+
+
+def peak_memory_line(comparison: Comparison) -> str:
+    peak = comparison.peak_memory_bytes
+    if peak is None:
+        return "The peak memory was not recorded."
+    device = comparison.settings["device"]
+    return f"The peak memory was {peak / 1e9:.2f} GB ({device}), the model included."
 
 
 def markdown_table(cells: Sequence[Sequence[str]]) -> str:

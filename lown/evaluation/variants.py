@@ -8,6 +8,8 @@ from lown.decoding.policies import Policy
 from lown.request import OPTIONS, Request, read_option
 
 _MATCHED = ("random", "random:matched")
+# A comma before a bare number continues a list, as in "schedule=8,4,4".
+_SEPARATOR = re.compile(r",(?!\s*\d+\s*\]?\s*(?:,|$))")
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Variant:
 
     @classmethod
     def parse(cls, label: str) -> "Variant":
-        policy, *pairs = (part.strip() for part in label.split(","))
+        policy, *pairs = (part.strip() for part in _SEPARATOR.split(label))
         if policy not in _MATCHED:
             Policy.parse(policy)
         options, divisor = {}, 1

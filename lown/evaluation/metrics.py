@@ -1,0 +1,84 @@
+"""The built-in metrics. Each scores a text against one reference, from 0 to 1."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+MetricFunction = Callable[[str, str], float]  # given the text and then the reference
+
+
+def _normalised(text: str) -> str:
+    return " ".join(text.casefold().split()).removesuffix(".").strip()
+
+
+def _number(text: str) -> float | None:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _exact(text: str, answer: str) -> float:
+    """A whole number equals itself with a point and zeros, as a spreadsheet may save it."""
+
+    def plain(number: str) -> str:
+        whole, point, fraction = number.partition(".")
+        return (
+            whole if point and whole.lstrip("-").isdigit() and not fraction.strip("0") else number
+        )
+
+    return float(plain(text) == plain(answer))
+
+
+def _relaxed(text: str, answer: str) -> float:
+    """ChartQA's: numbers within 5%, and other answers exactly."""
+    given, wanted = _number(text), _number(answer)
+    if given is None or wanted is None:
+        return float(text == answer)
+    return float(abs(given - wanted) <= 0.05 * abs(wanted))
+
+
+def _anls(text: str, answer: str) -> float:
+    """DocVQA's: one less the normalised edit distance, and 0 from a distance of a half."""
+    above = list(range(len(answer) + 1))
+    for i, letter in enumerate(text, 1):
+        row = [i]
+        for j, other in enumerate(answer, 1):
+            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (letter != other)))
+        above = row
+    distance = above[-1] / max(len(text), len(answer), 1)
+    return 1 - distance if distance < 0.5 else 0.0
+
+
+@functools.cache
+def load_chrf() -> Any:
+    """sacrebleu's scorer, with its default settings."""
+    try:
+        from sacrebleu.metrics import CHRF
+    except ImportError:
+        raise ValueError(
+            "the metric chrf needs sacrebleu: install lown's `chrf` extra, or "
+            "`pip install sacrebleu`"
+        ) from None
+    return CHRF()
+
+
+def _chrf(text: str, reference: str) -> float:
+    """The F-score of character n-grams, for free text."""
+    if text.split() == reference.split():  # sacrebleu gives two empty texts a score of 0
+        return 1.0
+    return load_chrf().sentence_score(text, [reference]).score / 100
+
+
+def _on_normalised_text(function: MetricFunction) -> MetricFunction:
+    return lambda text, reference: function(_normalised(text), _normalised(reference))
+
+
+METRICS: dict[str, MetricFunction] = {
+    "exact": _on_normalised_text(_exact),
+    "relaxed": _on_normalised_text(_relaxed),
+    "anls": _on_normalised_text(_anls),
+    "chrf": _chrf,
+}

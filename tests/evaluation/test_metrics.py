@@ -1,0 +1,96 @@
+import json
+import sys
+from statistics import fmean
+
+import pytest
+import sacrebleu
+
+import lown
+from lown.evaluation import Sample, compare, demo_samples, metrics
+from lown.evaluation.scoring import score
+from lown.evaluation.variants import Variant
+from tests.helpers import demo_request, read_jsonl, write_requests
+
+EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 4, "--json")
+ONE_STEP = ["baseline,steps=1"]
+
+
+def texts(answers):
+    return [answer.text for answer in answers]
+
+
+def test_chrf_is_sacrebleus_with_the_best_of_several_answers():
+    answers = ("A dog runs on the grass.", "A red cat sits on a mat.")
+    sample = Sample(0, lown.Request(""), answers)
+    expected = sacrebleu.sentence_chrf("The red cat sat.", list(answers)).score / 100
+    assert 0.2 < expected < 0.8
+    assert score("chrf", sample, "The red cat sat.") == pytest.approx(expected)
+    assert score("chrf", sample, "") == 0
+    assert metrics.METRICS["chrf"]("", "") == 1
+
+
+def test_without_answers_chrf_compares_with_the_baselines_text(demo):
+    comparison = compare(demo, demo_samples(3, steps=12), ONE_STEP, metric="chrf")
+    pairs = zip(texts(comparison.answers[0]), texts(comparison.baseline_answers), strict=True)
+    expected = fmean(sacrebleu.sentence_chrf(ours, [theirs]).score / 100 for ours, theirs in pairs)
+    assert comparison.baseline.score == 1 > expected
+    assert comparison.rows[0].score == pytest.approx(expected)
+
+
+def test_chrf_without_its_library_is_refused_before_the_model_loads(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "sacrebleu.metrics", None)
+    metrics.load_chrf.cache_clear()
+    data = write_requests(tmp_path, 1)
+    status, _, err = cli("evaluate", "--model", "./absent", "--data", data, "--metric", "chrf")
+    assert status == 2 and "`chrf` extra" in err
+
+
+def test_a_function_gets_the_raw_text_and_each_answer_once(demo):
+    calls = []
+
+    def answer_length(text, reference):
+        calls.append((text, reference))
+        return len(reference)
+
+    samples = [Sample(0, demo_request(steps=2), ("No.", "A Cat."))]
+    comparison = compare(demo, samples, ["baseline"], metric=answer_length)
+    text = comparison.answers[0][0].text
+    assert calls == [(text, "No."), (text, "A Cat.")]
+    assert (comparison.metric, comparison.rows[0].score) == ("answer_length", 6)
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (lambda text, reference: None, "returned None"),
+        (lambda text, reference: "1", "returned '1'"),
+        (lambda text, reference: float("nan"), "returned nan"),
+        (lambda text, reference: -1, "returned -1"),
+        (lambda text, reference: {}[3], "raised KeyError"),
+        (lambda text: 1, r"\(text, reference\) raised TypeError"),
+    ],
+)
+def test_a_faulty_function_is_named_and_loses_no_answer(demo, tmp_path, metric, message):
+    output = tmp_path / "records.jsonl"
+    with pytest.raises(ValueError, match=f"sample 0: the metric <lambda>.*{message}"):
+        compare(demo, demo_samples(2, steps=1), metric=metric, output=output)
+    assert [record["policy"] for record in read_jsonl(output)] == ["baseline"] * 2
+
+
+def test_the_command_line_takes_a_function_from_a_file_or_a_module(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    file = tmp_path / "mine.py"
+    file.write_text("def quarter(text, reference):\n    return 0.25\n")
+    flags = (*EVALUATE, "--limit", 1, "--policy", "baseline", "--metric")
+    printed = json.loads(cli(*flags, f"{file}:quarter")[1])
+    assert (printed["metric"], printed["rows"][0]["score"]) == ("quarter", 0.25)
+    assert json.loads(cli(*flags, "operator:eq")[1])["rows"][0]["score"] == 1
+    assert "no function named 'half'" in cli(*flags, f"{file}:half")[2]
+    assert "absent.py: no such file" in cli(*flags, "absent.py:half")[2]
+    assert "did you mean 'chrf'" in cli(*flags, "chrF")[2]
+    assert "there is no answer" in cli(*flags, "anls")[2]
+
+
+def test_a_setting_may_hold_a_list():
+    options = Variant.parse("lown,draft=9,2,7,cache=prefix").options
+    assert options == {"draft": [9, 2, 7], "cache": "prefix"}
