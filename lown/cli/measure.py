@@ -4,11 +4,17 @@ import argparse
 import json
 from dataclasses import replace
 
-from tqdm import tqdm
-
 import lown
 from lown.cli import arguments
-from lown.evaluation import certificate_reliability, image_dependence
+from lown.cli.terminal import print_paragraph
+from lown.engine.planning import check_options
+from lown.engine.progress import Progress
+from lown.evaluation import (
+    CertificateReliability,
+    ImageDependence,
+    certificate_reliability,
+    image_dependence,
+)
 from lown.evaluation.table import markdown_table
 
 _SHADES = ".:-=+*#%@"
@@ -22,37 +28,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = [sample.request for sample in arguments.load_samples(args)]
-    seeded = [
-        replace(r, seed=args.data_seed + i) if r.seed is None else r for i, r in enumerate(given)
-    ]
+    seeded = []
+    for index, sample in enumerate(arguments.load_samples(args)):
+        request = sample.request
+        check_options(request)  # a typo should not wait for the model
+        seed = args.data_seed + index if request.seed is None else request.seed
+        seeded.append(replace(request, seed=seed))
     model = lown.load(args.model, **arguments.load_options(args))
-    requests = tqdm(seeded, unit="sample", leave=False, disable=None)
-    if args.measurement == "dependence":
-        dependence = image_dependence(model, requests)
-        fields = dependence.to_dict()
-        lines = [
-            f"{dependence.dependent_steps} of {dependence.steps} steps depend on the image "
-            f"({dependence.share or 0:.1%}).",
-            f"Disagreement by step (down) and position (across), from never to always: {_SHADES}",
-            *("".join(map(_shade, row)).rstrip() for row in dependence.disagreement),
-        ]
+    measure = image_dependence if args.measurement == "dependence" else certificate_reliability
+    with Progress(len(seeded), args.measurement, "sample", leave=False) as progress:
+        measured = measure(model, progress.track(seeded))
+    if args.json:
+        print(json.dumps(measured.to_dict()))
+    elif isinstance(measured, ImageDependence):
+        _print_dependence(measured)
     else:
-        reliability = certificate_reliability(model, requests)
-        fields = reliability.to_dict()
-        counts = [
-            (str(age), n, reliability.overturned[age]) for age, n in reliability.certified.items()
-        ]
-        counts.append(
-            ("all", sum(reliability.certified.values()), sum(reliability.overturned.values()))
-        )
-        rows = [
-            [age, str(n), str(wrong), f"{wrong / n:.1%}" if n else "-"] for age, n, wrong in counts
-        ]
-        lines = [markdown_table([["anchor's age", "certified", "overturned", "share"], *rows])]
-    print(json.dumps(fields) if args.json else "\n".join(lines))
+        _print_reliability(measured)
     return 0
+
+
+def _print_dependence(dependence: ImageDependence) -> None:
+    print_paragraph(
+        f"{dependence.dependent_steps} of {dependence.steps} steps depend on the image "
+        f"({dependence.share or 0:.1%})."
+    )
+    print_paragraph(
+        f"Disagreement by step (down) and position (across), from never to always: {_SHADES}"
+    )
+    for row in dependence.disagreement:
+        print("".join(map(_shade, row)).rstrip())
 
 
 def _shade(share: float | None) -> str:
     return " " if share is None else _SHADES[round(share * (len(_SHADES) - 1))]
+
+
+def _print_reliability(reliability: CertificateReliability) -> None:
+    columns = (reliability.certified, reliability.overturned, reliability.overturned_in_sequence)
+    counts = {str(age): [column[age] for column in columns] for age in reliability.certified}
+    counts["all"] = [sum(column.values()) for column in columns]
+    cells = [["anchor's age", "certified", "overturned alone", "overturned one after another"]]
+    for age, (certified, alone, in_sequence) in counts.items():
+        cells.append([age, str(certified), _of(alone, certified), _of(in_sequence, certified)])
+    print(markdown_table(cells), end="\n\n")
+    print_paragraph(
+        f"Tested one after another, {_of(reliability.failed_steps, reliability.certified_steps)} "
+        f"of the {reliability.certified_steps} certified steps have a token that fails."
+    )
+
+
+def _of(part: int, whole: int) -> str:
+    return f"{part} ({part / whole:.1%})" if whole else "0"

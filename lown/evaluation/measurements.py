@@ -1,11 +1,10 @@
 """The paper's two measurements. They watch a decode: no token changes and no cost is charged."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
 
 from lown.decoding.policies import Policy, View
 from lown.decoding.result import Result
@@ -15,15 +14,47 @@ from lown.engine.job import Job, standalone_job
 from lown.engine.loops import run_alone
 from lown.engine.planning import check_options
 from lown.engine.runner import predict_view
+from lown.evaluation.run import NO_IMAGES
 from lown.model import Model
+from lown.models.loaded import LoadedModel
 from lown.request import Request
 
-# The candidates before the last step, and a function giving a view's tokens for them then.
-Watcher = Callable[[State, np.ndarray, Callable[[View], np.ndarray]], None]
+
+class _Shadow:
+    """A second job for the same request, which stays one step behind and runs extra forwards."""
+
+    def __init__(self, parts: LoadedModel, job: Job) -> None:
+        settings = job.state.settings
+        # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
+        certifying = replace(settings, policy=Policy.parse("lown"))
+        self._parts = parts
+        self._job = standalone_job(parts, replace(job.plan, settings=certifying))
+        self.state = self._job.state
+        self.state.settings = settings
+
+    def predictions(self, view: View) -> dict[int, int]:
+        """The view's token for each candidate."""
+        tokens = predict_view(self._parts, self._job, view)[0]
+        return dict(zip(self.state.candidates.tolist(), tokens.tolist(), strict=True))
+
+    def write(self, position: int, token: int) -> None:
+        self.state.response[position] = token
+        self.state.candidates = self.state.candidates[self.state.candidates != position]
+
+    def catch_up(self, state: State) -> None:
+        self.state.response[:] = state.response
+        self.state.candidates = state.candidates
+        self.state.trace = list(state.trace)
+
+
+# Called after each step, with the state after it and the shadow from before it.
+Watcher = Callable[[State, _Shadow], None]
 
 
 @dataclass(frozen=True)
 class ImageDependence:
+    """How often the baseline's steps would write another token without the image."""
+
     steps: int
     dependent_steps: int  # TEXT-ONLY differs at a position that the step unmasks
     # [step][position]: the share of requests in which the views disagree there, or None where
@@ -33,7 +64,7 @@ class ImageDependence:
 
     @property
     def share(self) -> float | None:
-        return self.dependent_steps / self.steps if self.steps else None
+        return _share(self.dependent_steps, self.steps)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -44,23 +75,45 @@ class ImageDependence:
 
 @dataclass(frozen=True)
 class CertificateReliability:
-    # Tokens by the anchor's age in steps.
+    """How often a FULL forward would have written another token than a certified step did."""
+
+    # Tokens, by the anchor's age in steps.
     certified: dict[int, int]
-    overturned: dict[int, int]  # a FULL forward on the same state predicts another
+    overturned: dict[int, int]  # tested alone: FULL runs on the state before the step
     results: list[Result]
+    # Tested one after another: FULL runs with the step's surer tokens already written.
+    overturned_in_sequence: dict[int, int] = field(default_factory=dict)
+    certified_steps: int = 0
+    failed_steps: int = 0  # with a token that is overturned in sequence
 
     @property
     def share(self) -> float | None:
-        return (
-            sum(self.overturned.values()) / sum(self.certified.values()) if self.certified else None
-        )
+        return _share(sum(self.overturned.values()), sum(self.certified.values()))
+
+    @property
+    def share_in_sequence(self) -> float | None:
+        return _share(sum(self.overturned_in_sequence.values()), sum(self.certified.values()))
+
+    @property
+    def share_of_steps(self) -> float | None:
+        return _share(self.failed_steps, self.certified_steps)
 
     def to_dict(self) -> dict[str, Any]:
         ages = [
-            {"age": age, "certified": n, "overturned": self.overturned[age]}
-            for age, n in self.certified.items()
+            {
+                "age": age,
+                "certified": count,
+                "overturned": self.overturned[age],
+                "overturned_in_sequence": self.overturned_in_sequence.get(age, 0),
+            }
+            for age, count in self.certified.items()
         ]
-        return {"share": self.share, "by_age": ages}
+        names = ("share", "share_in_sequence", "share_of_steps", "certified_steps", "failed_steps")
+        return {**{name: getattr(self, name) for name in names}, "by_age": ages}
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
 
 
 def image_dependence(model: Model, requests: Iterable[Request]) -> ImageDependence:
@@ -69,76 +122,93 @@ def image_dependence(model: Model, requests: Iterable[Request]) -> ImageDependen
     differing: Counter[tuple[int, int]] = Counter()
     dependent = []
 
-    def watch(
-        state: State, candidates: np.ndarray, tokens_in: Callable[[View], np.ndarray]
-    ) -> None:
+    def watch(state: State, shadow: _Shadow) -> None:
         step = len(state.trace) - 1
-        differs = candidates[tokens_in("text") != state.anchor[candidates]].tolist()
-        seen.update((step, position) for position in candidates.tolist())
+        text = shadow.predictions("text")
+        differs = {position for position in text if text[position] != state.anchor[position]}
+        seen.update((step, position) for position in text)
         differing.update((step, position) for position in differs)
-        dependent.append(not set(differs).isdisjoint(state.trace[-1].positions))
+        dependent.append(not differs.isdisjoint(state.trace[-1].positions))
 
-    results = [_watched(model, replace(request, policy="baseline"), watch) for request in requests]
-    steps, length = (1 + max((cell[axis] for cell in seen), default=-1) for axis in (0, 1))
+    results = _watch_all(model, (replace(each, policy="baseline") for each in requests), watch)
+    steps = 1 + max((step for step, _ in seen), default=-1)
+    length = 1 + max((position for _, position in seen), default=-1)
     shares = [
-        [differing[s, p] / seen[s, p] if seen[s, p] else None for p in range(length)]
-        for s in range(steps)
+        [_share(differing[step, position], seen[step, position]) for position in range(length)]
+        for step in range(steps)
     ]
     return ImageDependence(len(dependent), sum(dependent), shares, results)
 
 
 def certificate_reliability(model: Model, requests: Iterable[Request]) -> CertificateReliability:
-    """Follow each request's policy, and run FULL too wherever a certificate spared it."""
+    """Follow each request's policy, and run FULL too wherever a certificate spared it.
+
+    Tokens that each pass alone may still not fit together. So they are also written one after
+    another, the surest first, with a FULL forward before each.
+    """
     certified: Counter[int] = Counter()
-    overturned: Counter[int] = Counter()
+    alone: Counter[int] = Counter()
+    in_sequence: Counter[int] = Counter()
+    has_failed = []  # for each certified step
 
-    def watch(
-        state: State, candidates: np.ndarray, tokens_in: Callable[[View], np.ndarray]
-    ) -> None:
+    def watch(state: State, shadow: _Shadow) -> None:
         step = state.trace[-1]
-        if step.route == "text":
-            if not state.settings.policy.certifies:
-                raise ValueError(
-                    "certificate reliability needs a policy that certifies: lown, routing or "
-                    "routing+order"
-                )
-            fresh = tokens_in("full")[np.isin(candidates, step.positions)]
-            certified[step.anchor_age] += len(step.tokens)
-            overturned[step.anchor_age] += int((fresh != step.tokens).sum())
+        if step.route != "text":
+            return
+        if not state.settings.policy.certifies:
+            raise ValueError(
+                "certificate reliability needs a policy that certifies: lown, routing or "
+                "routing+order"
+            )
+        written = dict(zip(step.positions, step.tokens, strict=True))
+        full = shadow.predictions("full")
+        certified[step.anchor_age] += len(written)
+        alone[step.anchor_age] += sum(full[position] != written[position] for position in written)
 
-    results = [_watched(model, request, watch) for request in requests]
+        failures = 0
+        surest_first = sorted(written, key=lambda position: -state.log_confidence[position])
+        for position in surest_first:
+            if position != surest_first[0]:
+                full = shadow.predictions("full")
+            failures += full[position] != written[position]
+            shadow.write(position, written[position])
+        in_sequence[step.anchor_age] += failures
+        has_failed.append(failures > 0)
+
+    results = _watch_all(model, requests, watch)
     ages = sorted(certified)
     return CertificateReliability(
-        {a: certified[a] for a in ages}, {a: overturned[a] for a in ages}, results
+        certified={age: certified[age] for age in ages},
+        overturned={age: alone[age] for age in ages},
+        results=results,
+        overturned_in_sequence={age: in_sequence[age] for age in ages},
+        certified_steps=len(has_failed),
+        failed_steps=sum(has_failed),
     )
 
 
 class _WatchedEngine(Engine):
-    """Decodes one request as usual, while a second job, a step behind, runs the extra forwards."""
+    """Decodes one request as usual, and shows each step to a watcher."""
 
     def __init__(self, model: Model, watch: Watcher) -> None:
         super().__init__(model, batch_size=1)
         self._watch = watch
-        self._shadow: Job | None = None
+        self._shadow: _Shadow | None = None
 
     def _report(self, job: Job) -> None:
-        state = job.state
         if self._shadow is None:
-            # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
-            certifying = replace(state.settings, policy=Policy.parse("lown"))
-            self._shadow = standalone_job(self._parts, replace(job.plan, settings=certifying))
-            self._shadow.state.settings = state.settings
-        shadow = self._shadow.state
-        if len(state.trace) > len(shadow.trace):
-            self._watch(state, shadow.candidates, self._tokens_in)
-            shadow.response[:] = state.response
-            shadow.candidates = state.candidates
-            shadow.trace = list(state.trace)
+            self._shadow = _Shadow(self._parts, job)
+        if len(job.state.trace) > len(self._shadow.state.trace):
+            self._watch(job.state, self._shadow)
+            self._shadow.catch_up(job.state)
         super()._report(job)
 
-    def _tokens_in(self, view: View) -> np.ndarray:
-        assert self._shadow is not None
-        return predict_view(self._parts, self._shadow, view)[0]
+
+def _watch_all(model: Model, requests: Iterable[Request], watch: Watcher) -> list[Result]:
+    results = [_watched(model, request, watch) for request in requests]
+    if results and not any(result.cost.visual_tokens for result in results):
+        warnings.warn(NO_IMAGES, stacklevel=3)
+    return results
 
 
 def _watched(model: Model, request: Request, watch: Watcher) -> Result:

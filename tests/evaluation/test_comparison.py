@@ -193,10 +193,32 @@ def test_certificate_reliability(demo):
     assert 0 < measured.share < 1
 
 
+def test_tokens_that_pass_alone_may_fail_one_after_another(demo):
+    request = demo_request(0)
+    measured = certificate_reliability(demo, [request])
+    state = [demo.mask_id] * demo.parts.gen_length
+    failures, failed_steps = Counter(), []
+    for step in answer(demo, request).trace:
+        written = zip(step.confidences, step.positions, step.tokens, strict=True)
+        failed = 0
+        for _, position, token in sorted(written, key=lambda entry: -entry[0]):
+            if step.route == "text":
+                one_step = replace(request, draft=state, steps=1, stop=[], policy="baseline")
+                failed += answer(demo, one_step).tokens[position] != token
+            state[position] = token
+        if step.route == "text":
+            failures[step.anchor_age] += failed
+            failed_steps.append(failed > 0)
+    assert measured.overturned_in_sequence == dict(failures)
+    assert measured.share_of_steps == sum(failed_steps) / len(failed_steps)
+    assert measured.share == 0 < measured.share_in_sequence
+
+
 def test_measuring_from_the_command_line(cli):
     flags = ("--model", "demo", "--limit", 1, "--steps", 12)
     assert "steps depend on the image" in cli("measure", "dependence", *flags)[1]
     assert json.loads(cli("measure", "reliability", *flags, "--json")[1])["by_age"][0]["age"] == 1
+    assert "certified steps have a token that fails" in cli("measure", "reliability", *flags)[1]
     assert "exact forwards" in cli("measure", "dependence", *flags, "--cache", "dual")[2]
 
 
