@@ -27,30 +27,41 @@ PerRow<T> column(const TensorInfo& tensor) {
   return {T{}, tensor.data, tensor.dtype, tensor.stride[0]};
 }
 
+// For a tensor that Python has checked.
+TensorInfo inspect(py::handle tensor) {
+  if (const auto info = torch_objects->inspect(tensor)) return *info;
+  throw std::invalid_argument("the C++ backend takes only tensors that have memory on the CPU");
+}
+
+// For an option that Python has checked: None, a number or a tensor.
+template <typename T>
+PerRow<T> per_row(py::handle option) {
+  if (option.is_none()) return {};
+  const bool is_number = PyLong_Check(option.ptr()) || PyFloat_Check(option.ptr());
+  return is_number ? PerRow<T>{option.cast<T>()} : column<T>(inspect(option));
+}
+
+void run_selection(void (*select)(const SelectArgs&, int), const SelectArgs& args) {
+  if (args.batch * args.length < kPositionsWorthUnlocking) return select(args, 1);
+  const int threads = torch_objects->threads();
+  py::gil_scoped_release unlocked;
+  select(args, threads);
+}
+
 // Python has checked these arguments, and made the logits three-dimensional.
 void bind_predict(py::handle logits, py::handle banned, py::handle temperature, py::handle seed,
                   py::handle offset, py::handle tokens, py::handle log_confidence,
                   const std::string& instruction_set) {
   const Torch& torch = *torch_objects;
-  const auto inspect = [&](py::handle tensor) {
-    if (const auto info = torch.inspect(tensor)) return *info;
-    throw std::invalid_argument("the C++ backend takes only tensors that have memory on the CPU");
-  };
-  const auto per_row = [&](py::handle option, auto zero) {
-    using T = decltype(zero);
-    if (option.is_none()) return PerRow<T>{};
-    const bool is_number = PyLong_Check(option.ptr()) || PyFloat_Check(option.ptr());
-    return is_number ? PerRow<T>{option.cast<T>()} : column<T>(inspect(option));
-  };
   std::vector<int64_t> banned_ids(banned.is_none() ? 0 : py::len(banned));
-  const auto banned_column = per_row(banned, int64_t{});
+  const auto banned_column = per_row<int64_t>(banned);
   for (size_t i = 0; i < banned_ids.size(); ++i) banned_ids[i] = banned_column[i];
 
   const TensorInfo cube = inspect(logits);
   PredictArgs args{
       cube.matrix(), cube.stride[0], cube.size[0], cube.size[1], cube.size[2],
-      std::move(banned_ids), per_row(temperature, float{}), per_row(seed, int64_t{}),
-      per_row(offset, int64_t{}), offset.is_none(), static_cast<int64_t*>(torch.address(tokens)),
+      std::move(banned_ids), per_row<float>(temperature), per_row<int64_t>(seed),
+      per_row<int64_t>(offset), offset.is_none(), static_cast<int64_t*>(torch.address(tokens)),
       log_confidence.is_none() ? nullptr : static_cast<float*>(torch.address(log_confidence))};
   const int threads = torch.threads();
   py::gil_scoped_release unlocked;
@@ -59,8 +70,8 @@ void bind_predict(py::handle logits, py::handle banned, py::handle temperature, 
 
 // Python's checks would take several times as long as this op. So it is tried first, and returns
 // None for anything but plainly valid arguments, which Python then converts or explains.
-py::object bind_select(const py::tuple& tensors, const py::tuple& options, bool return_order,
-                       int64_t max_length) {
+py::object bind_select(const py::tuple& tensors, const py::tuple& options, py::handle accept,
+                       bool return_order, int64_t max_length) {
   const Torch& torch = *torch_objects;
   SelectArgs args{};
   const std::pair<Matrix*, bool (*)(DType)> matrices[] = {
@@ -94,6 +105,11 @@ py::object bind_select(const py::tuple& tensors, const py::tuple& options, bool 
       return py::none();
     }
   }
+  if (!accept.is_none()) {  // Python has checked it
+    const auto rule = accept.cast<py::tuple>();
+    args.accept_factor = per_row<float>(py::object(rule[0]));
+    args.accept_threshold = per_row<float>(py::object(rule[1]));
+  }
 
   const py::object unmask = torch.empty(DType::kBool, args.batch, args.length);
   const py::object needs_full = torch.empty(DType::kBool, args.batch);
@@ -104,14 +120,21 @@ py::object bind_select(const py::tuple& tensors, const py::tuple& options, bool 
   args.needs_full = static_cast<bool*>(torch.address(needs_full));
   args.certified = static_cast<int32_t*>(torch.address(certified));
   args.order = return_order ? static_cast<int64_t*>(torch.address(order)) : nullptr;
-  if (args.batch * args.length < kPositionsWorthUnlocking) {
-    certify_and_select(args, 1);
-  } else {
-    const int threads = torch.threads();
-    py::gil_scoped_release unlocked;
-    certify_and_select(args, threads);
-  }
+  run_selection(certify_and_select, args);
   return py::make_tuple(unmask, needs_full, certified, order);
+}
+
+// Python has checked these arguments.
+void bind_select_top(py::handle confidence, py::handle candidates, py::handle k, py::handle unmask) {
+  const TensorInfo scores = inspect(confidence);
+  SelectArgs args{};
+  args.batch = scores.size[0];
+  args.length = scores.size[1];
+  args.confidence = scores.matrix();
+  args.candidates = inspect(candidates).matrix();
+  args.k = per_row<int64_t>(k);
+  args.unmask = static_cast<bool*>(torch_objects->address(unmask));
+  run_selection(select_top, args);
 }
 
 }  // namespace
@@ -123,6 +146,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", &instruction_sets);
   module.def("predict", &bind_predict);
   module.def("try_certify_and_select", &bind_select);
+  module.def("select_top", &bind_select_top);
   py::class_<KVArena>(module, "KVArena")
       .def(py::init<int64_t>())
       .def("can_allocate", &KVArena::can_allocate)

@@ -3,6 +3,7 @@
 #include "select.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <limits>
@@ -101,6 +102,39 @@ void unmask_top(Key key, int64_t length, int64_t wanted, int64_t* top, bool* unm
   for (int64_t i = 0; i < wanted; ++i) unmask[position_of(top[i])] = true;
 }
 
+float confidence_at(const Matrix& from, int64_t row, int64_t i) {
+  const int64_t at = row * from.row_stride + i * from.column_stride;
+  if (from.dtype == DType::kFloat32) return static_cast<const float*>(from.data)[at];
+  if (from.dtype == DType::kFloat64) return float(static_cast<const double*>(from.data)[at]);
+  const uint32_t half = static_cast<const uint16_t*>(from.data)[at];
+  const bool is_bfloat16 = from.dtype == DType::kBFloat16;
+  uint32_t bits = half << 16;
+  if (!is_bfloat16) {
+    const uint32_t not_finite = (half & 0x7C00) == 0x7C00 ? 0x7F800000 : 0;
+    bits = (half & 0x8000) << 16 | (half & 0x7FFF) << 13 | not_finite;
+  }
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return is_bfloat16 ? value : value * 0x1p112f;  // which moves the exponent's bias
+}
+
+// How many of the `certified` keys in `prefix` meet the row's `accept` rule. Sorts them.
+int64_t count_accepted(const SelectArgs& args, int64_t row, int64_t* prefix, int64_t certified) {
+  const float factor = args.accept_factor[row];
+  const float threshold = args.accept_threshold[row];
+  if (certified == 0 || (factor <= 0 && threshold <= 0)) return certified;
+  std::sort(prefix, prefix + certified, std::greater<>());
+  const bool are_probabilities = confidence_at(args.confidence, row, position_of(prefix[0])) > 0;
+  for (int64_t n = 1; n <= certified; ++n) {
+    const double value = confidence_at(args.confidence, row, position_of(prefix[n - 1]));
+    const double probability = are_probabilities ? value : std::exp(value);
+    const bool within_factor = factor <= 0 || float(n + 1) * float(1 - probability) <= factor;
+    const bool within_threshold = threshold <= 0 || probability >= threshold;
+    if (!within_factor || !within_threshold) return n - 1;
+  }
+  return certified;
+}
+
 void select_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
   const int64_t length = args.length;
   const int64_t* text = read_tokens(args.text, row, length, scratch);
@@ -143,7 +177,8 @@ void select_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
                                  : unmask_top(plain, length, need, spare, unmask);
     unmask_top(plain, length, std::min(args.also_top[row], count), spare, unmask);
   } else if (certified >= need && args.whole_prefix[row]) {
-    for (int64_t i = 0; i < certified; ++i) unmask[position_of(spare[i])] = true;
+    const int64_t wanted = std::max(need, count_accepted(args, row, spare, certified));
+    for (int64_t i = 0; i < wanted; ++i) unmask[position_of(spare[i])] = true;
   } else if (certified >= need) {
     unmask_top(plain, length, need, spare, unmask);
   }
@@ -157,7 +192,30 @@ void select_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
   }
 }
 
+void select_top_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
+  int64_t* keys = scratch;
+  int64_t* spare = scratch + args.length;
+  const int64_t count = make_keys(args, row, keys, spare);
+  bool* unmask = args.unmask + row * args.length;
+  std::fill_n(unmask, args.length, false);
+  const auto key = [&](int64_t i) { return keys[i]; };
+  unmask_top(key, args.length, std::min(args.k[row], count), spare, unmask);
+}
+
+template <typename SelectRow>
+void for_each_row(const SelectArgs& args, int threads, SelectRow select) {
+  if (args.batch * args.length < kPositionsWorthThreads) threads = 1;
+  parallel_ranges(args.batch, threads, [&](int64_t begin, int64_t end) {
+    const std::unique_ptr<int64_t[]> scratch(new int64_t[5 * args.length]);
+    for (int64_t row = begin; row < end; ++row) select(args, row, scratch.get());
+  });
+}
+
 }  // namespace
+
+void select_top(const SelectArgs& args, int threads) {
+  if (args.length > 0) for_each_row(args, threads, select_top_row);
+}
 
 void certify_and_select(const SelectArgs& args, int threads) {
   if (args.length == 0) {  // empty tensors have null pointers
@@ -165,11 +223,7 @@ void certify_and_select(const SelectArgs& args, int threads) {
     std::fill_n(args.needs_full, args.batch, false);
     return;
   }
-  if (args.batch * args.length < kPositionsWorthThreads) threads = 1;
-  parallel_ranges(args.batch, threads, [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<int64_t[]> scratch(new int64_t[5 * args.length]);
-    for (int64_t row = begin; row < end; ++row) select_row(args, row, scratch.get());
-  });
+  for_each_row(args, threads, select_row);
 }
 
 }  // namespace lown

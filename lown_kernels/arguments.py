@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 INTEGERS = (torch.int64, torch.int32)
 FLAGS = (torch.bool,)
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 library = torch.library.Library("lown", "FRAGMENT")
 
 

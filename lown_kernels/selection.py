@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lown_kernels import extension
+from lown_kernels.acceptance import accept_rule
 from lown_kernels.arguments import (
     FLAGS,
+    FLOATS,
     INTEGERS,
     check_tensor,
     integer,
@@ -21,11 +23,10 @@ from lown_kernels.backends import resolve_backend, triton_kernels
 from lown_kernels.reference import selection as reference
 
 MAX_LENGTH = 8192
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _TENSORS = (
     ("text_tokens", INTEGERS),
     ("anchor_tokens", INTEGERS),
-    ("anchor_confidence", _FLOATS),
+    ("anchor_confidence", FLOATS),
     ("response", INTEGERS),
     ("candidates", FLAGS),
 )
@@ -63,6 +64,7 @@ def certify_and_select(
     disagreement_first: bool | Tensor = True,
     also_top: int | Tensor = 0,
     repeatable_token: int | Tensor | None = None,
+    accept: str | Tensor | None = None,
     return_order: bool = False,
     backend: str | None = None,
 ) -> Decision:
@@ -88,6 +90,12 @@ def certify_and_select(
         disagreement_first: if false, a fresh row unmasks its `need` most confident.
         also_top: a fresh row also unmasks this many most confident.
         repeatable_token: a token that may repeat its neighbour; -1 in a tensor names none.
+        accept: write less of an unsure prefix. With its probabilities c1 >= c2 >= ...,
+            "threshold:T" counts those of at least T, and "factor:F" takes the largest n with
+            (n + 1) * (1 - cn) <= F. A certified row then unmasks the first `max(need, n)`. A
+            float32 [batch, 2] tensor gives each row its F and its T, where 0 is off. A row's
+            confidences are read as log-probabilities, as `predict` gives them, unless one of its
+            candidates has a confidence above 0: then they are read as probabilities.
         return_order: also sort the candidates.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses.
 
@@ -104,32 +112,44 @@ def certify_and_select(
     repeatable = -1 if repeatable_token is None else repeatable_token
     options: tuple = (k, fresh, whole_prefix, disagreement_first, also_top, repeatable)
     if not is_traced(text_tokens):
-        return _run(tensors, options, return_order, backend)
+        return _run(tensors, options, accept, return_order, backend)
     options = _checked(tensors, options)
+    if accept is not None:
+        accept_rule(accept, text_tokens.shape[0], text_tokens.device)
     unmask, needs_full, certified, order = torch.ops.lown.certify_and_select(
         *(tensor.detach() for tensor in tensors),
         [option if isinstance(option, Tensor) else None for option in options],
         [0 if isinstance(option, Tensor) else option for option in options],
         return_order,
         backend,
+        accept.detach() if isinstance(accept, Tensor) else None,
+        accept if isinstance(accept, str) else None,
     )
     return Decision(unmask, needs_full, certified, order if return_order else None)
 
 
-def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> tuple:
-    """Refuse what a kernel could misread; return the options as ints and [batch] tensors."""
-    first = tensors[0]
-    check_tensor("text_tokens", first, INTEGERS)
-    shape, device = first.shape, first.device
+def check_batch_of_responses(
+    declared: Sequence[tuple[str, Sequence[torch.dtype]]], tensors: Sequence[Tensor]
+) -> None:
+    """Each tensor has its declared dtype, and the first one's device and [batch, length] shape."""
+    first_name, first_dtypes = declared[0]
+    check_tensor(first_name, tensors[0], first_dtypes)
+    shape, device = tensors[0].shape, tensors[0].device
     if len(shape) != 2 or shape[1] > MAX_LENGTH:
         raise ValueError(
-            f"text_tokens must be [batch, length] with length at most {MAX_LENGTH}, not "
+            f"{first_name} must be [batch, length] with length at most {MAX_LENGTH}, not "
             f"{list(shape)}"
         )
-    for (name, dtypes), tensor in zip(_TENSORS[1:], tensors[1:], strict=True):
+    for (name, dtypes), tensor in zip(declared[1:], tensors[1:], strict=True):
         check_tensor(name, tensor, dtypes, device)
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> tuple:
+    """Refuse what a kernel could misread; return the options as ints and [batch] tensors."""
+    check_batch_of_responses(_TENSORS, tensors)
+    shape, device = tensors[0].shape, tensors[0].device
     return tuple(
         per_row(name, option, dtypes, shape[:1], device)
         if isinstance(option, Tensor)
@@ -149,26 +169,30 @@ def _empty_decision(like: Tensor, return_order: bool) -> Decision:
     )
 
 
-def _run(tensors: tuple, options: tuple, return_order: bool, backend: str | None) -> Decision:
+def _run(
+    tensors: tuple, options: tuple, accept: object, return_order: bool, backend: str | None
+) -> Decision:
     # The extension recognises valid CPU arguments itself, far faster than `_checked` can.
     native = extension.native if backend is None or backend == "cpp" else None
-    if native and (
-        outputs := native.try_certify_and_select(tensors, options, return_order, MAX_LENGTH)
-    ):
-        return Decision(*outputs)
+    if native and accept is None:
+        outputs = native.try_certify_and_select(tensors, options, None, return_order, MAX_LENGTH)
+        if outputs:
+            return Decision(*outputs)
     options = _checked(tensors, options)
-    backend = resolve_backend(backend, tensors[0].device)
+    device = tensors[0].device
+    rule = None if accept is None else accept_rule(accept, len(tensors[0]), device)
+    backend = resolve_backend(backend, device)
     if backend == "reference":
-        return Decision(*reference.certify_and_select(tensors, options, return_order))
+        return Decision(*reference.certify_and_select(tensors, options, rule, return_order))
     if backend == "cpp":
         if outputs := extension.native.try_certify_and_select(
-            tensors, options, return_order, MAX_LENGTH
+            tensors, options, rule, return_order, MAX_LENGTH
         ):
             return Decision(*outputs)
         raise ValueError("the C++ backend takes only tensors that have memory on the CPU")
     out = _empty_decision(tensors[0], return_order)
     triton_kernels().launch_selection(
-        tensors, options, (out.unmask, out.needs_full, out.certified, out.order)
+        tensors, options, (out.unmask, out.needs_full, out.certified, out.order), rule
     )
     return out
 
@@ -180,21 +204,36 @@ def _as_outputs(decision: Decision) -> tuple[Tensor, ...]:
     return decision.unmask, decision.needs_full, decision.certified, order
 
 
-def _registered(*args: Any) -> tuple[Tensor, ...]:
-    *tensors, per_row_options, scalars, return_order, backend = args
-    pairs = zip(per_row_options, scalars, strict=True)
+def _registered(
+    text_tokens: Tensor,
+    anchor_tokens: Tensor,
+    anchor_confidence: Tensor,
+    response: Tensor,
+    candidates: Tensor,
+    per_row_options: list,
+    scalar_options: list,
+    return_order: bool,
+    backend: str | None,
+    accept_by_row: Tensor | None = None,
+    accept: str | None = None,
+) -> tuple[Tensor, ...]:
+    tensors = (text_tokens, anchor_tokens, anchor_confidence, response, candidates)
+    pairs = zip(per_row_options, scalar_options, strict=True)
     options = tuple(scalar if tensor is None else tensor for tensor, scalar in pairs)
-    return _as_outputs(_run(tuple(tensors), options, return_order, backend))
+    rule = accept if accept_by_row is None else accept_by_row
+    return _as_outputs(_run(tensors, options, rule, return_order, backend))
 
 
 def _fake(text_tokens: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return _as_outputs(_empty_decision(text_tokens, return_order=args[-2]))
+    return_order = args[6]
+    return _as_outputs(_empty_decision(text_tokens, return_order))
 
 
 library.define(
     "certify_and_select(Tensor text_tokens, Tensor anchor_tokens, Tensor anchor_confidence, "
     "Tensor response, Tensor candidates, Tensor?[] per_row_options, SymInt[] scalar_options, "
-    "bool return_order, str? backend) -> (Tensor, Tensor, Tensor, Tensor)"
+    "bool return_order, str? backend, Tensor? accept_by_row=None, str? accept=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 library.impl("certify_and_select", _registered, "CompositeExplicitAutograd")
 torch.library.register_fake("lown::certify_and_select", _fake, lib=library)

@@ -5,7 +5,7 @@ from lown_kernels.gpu.launching import INTERPRETED, build_problem
 from lown_kernels.gpu.normalisation import add_rms_norm
 from lown_kernels.gpu.prediction import launch_prediction
 from lown_kernels.gpu.rotary import rotate_and_store
-from lown_kernels.gpu.selection import launch_selection
+from lown_kernels.gpu.selection import launch_selection, launch_top
 from lown_kernels.gpu.swiglu import swiglu
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "launch_attention",
     "launch_prediction",
     "launch_selection",
+    "launch_top",
     "rotate_and_store",
     "swiglu",
 ]

@@ -1,4 +1,4 @@
-"""`certify_and_select` in one launch, one program a row.
+"""`certify_and_select` and `select_top`, each in one launch with one program a row.
 
 Each candidate gets one int64 key that holds its whole place in the order. The certified prefix is
 then every key above the largest that fails, and the top n every key from the n-th largest up, so
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lown_kernels.acceptance import AcceptRule
 from lown_kernels.gpu.launching import jit, launch, next_power_of_2, option_arguments, read_option
 
 # A key is: disagreement (1 bit), score (32 bits), inverted position (13 bits).
@@ -39,6 +40,53 @@ def _scores(pointers: tl.tensor, mask: tl.tensor, INFINITY: tl.constexpr) -> tl.
         magnitude = bits & 0x7FFFFFFFFFFFFFFF
     score = tl.where(magnitude > INFINITY, -INFINITY - 1, tl.where(bits < 0, -magnitude, magnitude))
     return tl.where(mask, score, -INFINITY - 2)
+
+
+@triton.jit
+def _keys(
+    score: tl.tensor, is_candidate: tl.tensor,
+    confidence: tl.tensor, confidence_step: tl.tensor,
+    candidates: tl.tensor, candidates_step: tl.tensor,
+    length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Each candidate's key, from its score; -1 for the other positions."""
+    if INFINITY >= 2**31:
+        # float64 does not fit in a key: stand in for it the count of lower scores.
+        lower = tl.zeros((BLOCK,), tl.int32)
+        other = tl.zeros((), tl.int64)
+        while other < length:
+            counts = tl.load(candidates + other * candidates_step) != 0
+            other_score = _scores(confidence + other * confidence_step, counts, INFINITY)
+            lower += (other_score < score).to(tl.int32)
+            other += 1
+        unsigned = lower.to(tl.int64)
+    else:
+        unsigned = score.to(tl.int64) + (INFINITY + 2)
+    inverted_position = LAST_POSITION - tl.arange(0, BLOCK).to(tl.int64)
+    return tl.where(is_candidate, (unsigned << POSITION_BITS) + inverted_position, -1)
+
+
+@triton.jit
+def _accepted(
+    values: tl.tensor, in_prefix: tl.tensor, factor: tl.tensor, threshold: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """How many of the prefix meet the `accept` rule. `values` is 0 outside the candidates."""
+    are_probabilities = tl.max((values > 0).to(tl.int32), 0) > 0
+    probability = values.to(tl.float64)
+    probability = tl.where(are_probabilities, probability, tl.exp(probability))
+    doubt = (1 - probability).to(tl.float32)
+    eligible = in_prefix & (probability >= threshold)
+    bound = tl.where(factor > 0, factor, float("inf"))
+    # The n-th surest is within the factor exactly when n positions are, so bisect with no sort.
+    accepted = tl.zeros((), tl.int32)
+    bit = tl.full((), BLOCK, tl.int32)
+    while bit > 0:
+        n = accepted + bit
+        within = eligible & ((n + 1).to(tl.float32) * doubt <= bound)
+        accepted = tl.where(tl.sum(within.to(tl.int32), 0) >= n, n, accepted)
+        bit = bit >> 1
+    return accepted
 
 
 @triton.jit
@@ -74,6 +122,9 @@ def selection_kernel(
     disagreement_first: tl.tensor, disagreement_first_step: tl.tensor,
     also_top: tl.tensor, also_top_step: tl.tensor,
     repeatable: tl.tensor, repeatable_step: tl.tensor,
+    confidence_values: tl.tensor,
+    accept_factor: tl.tensor, accept_factor_step: tl.tensor,
+    accept_threshold: tl.tensor, accept_threshold_step: tl.tensor,
     unmask_out: tl.tensor, needs_full_out: tl.tensor, certified_out: tl.tensor,
     order_out: tl.tensor, length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -111,21 +162,10 @@ def selection_kernel(
         | (repeats & (token != read_option(repeatable, repeatable_step, row)))
     )
 
-    if INFINITY >= 2**31:
-        # float64 does not fit in a key: stand in for it the count of lower scores.
-        lower = tl.zeros((BLOCK,), tl.int32)
-        other = tl.zeros((), tl.int64)
-        while other < length:
-            counts = tl.load(candidates + other * candidates_step) != 0
-            lower += (_scores(confidence + other * confidence_step, counts, INFINITY) < score).to(
-                tl.int32
-            )
-            other += 1
-        unsigned = lower.to(tl.int64)
-    else:
-        unsigned = score.to(tl.int64) + (INFINITY + 2)
-    key = tl.where(is_candidate, (unsigned << POSITION_BITS) + (LAST_POSITION - at), -1)
-
+    key = _keys(
+        score, is_candidate, confidence, confidence_step, candidates, candidates_step, length,
+        INFINITY, BLOCK,
+    )  # fmt: skip
     in_prefix = key > tl.max(tl.where(fails, key, -1), 0)
     certified = tl.sum(in_prefix.to(tl.int32), 0)
     count = tl.sum(is_candidate.to(tl.int32), 0)
@@ -141,6 +181,17 @@ def selection_kernel(
         unmask = (promoted >= _nth_largest(promoted, need)) | (key >= _nth_largest(key, extra))
     elif enough & (read_option(whole_prefix, whole_prefix_step, row) == 0):
         unmask = key >= _nth_largest(key, need)
+    elif confidence_values is not None:
+        # Adding a typed zero gives a number the same type as an entry of a tensor.
+        zero = tl.zeros((), tl.float32)
+        factor = zero + read_option(accept_factor, accept_factor_step, row)
+        threshold = zero + read_option(accept_threshold, accept_threshold_step, row)
+        if enough & (tl.maximum(factor, threshold) > 0):
+            pointers = confidence_values + row * confidence_row + at * confidence_step
+            values = tl.where(is_candidate, tl.load(pointers, is_candidate).to(tl.float32), 0.0)
+            wanted = tl.maximum(_accepted(values, in_prefix, factor, threshold, BLOCK), need)
+            if wanted < certified:
+                unmask = key >= _nth_largest(key, wanted)
 
     tl.store(unmask_out + row * length + at, unmask, inside)
     tl.store(needs_full_out + row, (is_fresh == 0) & (certified < need))
@@ -151,8 +202,58 @@ def selection_kernel(
         tl.store(order_out + row * length + at, order, inside)
 
 
+@jit()
+def top_kernel(
+    confidence: tl.tensor, confidence_row: tl.tensor, confidence_step: tl.tensor,
+    candidates: tl.tensor, candidates_row: tl.tensor, candidates_step: tl.tensor,
+    k: tl.tensor, k_step: tl.tensor,
+    unmask_out: tl.tensor, length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    confidence += row * confidence_row
+    candidates += row * candidates_row
+    at = tl.arange(0, BLOCK).to(tl.int64)
+    inside = at < length
+    is_candidate = tl.load(candidates + at * candidates_step, inside, other=0) != 0
+    score = _scores(confidence + at * confidence_step, is_candidate, INFINITY)
+    key = _keys(
+        score, is_candidate, confidence, confidence_step, candidates, candidates_step, length,
+        INFINITY, BLOCK,
+    )  # fmt: skip
+    count = tl.sum(is_candidate.to(tl.int32), 0)
+    wanted = tl.minimum(tl.maximum(read_option(k, k_step, row), 0), count)
+    tl.store(unmask_out + row * length + at, key >= _nth_largest(key, wanted), inside)
+
+
+def _block_and_warps(length: int, positions_a_warp: int = 128) -> dict[str, int]:
+    block = max(next_power_of_2(length), 32)
+    return {"BLOCK": block, "num_warps": min(max(block // positions_a_warp, 1), 16)}
+
+
+def launch_top(confidence: Tensor, candidates: Tensor, k: Tensor | int, unmask: Tensor) -> None:
+    batch, length = confidence.shape
+    bits, infinity = _AS_BITS[confidence.dtype]
+    launch(
+        top_kernel,
+        (batch,),
+        confidence.device,
+        confidence.detach().view(bits),
+        *confidence.stride(),
+        candidates,
+        *candidates.stride(),
+        *option_arguments(k),
+        unmask,
+        length,
+        INFINITY=infinity,
+        **_block_and_warps(length),
+    )
+
+
 def launch_selection(
-    tensors: Sequence[Tensor], options: Sequence[Tensor | int], outputs: Sequence[Tensor | None]
+    tensors: Sequence[Tensor],
+    options: Sequence[Tensor | int],
+    outputs: Sequence[Tensor | None],
+    accept: AcceptRule | None = None,
 ) -> None:
     text, anchor, confidence, response, candidates = tensors
     batch, length = text.shape
@@ -160,7 +261,7 @@ def launch_selection(
         return
     bits, infinity = _AS_BITS[confidence.dtype]
     inputs = (text, anchor, confidence.detach().view(bits), response, candidates)
-    block = max(next_power_of_2(length), 32)
+    factor, threshold = accept or (None, None)
     positions_a_warp = 128 if outputs[-1] is None else 64  # the sort needs more registers
     launch(
         selection_kernel,
@@ -168,9 +269,11 @@ def launch_selection(
         text.device,
         *(argument for tensor in inputs for argument in (tensor, *tensor.stride())),
         *(argument for option in options for argument in option_arguments(option)),
+        None if accept is None else confidence.detach(),
+        *option_arguments(factor),
+        *option_arguments(threshold),
         *outputs,
         length,
         INFINITY=infinity,
-        BLOCK=block,
-        num_warps=min(max(block // positions_a_warp, 1), 16),
+        **_block_and_warps(length, positions_a_warp),
     )

@@ -45,13 +45,19 @@ def resources(build):
     }
 
 
-def select(batch, length, k=2, dtype=torch.float32, order=False, per_row=False):
+def select(batch, length, k=2, dtype=torch.float32, order=False, per_row=False, accept=None):
     tokens, flags = torch.zeros(batch, length, dtype=torch.int64), torch.zeros(batch, length) > 0
     options = [k, 0, 1, 1, 0, -1]
     if per_row:
         options = [tokens[:, 0], *[flags[:, 0]] * 3, tokens[:, 0], tokens[:, 0]]
     outputs = (flags, flags[:, 0], tokens.int()[:, 0], tokens if order else None)
-    selection.launch_selection([tokens, tokens, tokens.to(dtype), tokens, flags], options, outputs)
+    tensors = [tokens, tokens, tokens.to(dtype), tokens, flags]
+    selection.launch_selection(tensors, options, outputs, accept)
+
+
+def top(batch, length, k):
+    confidence = torch.zeros(batch, length)
+    selection.launch_top(confidence, confidence > 0, k, confidence > 0)
 
 
 def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False, stride=126349):
@@ -87,6 +93,11 @@ CASES = {
     "select 128, bfloat16, sorted": lambda: select(32, 128, dtype=torch.bfloat16, order=True),
     "select 1024, sorted": lambda: select(32, 1024, order=True),
     "select 128, float64": lambda: select(1, 128, dtype=torch.float64),
+    "select 128, accept": lambda: select(1, 128, dtype=torch.bfloat16, accept=(1.0, 0.0)),
+    "select 1024, accept by row": lambda: select(
+        8, 1024, per_row=True, accept=torch.ones(2, 8).unbind()
+    ),
+    "top 65 to 128": lambda: [top(1, 128, 1), top(16, 65, 0), top(3, 96, 16)],
     "predict 1 to 512 rows": lambda: [predict(rows, torch.bfloat16) for rows in (1, 16, 33, 512)],
     "predict argmax": lambda: predict(32, torch.float32, confidence=False),
     "predict sampled": lambda: predict(32, torch.float16, temperature=1.0),

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from lown_kernels import MAX_LENGTH, certify_and_select
+from lown_kernels import MAX_LENGTH, certify_and_select, select_top
 from tests.backends import BACKENDS, device_of, on
 from tests.kernels.walk import walk
 
@@ -144,6 +144,84 @@ def test_layouts(backend, layout):
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True)
 
 
+ACCEPT_RULES = [None, "factor:1", "factor:0.3", "factor:7", "threshold:0.75", "threshold:0.96875"]
+
+
+def certifiable_batch(seed, batch, length, dtype):
+    """Long prefixes, with probabilities that every dtype holds exactly."""
+    rng = random.Random(seed)
+    tensors, options = random_batch(seed, batch, length, dtype)
+    for row in range(batch):
+        lowest = rng.choice([1, 200, 250])
+        tensors[2][row] = torch.tensor([rng.randint(lowest, 256) / 256 for _ in range(length)])
+        if rng.random() < 0.8:
+            tensors[0][row] = tensors[1][row] = 100 + torch.arange(length)
+            options["fresh"][row] = False
+            options["whole_prefix"][row] = rng.random() < 0.9
+            options["k"][row] = rng.choice([1, 1, 2, 4])
+    return tensors, options
+
+
+def check_accept(backend, tensors, options, accept, rules, confidence):
+    decision = certify_and_select(
+        *(on(backend, tensor) for tensor in (*tensors[:2], confidence, *tensors[3:])),
+        **{name: on(backend, value) for name, value in options.items()},
+        accept=on(backend, accept),
+        backend=backend,
+    )
+    shortened = 0
+    for row, rule in enumerate(rules):
+        arguments = [tensor[row].tolist() for tensor in tensors]
+        settings = {name: value[row].item() for name, value in options.items()}
+        unmask, needs_full, certified, _ = walk(*arguments, **settings, accept=rule)
+        assert decision.unmask[row].nonzero()[:, 0].tolist() == unmask
+        assert (decision.needs_full[row], decision.certified[row]) == (needs_full, certified)
+        shortened += unmask != walk(*arguments, **settings)[0]
+    assert shortened > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("length", [7, 32, 130])
+def test_each_row_has_its_own_accept_rule(backend, length, dtype):
+    batch = 12 if backend == "triton" else 300
+    tensors, options = certifiable_batch(length, batch, length, dtype)
+    rules = [ACCEPT_RULES[row % len(ACCEPT_RULES)] for row in range(batch)]
+    accept = torch.zeros(batch, 2)
+    for row, rule in enumerate(rules):
+        if rule:
+            kind, _, number = rule.partition(":")
+            accept[row, ["factor", "threshold"].index(kind)] = float(number)
+    check_accept(backend, tensors, options, accept, rules, tensors[2])
+
+
+@pytest.mark.parametrize("rule", ["factor:0.9", "threshold:0.9"])
+def test_accept_reads_the_log_probabilities_that_predict_gives(backend, rule):
+    tensors, options = certifiable_batch(1, 20, 40, torch.float32)
+    check_accept(backend, tensors, options, rule, [rule] * 20, tensors[2].log())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("length", [0, 1, 33, 130])
+def test_select_top_takes_the_first_of_the_order(backend, length, dtype):
+    tensors, options = random_batch(length, 8 if backend == "triton" else 200, length, dtype)
+    confidence = on(backend, tensors[2]).T.contiguous().T
+    orders = [walk(*(t[row].tolist() for t in tensors), 1)[3] for row in range(len(confidence))]
+    for k in (0, 3, options["k"], options["also_top"].int()):
+        unmask = select_top(confidence, on(backend, tensors[4]), on(backend, k), backend=backend)
+        assert (unmask.dtype, unmask.shape) == (torch.bool, confidence.shape)
+        counts = torch.as_tensor(k).expand(len(orders)).clamp(min=0)
+        for row, order in enumerate(orders):
+            assert unmask[row].nonzero()[:, 0].tolist() == sorted(order[: counts[row]])
+
+
+def test_select_top_names_a_bad_argument(backend):
+    confidence = torch.zeros(2, 4)
+    with pytest.raises(ValueError, match=r"^k "):
+        select_top(confidence, confidence == 0, -1, backend=backend)
+    with pytest.raises(ValueError, match=r"^candidates "):
+        select_top(confidence, confidence[:1] == 0, 1, backend=backend)
+
+
 def test_empty_batch(backend):
     check(backend, *random_batch(0, 0, 8), return_order=True)
 
@@ -182,6 +260,10 @@ def test_row_offsets_past_32_bits(backend):
         ("fresh", torch.ones(2)),
         ("fresh", "yes"),
         ("also_top", -1),
+        ("accept", "factor"),
+        ("accept", "threshold:2"),
+        ("accept", 0.9),
+        ("accept", torch.zeros(2)),
         ("repeatable_token", 2**63),
     ],
 )

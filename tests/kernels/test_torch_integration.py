@@ -16,6 +16,8 @@ from lown_kernels import (
     kv_views,
     predict,
     prediction,
+    ranking,
+    select_top,
     selection,
 )
 from tests.backends import BACKENDS, needs_triton, on
@@ -33,7 +35,7 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("module", [prediction, selection, kv_views, attention])
+@pytest.mark.parametrize("module", [prediction, selection, ranking, kv_views, attention])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > 0 and failed == 0
@@ -69,6 +71,24 @@ def test_opcheck(backend, everything):
     )
     checks = torch.library.opcheck(torch.ops.lown.predict.default, arguments)
     assert set(checks.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("accept", ["threshold:0.5", torch.tensor([[1.0, 0], [0, 0.5]])])
+def test_accept_and_select_top_compile(backend, accept):
+    tokens = on(backend, torch.arange(12).view(2, 6))
+    confidence = on(backend, torch.linspace(0.2, 1, 12).view(2, 6))
+    accept = on(backend, accept)
+
+    def step(confidence):
+        arguments = (tokens, tokens, confidence, tokens * 0 - 1, tokens >= 0)
+        decision = certify_and_select(*arguments, k=1, accept=accept, backend=backend)
+        return decision.unmask, select_top(confidence, tokens > 0, 2, backend=backend)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(confidence), step(confidence))
+    assert not step(confidence)[0].all()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -116,7 +136,8 @@ def test_launches_and_no_host_read(backend, monkeypatch):
     )
     logits, banned, temperature = tensors[2], options["k"], torch.ones(4, device="meta")
     with Recorder() as recorder:
-        assert certify_and_select(*tensors, **options, return_order=True).order.shape == (4, 20)
+        decision = certify_and_select(*tensors, **options, accept="factor:1", return_order=True)
+        assert decision.order.shape == (4, 20)
         selection_launches = len(launches)
         assert predict(logits, banned=banned, temperature=temperature, seed=1)[1].shape == (4,)
     if backend == "triton":

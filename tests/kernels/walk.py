@@ -3,9 +3,19 @@
 import math
 
 
+def accepted(rule, falling):
+    """How many of a certified prefix, with these probabilities, the `accept` rule takes."""
+    if rule is None:
+        return len(falling)
+    kind, _, number = rule.partition(":")
+    if kind == "threshold":
+        return sum(c >= float(number) for c in falling)
+    return max([0] + [n for n, c in enumerate(falling, 1) if (n + 1) * (1 - c) <= float(number)])
+
+
 def walk(
     text, anchor, confidence, response, candidates, k, fresh=False, whole_prefix=True,
-    disagreement_first=True, also_top=0, repeatable_token=None,
+    disagreement_first=True, also_top=0, repeatable_token=None, accept=None,
 ):  # fmt: skip
     """One row's (unmasked positions, needs_full, certified, order)."""
     order = sorted(
@@ -27,7 +37,8 @@ def walk(
         chosen = sorted(order, key=lambda i: disagreement_first and text[i] == anchor[i])[:need]
         chosen += order[: max(also_top, 0)]
     elif len(certified) >= need:
-        chosen = certified if whole_prefix else certified[:need]
+        n = accepted(accept, [confidence[i] for i in certified]) if whole_prefix else need
+        chosen = certified[: max(need, n)]
     else:
         chosen = []
     return sorted(set(chosen)), not fresh and len(certified) < need, len(certified), order
