@@ -155,6 +155,14 @@ class Request:
         _parsed_by(Policy.parse),
         speed_up=False,  # each row of a comparison names its own
     )
+    accept: str | None = option(
+        None,
+        "factor:F or threshold:T: a step that skips the image writes only the tokens that are "
+        "this sure, which keeps sentences whole (default: all that pass the test, as in the paper)",
+        readers.TEXT,
+        lambda name, spec: Parallel.parse(spec, name),
+        speed_up=True,  # it belongs to LOWN
+    )
     cache: str | None = option(
         None,
         "Fast-dLLM's prefix or dual cache, both approximations",

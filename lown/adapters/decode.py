@@ -75,6 +75,7 @@ def decode(
     draft: Sequence[int] | None = None,
     schedule: str | None = None,
     policy: str = "lown",
+    accept: str | None = None,
     parallel: str | None = None,
     repeatable_token: int | None = None,
     device: torch.device | str | None = None,
@@ -108,6 +109,7 @@ def decode(
         draft=draft,
         schedule=schedule,
         policy=policy,
+        accept=accept,
         parallel=parallel,
     )
     mask_id = check_integer("mask_id", mask_id, 0)

@@ -97,6 +97,7 @@ def _select(
         disagreement_first=tables["disagreement_first"],
         also_top=also_top,
         repeatable_token=tables["repeatable_token"],
+        accept=tables.get("accept"),
         backend=backend,
     )
     return decision.unmask.take(tables["candidate_cells"])

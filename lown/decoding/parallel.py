@@ -10,19 +10,19 @@ from lown.errors import check_number, split_spec
 
 @dataclass(frozen=True)
 class Parallel:
-    """One of the two is set; 0 is off."""
+    """A rule of the option `parallel` or `accept`. One of the two is set; 0 is off."""
 
     factor: float = 0.0
     threshold: float = 0.0
 
     @classmethod
-    def parse(cls, spec: object) -> "Parallel | None":
+    def parse(cls, spec: object, option: str = "parallel") -> "Parallel | None":
         if spec is None:
             return None
-        kind, number = split_spec("parallel", spec, ("factor", "threshold"))
+        kind, number = split_spec(option, spec, ("factor", "threshold"))
         if kind == "factor":
-            return cls(factor=check_number("F in parallel 'factor:F'", number, 1e6))
-        return cls(threshold=check_number("T in parallel 'threshold:T'", number, 1))
+            return cls(factor=check_number(f"F in {option} 'factor:F'", number, 1e6))
+        return cls(threshold=check_number(f"T in {option} 'threshold:T'", number, 1))
 
 
 def parallel_counts(

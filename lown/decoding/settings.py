@@ -32,6 +32,7 @@ class Settings:
     schedule: Schedule
     policy: Policy
     parallel: Parallel | None
+    accept: Parallel | None
 
 
 def fill_lengths(options: Mapping[str, Any]) -> dict[str, int]:

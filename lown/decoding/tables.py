@@ -29,6 +29,8 @@ def state_arrays(states: Sequence[State], sizes: TableSizes) -> dict[str, np.nda
     arrays = {**_by_position(states, sizes), **_by_state(states, sizes)}
     if any(state.settings.parallel and state.view == "full" for state in states):
         arrays |= _parallel_rules(states, sizes)
+    if any(state.settings.accept and not state.fresh for state in states):
+        arrays["accept"] = _accept_rules(states, sizes)
     if any(state.settings.temperature for state in states):
         arrays |= _noise(states, sizes)
     return arrays
@@ -95,6 +97,14 @@ def _parallel_rules(states: Sequence[State], sizes: TableSizes) -> dict[str, np.
             threshold[row] = rule.threshold
             masks[row] = np.count_nonzero(state.response == state.settings.mask_id)
     return {"factor": factor, "threshold": threshold, "masks": masks}
+
+
+def _accept_rules(states: Sequence[State], sizes: TableSizes) -> np.ndarray:
+    rules = np.zeros((sizes.states, 2), np.float32)
+    for row, state in enumerate(states):
+        if rule := state.settings.accept:
+            rules[row] = rule.factor, rule.threshold
+    return rules
 
 
 def _noise(states: Sequence[State], sizes: TableSizes) -> dict[str, np.ndarray]:

@@ -46,6 +46,7 @@ def random_options(seed):
         "draft": rng.choice([[], rng.choices([MASK, MASK, 0, 1], k=rng.randint(0, block_length))]),
         "repeatable_token": rng.choice([None, 2]),
         "parallel": rng.choice([None, None, "threshold:0.8", "factor:1"]),
+        "accept": rng.choice([None, "threshold:0.9", "factor:1"]),
     }
 
 
@@ -59,8 +60,9 @@ def parallel_count(rule, confidences, masks_left):
 
 
 def literal_decode(
-    forward, policy, gen_length, block_length, steps, stop, draft, repeatable_token, parallel
-):
+    forward, policy, gen_length, block_length, steps, stop, draft, repeatable_token, parallel,
+    accept,
+):  # fmt: skip
     response, stop_at, trace = draft + [MASK] * (gen_length - len(draft)), gen_length, []
 
     def predictions(with_image):
@@ -94,6 +96,7 @@ def literal_decode(
                     k,
                     whole_prefix=policy == "lown",
                     repeatable_token=repeatable_token,
+                    accept=accept,
                 )
             elif not (full := policy == "baseline" or len(trace) % 3 == 0):
                 anchor = text
