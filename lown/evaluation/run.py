@@ -14,6 +14,7 @@ import numpy as np
 
 from lown.decoding.result import Result
 from lown.engine.media import lift_media
+from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, make_plan
 from lown.engine.progress import Progress
 from lown.engine.scheduler import Budget
@@ -161,6 +162,8 @@ class Run:
         if not self._is_warm:  # the first decode pays for compiling, and must not be timed
             list(self.model.generate_stream([requests[indices[0]]], **budget))
             self._is_warm = True
+        # No setting may be timed on pictures that an earlier one encoded.
+        picture_cache(self.model.parts).clear()
         # `check` has seen them all. From an iterator, only a few pictures are copied at a time.
         stream = self.model.generate_stream((requests[index] for index in indices), **budget)
         is_shown = self._progress and self._ranks.is_first
