@@ -61,7 +61,7 @@ SHAPES = {
 class RandomWeights:
     """Stands in for a checkpoint."""
 
-    def copy_into(self, name: str, target: torch.Tensor) -> None:
+    def copy_into(self, name: str, target: torch.Tensor, first_row: int = 0) -> None:
         target.normal_(mean=float("norm" in name and "bias" not in name), std=0.02)
 
 
@@ -72,9 +72,11 @@ def blank_modules(
     return Transformer.blank(language), SiglipEncoder(tower, tiling, language.width, "meta")
 
 
-def random_model(shape: str, device: str = "cpu", dtype: torch.dtype | None = None) -> lown.Model:
+def random_model(
+    shape: str, device: str = "cpu", dtype: torch.dtype | None = None, quantize: str | None = None
+) -> lown.Model:
     language, tower, _ = SHAPES[shape]
-    transformer, vision = blank_modules(language, tower)
+    transformer, vision = blank_modules(replace(language, quantize=quantize), tower)
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     place = choose_device(device)
     backend = default_backend(place)

@@ -13,7 +13,8 @@ _HEAD_ROW_MULTIPLE = 128
 class TensorSource(Protocol):
     """Where weights come from, such as a checkpoint."""
 
-    def copy_into(self, name: str, target: Tensor) -> None: ...
+    def copy_into(self, name: str, target: Tensor, first_row: int = 0) -> None:
+        """Fill `target` with the named tensor's rows, from `first_row` on."""
 
 
 class StoredLayer(nn.Module):

@@ -14,6 +14,7 @@ from lown.layers.flops import FlopModel
 from lown.layers.fused import REFERENCE_KERNELS, LayerKernels, LayerSizes
 from lown.layers.linear import Head, Linear, StoredLayer, TensorSource, Weight
 from lown.layers.names import LanguageNames
+from lown.layers.quantized import QUANTIZED_LAYERS
 
 # Entering compiled code costs the host more than it saves a short forward.
 _FEWEST_ROWS_TO_COMPILE = 256
@@ -35,10 +36,15 @@ class TransformerConfig:
     max_positions: int
     rotate_in_float32: bool = False
     qkv_bias: bool = False
+    quantize: str | None = None  # of the blocks' matrices
 
     @property
     def head_dim(self) -> int:
         return self.width // self.heads
+
+    @property
+    def cached_values_a_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim
 
     @property
     def layer_sizes(self) -> LayerSizes:
@@ -59,12 +65,13 @@ class Block(nn.Module):
         super().__init__()
         self.config = config
         kv_width = config.kv_heads * config.head_dim
+        linear = QUANTIZED_LAYERS[config.quantize] if config.quantize else Linear
         self.attention_norm = Weight(config.width)
-        self.qkv = Linear(config.width, [config.width, kv_width, kv_width], config.qkv_bias)
-        self.output = Linear(config.width, [config.width])
+        self.qkv = linear(config.width, [config.width, kv_width, kv_width], config.qkv_bias)
+        self.output = linear(config.width, [config.width])
         self.ffn_norm = Weight(config.width)
-        self.gate_up = Linear(config.width, [config.ffn_width, config.ffn_width])
-        self.down = Linear(config.ffn_width, [config.width])
+        self.gate_up = linear(config.width, [config.ffn_width, config.ffn_width])
+        self.down = linear(config.ffn_width, [config.width])
 
     def before_attention(
         self,
@@ -170,6 +177,10 @@ class Transformer(nn.Module):
     def compile_block(self) -> None:
         """Compile the block for long forwards. Attention stays outside the compiled code."""
         self._compiled = CompiledHalves()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return embedding(token_ids, self.embedding.weight)
