@@ -1,12 +1,15 @@
 """Tiny checkpoints in each family's real format, made from the conformance data's recipes."""
 
 import json
+import shutil
 import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
+
+import lown
 
 DATA = Path(__file__).parent / "conformance" / "data"
 
@@ -39,3 +42,22 @@ def write_checkpoint(folder, config, tensors, shards=1):
         save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def write_tiny(family, folder):
+    """A family's conformance checkpoint. Any image tokenizer goes in a folder inside it."""
+    write_checkpoint(folder, read(family, "config"), make_tensors(family), shards=3)
+    if (DATA / family / "preprocessor_config.json").exists():
+        shutil.copy(DATA / family / "preprocessor_config.json", folder)
+    second = f"{family}/image_tokenizer"
+    if (DATA / second).exists():
+        inner = folder / "image_tokenizer"
+        write_checkpoint(inner, read(second, "config"), make_tensors(second))
+        (inner / "model.safetensors").rename(inner / "pytorch_model.safetensors")
+    return folder
+
+
+def load_tiny(folder, device="cpu", dtype="float32", **options):
+    if (folder / "image_tokenizer").exists():
+        options["image_tokenizer"] = folder / "image_tokenizer"
+    return lown.load(folder, device, dtype, **options)

@@ -47,10 +47,7 @@ def tiny_folder(tmp_path_factory):
 
     @functools.cache
     def folder(family):
-        config, tensors = checkpoints.read(family, "config"), checkpoints.make_tensors(family)
-        return checkpoints.write_checkpoint(
-            tmp_path_factory.mktemp("tiny"), config, tensors, shards=3
-        )
+        return checkpoints.write_tiny(family, tmp_path_factory.mktemp("tiny"))
 
     return folder
 
@@ -61,7 +58,7 @@ def tiny(tiny_folder):
 
     @functools.cache
     def load(family, device="cpu", cuda_graphs=None):
-        return lown.load(tiny_folder(family), device, "float32", cuda_graphs=cuda_graphs)
+        return checkpoints.load_tiny(tiny_folder(family), device, cuda_graphs=cuda_graphs)
 
     return load
 
