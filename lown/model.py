@@ -14,15 +14,19 @@ from lown.engine import fast_paths
 from lown.engine.engine import Engine, Event
 from lown.engine.graphs import StepGraphs
 from lown.engine.loops import run_alone, stream_iterator, stream_list
+from lown.engine.progress import Progress
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
+from lown.layers.quantized import check_quantize
 from lown.models.loaded import LoadedModel
-from lown.models.loading import load_weights, open_checkpoint
+from lown.models.loading import BlankModel, gpu_dtype, open_checkpoint
+from lown.models.memory import check_weights_fit
 from lown.request import Prompt, Request
 from lown.text.tokenizer import Tokenizer
 from lown_kernels.backends import resolve_backend
 
 DEMO_CHECKPOINT = Path(__file__).parent / "demo" / "checkpoint"
+NAMED_FOLDERS = {"demo": DEMO_CHECKPOINT}
 LOAD_OPTIONS = (
     "device",
     "dtype",
@@ -32,6 +36,8 @@ LOAD_OPTIONS = (
     "pool_images",
     "revision",
     "cuda_graphs",
+    "quantize",
+    "adapter",
     "image_tokenizer",
 )
 # These choose how the work is done, and not what the answers are.
@@ -100,10 +106,12 @@ class Model:
         return fast_paths.describe(self.device, self.parts.transformer.kernels, self.graphs)
 
     def __repr__(self) -> str:
-        return (
-            f"<lown.Model {self.name} ({self.family}) on {self.device}, {self.dtype}, "
-            f"{self.backend}>"
-        )
+        details = [str(self.dtype), self.backend]
+        if self.quantize:
+            details.append(self.quantize)
+        if self.adapter:
+            details.append(f"adapter {self.adapter}")
+        return f"<lown.Model {self.name} ({self.family}) on {self.device}, {', '.join(details)}>"
 
     def generate(
         self,
@@ -134,17 +142,21 @@ class Model:
         *,
         max_batch_tokens: int | None = None,
         max_cache_bytes: int | None = None,
+        progress: bool = False,
     ) -> list[Result]:
         """Answer many requests, in their order. The first bad one raises; see `generate_stream`.
 
-        The other arguments are those of `Engine`.
+        `progress` counts the answers on standard error. The other arguments are those of `Engine`.
         """
+        check_flag("progress", progress)
+        total = len(requests) if isinstance(requests, Sequence) else None
         results = {}
         stream = self.generate_stream(
             requests, batch_size, max_batch_tokens=max_batch_tokens, max_cache_bytes=max_cache_bytes
         )
-        with closing(stream):  # which frees the caches at once after an error
-            for index, outcome in stream:
+        # Closing the stream frees the caches at once after an error.
+        with closing(stream), Progress(total, enabled=progress) as shown:
+            for index, outcome in shown.track(stream):
                 if isinstance(outcome, INPUT_ERRORS):
                     kind = type(outcome) if isinstance(outcome, OSError) else ValueError
                     raise kind(f"request {index}: {outcome}") from outcome
@@ -186,29 +198,36 @@ def load(
     pool_images: bool | None = None,
     revision: str | None = None,
     cuda_graphs: bool | None = None,
+    quantize: str | None = None,
+    adapter: str | os.PathLike | None = None,
     image_tokenizer: str | os.PathLike | None = None,
 ) -> Model:
-    """Load LLaDA-V, LaViDa or VidLaDA.
+    """Load LLaDA-V, LaViDa, VidLaDA, Dream-VL or MMaDA.
 
     Args:
-        model: a hub id, a folder, or "demo".
+        model: a hub id, a folder, or "demo". An adapter loads on the base model that it names.
         device: by default a GPU if there is one, else the CPU.
         dtype: by default the family's own on a GPU, and float32 on the CPU.
         backend: the kernels' backend. By default the device chooses.
-        family: "llada-v", "lavida" or "vidlada". By default told from the files.
+        family: "llada-v", "lavida", "vidlada", "dream-vl" or "mmada". By default told from the
+            files.
         compile: compile the transformer's block with `torch.compile`, for long forwards.
         pool_images: halve each side of an image's tiles. By default only LaViDa does, less its
             "lowres" release.
         revision: a branch, tag or commit on the hub.
         cuda_graphs: replay TEXT-ONLY and cached steps as CUDA graphs. By default they are on
             wherever the backend "triton" runs on a GPU.
+        quantize: "int8", "int4" or "fp8": round the language model's layers as they load.
+        adapter: a LoRA fine-tune in PEFT's format, as a folder or a hub id, to merge as it loads.
         image_tokenizer: for MMaDA, the folder or hub id of the network that turns a picture into
             token ids. By default the released one.
     """
     # A typo should not wait for the download.
     device = choose_device(device)
     backend = resolve_backend(backend, device)
-    choose_dtype(dtype, device, torch.float32)
+    trial_dtype = choose_dtype(dtype, device, torch.bfloat16)
+    if quantize is not None:
+        check_quantize(quantize, device, trial_dtype)
     check_flag("compile", compile)
     if pool_images is not None:
         check_flag("pool_images", pool_images)
@@ -218,14 +237,15 @@ def load(
             f"cuda_graphs needs the backend 'triton' on a GPU, not {backend!r} on {device}"
         )
 
-    source = DEMO_CHECKPOINT if model == "demo" else model
-    advice = f"{model} does not fit on {device}; use a 16-bit dtype or a larger device"
+    advice = f"{model} does not fit on {device}; use a 16-bit dtype, quantize, or a larger device"
     with explain_out_of_memory(advice):
-        checkpoint, its_family = open_checkpoint(source, revision, family)
-        dtype = choose_dtype(dtype, device, its_family.gpu_dtype)
-        parts = load_weights(
-            checkpoint, its_family, device, dtype, backend, pool_images, image_tokenizer
+        checkpoint, its_family = open_checkpoint(model, revision, family, adapter, NAMED_FOLDERS)
+        blank = BlankModel(checkpoint, its_family, pool_images, image_tokenizer, quantize)
+        chosen_dtype = choose_dtype(dtype, device, gpu_dtype(its_family, quantize))
+        check_weights_fit(
+            os.fspath(model), blank.config, blank.vision, device, chosen_dtype, dtype is None
         )
+        parts = blank.load(device, chosen_dtype, backend)
     if compile:
         parts.transformer.compile_block()
     return Model(os.fspath(model), parts, revision, cuda_graphs)

@@ -1,98 +1,119 @@
-"""A checkpoint's config, and its safetensors read a piece at a time. Nothing is unpickled."""
+"""A checkpoint's config and tensors, with any adapter laid over them. Nothing is unpickled."""
 
-import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path, PurePath
-from typing import Any
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
+from lown.checkpoints import files
+from lown.checkpoints.adapter import Adapter, LowRankUpdate
+from lown.checkpoints.files import StoredTensor, read_json_object
 from lown.errors import check_integer, check_number
-from lown.paths import existing_file
 
-_ELEMENTS_AT_ONCE = 2**24
-_FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    content = existing_file(path).read_bytes()
-    try:
-        parsed = json.loads(content)  # bytes, so that a byte-order mark or UTF-16 is recognised
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid JSON ({error})") from error
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{path}: expected a JSON object")
-    return parsed
+_ELEMENTS_AT_ONCE = 2**23
+# Folders that training and the hub's cache put between a model's own folder and its files.
+_SUBFOLDER = re.compile(
+    r"(checkpoint|ckpt|step|global_step|epoch|iter)([-_].+|\d+)|\d+|[0-9a-f]{40}"
+    r"|(final|best|last|latest|merged)([-_](model|checkpoint))?|checkpoints|snapshots|outputs?|hf"
+)
 
 
 class Checkpoint:
-    """A folder with config.json and safetensors. Opening it reads only the tensors' headers."""
+    """A folder with config.json and safetensors. Opening it reads only the tensors' headers.
 
-    def __init__(self, folder: Path) -> None:
+    `tensors` stands in for those headers where the weights have not been downloaded.
+    """
+
+    def __init__(self, folder: Path, tensors: Iterable[StoredTensor] | None = None) -> None:
         self.folder = folder
-        self.config_path = folder / "config.json"
+        self.config_path = folder / files.CONFIG
         self.config = read_json_object(self.config_path)
+        self.adapter: Adapter | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.files: dict[str, Path] = {}
-        for path in self._shards():
-            with _opened(path) as shard:
-                for name in shard.keys():  # noqa: SIM118 (not a mapping)
-                    stored = shard.get_slice(name)
-                    if name in self.files:
-                        raise ValueError(
-                            f"{path}: tensor {name} is also in {self.files[name].name}"
-                        )
-                    if name.endswith(".weight") and stored.get_dtype() not in _FLOAT_DTYPES:
-                        raise ValueError(
-                            f"{path}: {name} is {stored.get_dtype()}; use unquantised weights"
-                        )
-                    self.shapes[name], self.files[name] = tuple(stored.get_shape()), path
+        self._tensors: dict[str, StoredTensor] = {}
+        self._updates: dict[str, LowRankUpdate] = {}
+        for tensor in self._read_headers() if tensors is None else tensors:
+            if tensor.key in self.files:
+                raise ValueError(
+                    f"{tensor.path}: tensor {tensor.key} is also in {self.files[tensor.key].name}"
+                )
+            self._put(tensor.key, tensor)
 
     @property
     def name(self) -> str:
-        """In lower case: the folder's name, or in the hub's cache the repository's."""
-        folder = self.folder.absolute()
-        if folder.parent.name == "snapshots":
-            folder = folder.parent.parent
-        return folder.name.lower()
+        """In lower case, the folder's name: "my-run/checkpoint-2000" where the last says little."""
+        names: list[str] = []
+        for part in reversed(Path(os.path.normpath(self.folder.absolute())).parts):
+            names.insert(0, part.lower())
+            if not _SUBFOLDER.fullmatch(names[0]):
+                break
+        return "/".join(names)
 
-    def _shards(self) -> list[Path]:
-        index = self.folder / "model.safetensors.index.json"
-        if index.exists():
-            weight_map = read_json_object(index).get("weight_map")
-            if not isinstance(weight_map, dict) or not all(
-                isinstance(n, str) for n in weight_map.values()
-            ):
-                raise ValueError(f"{index}: expected a weight_map from tensor names to file names")
-            names = sorted(set(weight_map.values()))
-            for name in names:
-                # By name, not by target: the hub's cache is made of links that leave the folder.
-                if PurePath(name).anchor or ".." in PurePath(name).parts:
-                    raise ValueError(
-                        f"{index}: the shard {name!r} is outside the checkpoint's folder"
-                    )
-                if not (self.folder / name).exists():
-                    raise FileNotFoundError(
-                        f"{self.folder / name}: this shard is missing; download it again"
-                    )
-            return [self.folder / name for name in names]
-        if (self.folder / "model.safetensors").exists():
-            return [self.folder / "model.safetensors"]
-        pickles = [
-            p.name for p in self.folder.iterdir() if p.suffix in (".bin", ".pt", ".pth", ".ckpt")
-        ]
-        found = (
-            f"has only pickled weights ({min(pickles)})"
-            if pickles
-            else f"has no model.safetensors or {index.name}"
-        )
-        raise ValueError(
+    def _put(self, name: str, tensor: StoredTensor) -> None:
+        self._tensors[name] = tensor
+        self.shapes[name] = tensor.shape
+        self.files[name] = tensor.path
+
+    def _read_headers(self) -> list[StoredTensor]:
+        paths = [self.folder / name for name in files.weight_files(self.folder)]
+        if not paths:
+            raise self._no_weights()
+        tensors = []
+        for path in paths:
+            if not path.exists():
+                raise FileNotFoundError(f"{path}: this shard is missing; download it again")
+            tensors += files.read_header(path)
+        return tensors
+
+    def _no_weights(self) -> ValueError:
+        suffixes = (".bin", ".pt", ".pth", ".ckpt")
+        pickles = [path.name for path in self.folder.iterdir() if path.suffix in suffixes]
+        found = f"has no model.safetensors or {files.INDEX}"
+        if pickles:
+            found = f"has only pickled weights ({min(pickles)})"
+        return ValueError(
             f"{self.folder}: {found}. Pickles can run code and are never loaded: convert the "
             "weights to safetensors"
         )
+
+    def apply(self, adapter: Adapter) -> None:
+        """From now on, read the fine-tune's tensors, and its config if it has one."""
+        self.adapter = adapter
+        if (adapter.folder / files.CONFIG).exists():
+            self.config_path = adapter.folder / files.CONFIG
+            self.config |= read_json_object(self.config_path)
+
+        replacements = {self._own_name(name): t for name, t in adapter.replacements.items()}
+        for module in adapter.modules_to_save:
+            stored = [name for name in self.shapes if f".{module}." in f".{name}"]
+            if stored and not any(name in replacements for name in stored):
+                raise ValueError(
+                    f"{adapter.config_path}: modules_to_save names {module}, but the adapter has "
+                    "no tensor of it"
+                )
+        for name, tensor in replacements.items():
+            self._put(name, tensor)
+
+        for adapters_name, update in adapter.updates.items():
+            name = self._own_name(adapters_name)
+            if self.shapes.get(name) != update.shape:
+                found = f"the shape {list(self.shapes[name])}" if name in self.shapes else "none"
+                raise ValueError(
+                    f"{update.a.path}: the adapter changes a tensor {name} of shape "
+                    f"{list(update.shape)}, but {self.folder} has {found}; use the base model "
+                    "that the adapter was trained on"
+                )
+            self._updates[name] = update
+
+    def _own_name(self, name: str) -> str:
+        """An adapter that was trained on the model without its head lacks the outer prefix."""
+        is_inner = name not in self.shapes and f"model.{name}" in self.shapes
+        return f"model.{name}" if is_inner else name
 
     def integer(self, key: str, default: int | None = None) -> int:
         value = self.config.get(key)
@@ -141,23 +162,21 @@ class Checkpoint:
                     "belongs to these weights"
                 )
 
-    def copy_into(self, name: str, target: Tensor) -> None:
-        rows = max(_ELEMENTS_AT_ONCE // math.prod(target.shape[1:]), 1)
-        for start in range(0, len(target), rows):
-            piece = target[start : start + rows]
-            # Reopened each time: pages read through one mapping count as memory until it closes.
-            with _opened(self.files[name]) as shard:
-                stored = shard.get_slice(name)[start : start + len(piece)]
-                # Moved first, or torch would change its dtype on the CPU.
-                piece.copy_(stored.to(piece.device))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(existing_file(path), framework="pt") as shard:
-            yield shard
-    except SafetensorError as error:
-        raise ValueError(
-            f"{path}: not a whole safetensors file ({error}); download it again"
-        ) from error
+    def copy_into(self, name: str, target: Tensor, first_row: int = 0) -> None:
+        """Fill `target` with the tensor's rows from `first_row` on, with any update merged."""
+        update = self._updates.get(name)
+        if update:
+            left, right = update.factors(target.device)
+        rows_at_once = max(_ELEMENTS_AT_ONCE // math.prod(target.shape[1:]), 1)
+        start = first_row
+        for piece in target.split(rows_at_once):
+            stop = start + len(piece)
+            # Moved first, or torch would change its dtype on the CPU.
+            rows = self._tensors[name].read(start, stop).to(piece.device)
+            if update:
+                # In peft's order, so that it rounds the same way.
+                with torch.autocast(piece.device.type, enabled=False):
+                    merged = (left[start:stop] @ right).view(rows.shape)
+                rows = merged.mul_(update.scale).add_(rows)
+            piece.copy_(rows)
+            start = stop

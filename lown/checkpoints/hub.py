@@ -1,37 +1,116 @@
-"""From a model's name to a folder on this machine."""
+"""From a model's name to its files on this machine. Code and pickles are never downloaded."""
 
+import glob
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lown.checkpoints import files
+from lown.checkpoints.adapter import ADAPTER_CONFIG
+from lown.checkpoints.files import StoredTensor
 from lown.paths import expanded
 
-_WANTED = ["*.json", "*.safetensors", "*.jinja"]  # never code or pickles
+# Files are fetched by name. A pattern would also match a training run's checkpoint-N folders, and
+# offline it would demand files that nothing reads.
+_SMALL_FILES = (
+    files.CONFIG,
+    files.INDEX,
+    files.TOKENIZER,
+    *files.TOKENIZER_SETTINGS,
+    "preprocessor_config.json",
+    ADAPTER_CONFIG,
+)
 
 
-def find_folder(name: str | os.PathLike, revision: str | None, config_only: bool = False) -> Path:
+class Repository:
+    """A folder, or a hub id whose files are downloaded as they are asked for."""
+
+    def __init__(self, name: str | os.PathLike, revision: str | None = None) -> None:
+        self.name = name
+        self.revision = revision
+        self._local = expanded(name)
+        self.is_on_hub = not self._local.is_dir()
+        if not self.is_on_hub:
+            if revision is not None:
+                raise ValueError(f"{name}: revision applies only to a hub id")
+        elif self._local.exists():
+            raise NotADirectoryError(f"{name}: give the checkpoint's folder, not a file in it")
+        elif not isinstance(name, str) or name.count("/") != 1 or name[0] in "./~":
+            raise FileNotFoundError(
+                f"{name}: no such folder; a model is a folder, a hub id such as GSAI-ML/LLaDA-V, "
+                "or 'demo'"
+            )
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        """The folder, holding those of these files that the repository has."""
+        if not self.is_on_hub:
+            return self._local
+        import huggingface_hub
+
+        patterns = [glob.escape(name) for name in names]
+        with self._explaining_failures():
+            folder = huggingface_hub.snapshot_download(
+                str(self.name), revision=self.revision, allow_patterns=patterns
+            )
+        return Path(folder)
+
+    def fetch_small_files(self) -> Path:
+        folder = self.fetch(_SMALL_FILES)
+        if not (folder / files.TOKENIZER).exists():
+            return self.fetch(files.VOCABULARY_FILES)
+        with suppress(OSError):  # they only repeat tokenizer.json, so a cache may lack them
+            self.fetch(files.TOKEN_LISTS)
+        return folder
+
+    def fetch_weights(self, folder: Path) -> Path:
+        """`folder` is what `fetch_small_files` returned."""
+        shards = [name for name in files.weight_files(folder) if name.endswith(".safetensors")]
+        return self.fetch(shards or files.SINGLE_FILES)
+
+    def remote_headers(self, folder: Path) -> list[StoredTensor]:
+        """What the weights' headers say, for which the hub sends only their first bytes."""
+        import huggingface_hub
+
+        with self._explaining_failures():
+            listing = huggingface_hub.get_safetensors_metadata(
+                str(self.name), revision=self.revision
+            )
+        return [
+            StoredTensor(folder / file, key, tuple(tensor.shape), tensor.dtype)
+            for file, header in listing.files_metadata.items()
+            for key, tensor in header.tensors.items()
+        ]
+
+    def list_files(self) -> list[str] | None:
+        """`None` if the hub cannot be reached, and its cache has no list."""
+        if not self.is_on_hub:
+            return [path.name for path in self._local.iterdir()]
+        import huggingface_hub
+
+        name = str(self.name)
+        try:
+            # Newer clients keep the list that came with the last download.
+            tree = huggingface_hub.get_cached_repo_tree(name, revision=self.revision)
+            return [file.path for file in tree]
+        except Exception:
+            try:
+                return huggingface_hub.list_repo_files(name, revision=self.revision)
+            except Exception:
+                return None
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client's errors have no common base across its versions
+            raise OSError(f"{self.name}: {_explain(error)}") from error
+
+
+def find_folder(name: str | os.PathLike, revision: str | None) -> Path:
     """A folder, or a hub id, which is downloaded unless it is cached."""
-    path = expanded(name)
-    if path.is_dir():
-        if revision is not None:
-            raise ValueError(f"{name}: revision applies only to a hub id")
-        return path
-    if path.exists():
-        raise NotADirectoryError(f"{name}: give the checkpoint's folder, not a file in it")
-    if not isinstance(name, str) or name.count("/") != 1 or name[0] in "./~":
-        raise FileNotFoundError(
-            f"{name}: no such folder; a model is a folder, a hub id such as GSAI-ML/LLaDA-V, or "
-            "'demo'"
-        )
-
-    import huggingface_hub
-
-    wanted = ["config.json"] if config_only else _WANTED
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted)
-        )
-    except Exception as error:  # the client's errors have no common base across its versions
-        raise OSError(f"{name}: {_explain(error)}") from error
+    repository = Repository(name, revision)
+    return repository.fetch_weights(repository.fetch_small_files())
 
 
 def _explain(error: Exception) -> str:
@@ -42,6 +121,8 @@ def _explain(error: Exception) -> str:
         return "no such folder, and no such model on the hub; if it is private, set HF_TOKEN"
     if "RevisionNotFoundError" in kinds:
         return "the hub has no such revision of this model"
+    if "IncompleteSnapshotError" in kinds:  # its own words name the missing files
+        return " ".join(str(error).split())
     cause = str(error.__cause__ or error).strip().partition("\n")[0]
     return (
         f"no such folder, and it could not be downloaded from the hub ({cause}); "

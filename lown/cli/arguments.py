@@ -13,6 +13,9 @@ from lown.models.loading import FAMILIES
 from lown.request import OPTIONS, read_option
 from lown.text import readers
 
+# The options of `lown.load` that say which model it is, and not how it runs.
+CHECKPOINT_OPTIONS = ("family", "revision", "adapter", "image_tokenizer", "pool_images")
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake as a ValueError of one line, with the nearest valid word."""
@@ -35,8 +38,8 @@ class Parser(argparse.ArgumentParser):
                 )
         if unknown:
             raise ValueError(
-                f"unexpected argument {unknown[0]!r}: put a prompt in quotes, and --image before "
-                "each image"
+                f"unexpected argument {unknown[0]!r}: put a prompt or a glob in quotes, and "
+                "--image before each image"
             )
 
 
@@ -45,20 +48,17 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = N
     group.add_argument(
         "--model", required=default is None, default=default, help="a hub id, a folder, or demo"
     )
+    add_checkpoint_arguments(group)
     group.add_argument("--device", help="default: a GPU if there is one")
     group.add_argument(
         "--dtype",
         help="float16, bfloat16 or float32 (default: the family's on a GPU, else float32)",
     )
     group.add_argument(
+        "--quantize", help="round the language model's layers to int8, int4 or fp8 as they load"
+    )
+    group.add_argument(
         "--backend", help="the kernels: triton, cpp or reference (default: by device)"
-    )
-    group.add_argument(
-        "--family", help=f"one of {', '.join(FAMILIES)} (default: told from the files)"
-    )
-    group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument(
-        "--image-tokenizer", help="for MMaDA: a folder or a hub id (default: the released one)"
     )
     group.add_argument(
         "--compile", action="store_true", default=None, help="compile the transformer's block"
@@ -67,6 +67,18 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = N
         "--cuda-graphs",
         action=argparse.BooleanOptionalAction,
         help="replay TEXT-ONLY and cached steps as CUDA graphs (default: on a GPU)",
+    )
+
+
+def add_checkpoint_arguments(group: argparse._ArgumentGroup) -> None:
+    """The flags of `CHECKPOINT_OPTIONS`."""
+    group.add_argument(
+        "--family", help=f"one of {', '.join(FAMILIES)} (default: told from the files)"
+    )
+    group.add_argument("--revision", help="a branch, tag or commit on the hub")
+    group.add_argument("--adapter", help="a LoRA fine-tune to merge: a folder or a hub id")
+    group.add_argument(
+        "--image-tokenizer", help="for MMaDA: a folder or a hub id (default: the released one)"
     )
     group.add_argument(
         "--pool-images",

@@ -74,8 +74,8 @@ def _tiling(checkpoint: Checkpoint, tower: TowerConfig, pool_images: bool) -> Ti
 
 def _single_image_mode(checkpoint: Checkpoint) -> str:
     stated = str(checkpoint.config.get("image_aspect_ratio") or "anyres")
-    if not (match := re.fullmatch(r"(pad)|(anyres)(_max_\d+)?", stated)):
+    if not (match := re.fullmatch(r"(pad|square)|(anyres)(_max_\d+)?", stated)):
         raise ValueError(
-            f"{checkpoint.config_path}: image_aspect_ratio {stated!r} is neither anyres nor pad"
+            f"{checkpoint.config_path}: image_aspect_ratio {stated!r} is not anyres, pad or square"
         )
     return match[1] or match[2]

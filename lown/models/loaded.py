@@ -23,7 +23,6 @@ class LoadedModel:
     backend: str
     prompt_limit: int
     gen_length: int
-    quantize: str | None = None
     adapter: str | None = None  # a digest of its content
     image_tokenizer: str | None = None
 
@@ -34,6 +33,10 @@ class LoadedModel:
     @property
     def dtype(self) -> torch.dtype:
         return self.transformer.head.weight.dtype
+
+    @property
+    def quantize(self) -> str | None:
+        return self.transformer.config.quantize
 
     @property
     def mask_id(self) -> int:

@@ -1,16 +1,20 @@
 """From a checkpoint's name to its family and its weights, with no remote code."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from lown.checkpoints.checkpoint import Checkpoint, read_json_object
+from lown.checkpoints.checkpoint import Checkpoint
+from lown.checkpoints.files import read_json_object
 from lown.checkpoints.hub import find_folder
+from lown.checkpoints.opening import CheckpointOpener
 from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.errors import check_choice
 from lown.layers.fused import checked_kernels
+from lown.layers.quantized import quiet_torchao
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.family import Family
 from lown.models.lavida import LAVIDA
@@ -25,15 +29,23 @@ MAX_PROMPT_TOKENS = 2**17
 
 
 def open_checkpoint(
-    model: str | os.PathLike, revision: str | None, family_name: str | None
+    model: str | os.PathLike,
+    revision: str | None,
+    family_name: str | None,
+    adapter: str | os.PathLike | None = None,
+    named_folders: Mapping[str, Path] | None = None,
+    headers_only: bool = False,
 ) -> tuple[Checkpoint, Family]:
     """Find or download a checkpoint, and tell its family unless that is given."""
-    if family_name is None:  # the config alone can spare a download of gigabytes
-        candidates = _families_by_model_type(find_folder(model, revision, config_only=True))
-    else:
-        candidates = [FAMILIES[check_choice("family", family_name, FAMILIES)]]
-    checkpoint = Checkpoint(find_folder(model, revision))
-    for family in candidates:
+    if family_name is not None:
+        check_choice("family", family_name, FAMILIES)
+
+    def candidates(folder: Path) -> list[Family]:
+        return [FAMILIES[family_name]] if family_name else _families_by_model_type(folder)
+
+    opener = CheckpointOpener(candidates, named_folders or {}, headers_only)
+    checkpoint = opener.open(model, revision, adapter)
+    for family in candidates(checkpoint.folder):
         if family_name is not None or family.recognises(checkpoint, checkpoint.name):
             if family.refuse_lookalikes:
                 family.refuse_lookalikes(checkpoint)
@@ -61,52 +73,102 @@ def _unknown_family(folder: Path, cause: str) -> ValueError:
     )
 
 
-def load_weights(
-    checkpoint: Checkpoint,
-    family: Family,
-    device: torch.device,
-    dtype: torch.dtype,
-    backend: str,
-    pool_images: bool | None,
-    image_tokenizer: str | os.PathLike | None = None,
-) -> LoadedModel:
-    """Check every tensor's name and shape, and only then read them, a layer at a time."""
-    if image_tokenizer is not None:
+class BlankModel:
+    """A checkpoint's model with every tensor's name and shape checked, and no weight read yet."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        family: Family,
+        pool_images: bool | None = None,
+        image_tokenizer: str | os.PathLike | None = None,
+        quantize: str | None = None,
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.family = family
+        stated_limit = checkpoint.integer("tokenizer_model_max_length", family.prompt_limit)
+        self.prompt_limit = min(stated_limit, MAX_PROMPT_TOKENS)
+        self.gen_length = checkpoint.integer("default_gen_length", 128)
+        config = _transformer_config(checkpoint, family, self.prompt_limit)
+
+        if pool_images is None:
+            release = family.unpooled_release
+            pool_images = family.pool_images and not (release and release in checkpoint.name)
+        self.image_tokenizer = _image_tokenizer(family, image_tokenizer)
+        self._vision_checkpoint = checkpoint
+        if self.image_tokenizer is not None:
+            self._vision_checkpoint = _open_image_tokenizer(image_tokenizer or self.image_tokenizer)
+        with quiet_torchao():  # which transformers imports with a tower, if it is installed
+            self.vision = family.make_vision(self._vision_checkpoint, config.width, pool_images)
+
+        # A fine-tune that added tokens saves its tokenizer beside its adapter.
+        adapters_tokenizer = checkpoint.adapter and family.load_tokenizer(checkpoint.adapter.folder)
+        self.tokenizer = adapters_tokenizer or family.load_tokenizer(checkpoint.folder)
+        self.token_ids = _token_ids(checkpoint, family, self.tokenizer, config.embedding_rows)
+        self._check_tensors(config)
+
+        # Rows of padding past the tokenizer's end must take no part in the softmax.
+        size = self.tokenizer.size if self.tokenizer else config.vocab
+        if family.cut_head_to_tokenizer and self.token_ids[family.mask_token] < size < config.vocab:
+            config = replace(config, vocab=size)
+        self.config = replace(config, quantize=quantize)
+
+    def _check_tensors(self, config: TransformerConfig) -> None:
+        language = dict(Transformer.blank(config).stored_tensors(self.family.tensors))
+        vision = dict(self.vision.stored_tensors())
+        unused = self.vision.unused_prefixes
+        if self._vision_checkpoint is self.checkpoint:
+            self.checkpoint.check_tensors(language | vision, unused)
+        else:
+            self.checkpoint.check_tensors(language, ())
+            self._vision_checkpoint.check_tensors(vision, unused)
+
+    def load(self, device: torch.device, dtype: torch.dtype, backend: str) -> LoadedModel:
+        """Read the weights, a layer at a time."""
+        adapter = self.checkpoint.adapter
+        transformer = Transformer.blank(self.config)
+        transformer.kernels = checked_kernels(backend, device, dtype, self.config.layer_sizes)
+        self.vision.connect(transformer)
+        transformer.load(self.checkpoint, self.family.tensors, device, dtype)
+        self.vision.load(self._vision_checkpoint, device, dtype)
+        return LoadedModel(
+            family=self.family,
+            transformer=transformer,
+            vision=self.vision,
+            tokenizer=self.tokenizer,
+            token_ids=self.token_ids,
+            backend=backend,
+            prompt_limit=self.prompt_limit,
+            gen_length=self.gen_length,
+            adapter=adapter.digest() if adapter else None,
+            image_tokenizer=self.image_tokenizer,
+        )
+
+
+def gpu_dtype(family: Family, quantize: str | None) -> torch.dtype:
+    """Float8 products give bfloat16, so any other dtype would add two conversions to each."""
+    return torch.bfloat16 if quantize == "fp8" else family.gpu_dtype
+
+
+def _image_tokenizer(family: Family, given: object) -> str | None:
+    if given is None:
+        return family.image_tokenizer
+    if family.image_tokenizer is None:
         raise ValueError(
             f"image_tokenizer does not apply to {family.name}, which has a vision tower"
         )
-    if pool_images is None:
-        is_unpooled = bool(family.unpooled_release and family.unpooled_release in checkpoint.name)
-        pool_images = family.pool_images and not is_unpooled
-    prompt_limit = min(checkpoint.integer("tokenizer_model_max_length", 16384), MAX_PROMPT_TOKENS)
-    gen_length = checkpoint.integer("default_gen_length", 128)
-    config = _transformer_config(checkpoint, family, prompt_limit)
-    vision = family.make_vision(checkpoint, config.width, pool_images)
-    tokenizer = None
-    if (checkpoint.folder / "tokenizer.json").exists():
-        tokenizer = Tokenizer(checkpoint.folder, family.control_tokens, family.chat)
-    token_ids = _token_ids(checkpoint, family, tokenizer, config.embedding_rows)
-    transformer = Transformer.blank(config)
-    wanted = dict([*transformer.stored_tensors(family.tensors), *vision.stored_tensors()])
-    checkpoint.check_tensors(wanted, vision.unused_prefixes)
+    if not isinstance(given, (str, os.PathLike)) or given == "":
+        raise ValueError(f"image_tokenizer must be a folder or a hub id, not {given!r}")
+    return os.fspath(given)
 
-    # Rows of padding past the tokenizer's end must take no part in the softmax.
-    mask_id = token_ids[family.mask_token]
-    if family.cut_head_to_tokenizer and tokenizer and mask_id < tokenizer.size < config.vocab:
-        transformer = Transformer.blank(replace(config, vocab=tokenizer.size))
-    transformer.kernels = checked_kernels(backend, device, dtype, config.layer_sizes)
-    transformer.load(checkpoint, family.tensors, device, dtype)
-    vision.load(checkpoint, device, dtype)
-    return LoadedModel(
-        family=family,
-        transformer=transformer,
-        vision=vision,
-        tokenizer=tokenizer,
-        token_ids=token_ids,
-        backend=backend,
-        prompt_limit=prompt_limit,
-        gen_length=gen_length,
-    )
+
+def _open_image_tokenizer(name: str | os.PathLike) -> Checkpoint:
+    try:
+        return Checkpoint(find_folder(name, None))
+    except OSError as error:
+        raise OSError(
+            f"{error}. This model needs an image tokenizer: give its folder as `image_tokenizer`"
+        ) from error
 
 
 def _transformer_config(

@@ -1,0 +1,96 @@
+"""The files of a model's folder: JSON, and safetensors read a piece at a time."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lown.paths import existing_file
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+# The second is the name of MMaDA's image tokenizer.
+SINGLE_FILES = ("model.safetensors", "pytorch_model.safetensors")
+TOKENIZER = "tokenizer.json"
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
+# What an older transformers saved in place of tokenizer.json.
+TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
+VOCABULARY_FILES = ("vocab.json", "merges.txt", *TOKEN_LISTS)
+_FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """One tensor, as its file's header describes it."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if self.key.endswith(".weight") and self.dtype not in _FLOAT_DTYPES:
+            raise ValueError(
+                f"{self.path}: {self.key} is {self.dtype}; use unquantised weights, which the "
+                "`quantize` option can round as they load"
+            )
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """These rows, on the CPU."""
+        # Reopened each time: pages read through one mapping count as memory until it closes.
+        with _opened(self.path, "pt") as file:
+            return file.get_slice(self.key)[start : self.shape[0] if stop is None else stop]
+
+
+def read_header(path: Path) -> list[StoredTensor]:
+    tensors = []
+    # For torch the file is mapped as writable, which fails if it is larger than the memory.
+    with _opened(path, "numpy") as file:
+        for key in file.keys():  # noqa: SIM118 (not a mapping)
+            stored = file.get_slice(key)
+            tensors.append(StoredTensor(path, key, tuple(stored.get_shape()), stored.get_dtype()))
+    return tensors
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(existing_file(path), framework=framework) as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path}: not a whole safetensors file ({error}); download it again"
+        ) from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    content = existing_file(path).read_bytes()
+    try:
+        parsed = json.loads(content)  # bytes, so that a byte-order mark or UTF-16 is recognised
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not valid JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{path}: expected a JSON object")
+    return parsed
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The shards that the folder's index names; else its one file of weights; else nothing."""
+    index = folder / INDEX
+    if not index.exists():
+        return [name for name in SINGLE_FILES if (folder / name).exists()][:1]
+    weight_map = read_json_object(index).get("weight_map")
+    files = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not files or not all(isinstance(name, str) for name in files):
+        raise ValueError(f"{index}: expected a weight_map from tensor names to file names")
+    names = sorted(set(files))
+    for name in names:
+        # By name, not by target: the hub's cache is made of links that leave the folder.
+        if PurePath(name).anchor or ".." in PurePath(name).parts:
+            raise ValueError(f"{index}: the shard {name!r} is outside the checkpoint's folder")
+    return names

@@ -1,0 +1,207 @@
+"""Telling what a folder or a hub id holds: a whole model, an adapter, or something else."""
+
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from lown.checkpoints import files
+from lown.checkpoints.adapter import (
+    ADAPTER_WEIGHTS,
+    EXTRA_WEIGHTS,
+    PEFT_PREFIX,
+    PROJECTOR_WEIGHTS,
+    WEIGHT_FILES,
+    Adapter,
+    conversion_advice,
+    holds_lora,
+)
+from lown.checkpoints.checkpoint import Checkpoint
+from lown.checkpoints.hub import Repository
+from lown.errors import INPUT_ERRORS
+from lown.paths import expanded
+
+_PROJECTOR_WORDS = ("mm_projector", "image_newline")
+
+
+class CheckpointOpener:
+    """Opens a model, under an adapter if there is one.
+
+    Args:
+        check_config: raises for a config.json that is not worth a download of gigabytes.
+        named_folders: words that stand for folders, such as "demo".
+        headers_only: leave a hub model's weights where they are.
+    """
+
+    def __init__(
+        self,
+        check_config: Callable[[Path], object],
+        named_folders: Mapping[str, Path],
+        headers_only: bool = False,
+    ) -> None:
+        self._check_config = check_config
+        self._named_folders = named_folders
+        self._headers_only = headers_only
+
+    def open(
+        self, model: str | os.PathLike, revision: str | None, adapter: str | os.PathLike | None
+    ) -> Checkpoint:
+        repository = self._repository(model, revision)
+        if adapter is not None:
+            return self._adapted(repository, _open_adapter(_adapters_repository(adapter)))
+        folder = self._fetch_small_files(repository)
+        if not holds_lora(folder) or _holds_weights(repository, folder):
+            return self._whole_model(repository, folder, None)
+        return self._on_its_own_base(_open_adapter(repository))
+
+    def _repository(self, model: str | os.PathLike, revision: str | None) -> Repository:
+        is_named = isinstance(model, str) and model in self._named_folders
+        return Repository(self._named_folders[str(model)] if is_named else model, revision)
+
+    def _fetch_small_files(self, repository: Repository) -> Path:
+        if repository.is_on_hub:
+            folder = repository.fetch([files.CONFIG])
+            if (folder / files.CONFIG).exists():
+                self._check_config(folder)
+        return repository.fetch_small_files()
+
+    def _on_its_own_base(self, adapter: Adapter) -> Checkpoint:
+        advice = f"load the base model, and give {adapter.folder} as its `adapter`"
+        base = adapter.config.get("base_model_name_or_path")
+        if not base or not isinstance(base, str):
+            raise ValueError(
+                f"{adapter.folder}: this is a LoRA adapter, and its base_model_name_or_path names "
+                f"no base model; {advice}"
+            )
+        source: str | Path = base
+        if base not in self._named_folders and not expanded(base).is_dir():
+            beside_adapter = adapter.folder / base
+            source = beside_adapter if beside_adapter.is_dir() else base
+        try:
+            repository = self._repository(source, None)
+            if repository.is_on_hub:
+                repository.revision = adapter.config.get("revision")
+            return self._adapted(repository, adapter)
+        except INPUT_ERRORS as error:
+            kind = OSError if isinstance(error, OSError) else ValueError
+            raise kind(
+                f"{adapter.folder}: this is a LoRA adapter, and it does not load on the base model "
+                f"that it names ({error}); {advice}"
+            ) from error
+
+    def _adapted(self, repository: Repository, adapter: Adapter) -> Checkpoint:
+        checkpoint = self._whole_model(repository, self._fetch_small_files(repository), adapter)
+        checkpoint.apply(adapter)
+        return checkpoint
+
+    def _whole_model(
+        self, repository: Repository, folder: Path, adapter: Adapter | None
+    ) -> Checkpoint:
+        is_its_own_adapter = adapter is not None and adapter.folder.resolve() == folder.resolve()
+        if holds_lora(folder) and not is_its_own_adapter:
+            raise _adapter_in_the_way(repository, folder)
+        if not files.weight_files(folder):
+            _refuse_projector_files(repository)
+            self._check_config(folder)
+        if self._headers_only and repository.is_on_hub and not _is_downloaded(folder):
+            checkpoint = Checkpoint(folder, repository.remote_headers(folder))
+        else:
+            checkpoint = Checkpoint(repository.fetch_weights(folder))
+        _refuse_partial_models(folder, checkpoint.shapes)
+        self._check_config(folder)
+        return checkpoint
+
+
+def _adapters_repository(name: object) -> Repository:
+    if not isinstance(name, (str, os.PathLike)) or name == "":
+        raise ValueError(f"adapter must be a folder or a hub id, not {name!r}")
+    try:
+        return Repository(name)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{name}: no such folder; an adapter is a folder or a hub id"
+        ) from None
+
+
+def _open_adapter(repository: Repository) -> Adapter:
+    repository.fetch_small_files()
+    folder = repository.fetch(WEIGHT_FILES)
+    if repository.is_on_hub:
+        _refuse_pickles_on_the_hub(repository, folder)
+    return Adapter(folder)
+
+
+def _refuse_pickles_on_the_hub(repository: Repository, folder: Path) -> None:
+    """They are not downloaded, so the adapter would quietly lose what they hold."""
+    listed = repository.list_files()
+    for name in WEIGHT_FILES:
+        pickle = Path(name).with_suffix(".bin")
+        is_there = str(pickle) in (listed or ()) or (folder / pickle).exists()
+        if is_there and not (folder / name).exists():
+            raise ValueError(
+                f"{repository.name}: part of this adapter is in {pickle}. Download it with `hf "
+                f"download {repository.name} --local-dir adapter`, and use that folder; "
+                f"{conversion_advice('adapter' / pickle)}"
+            )
+    # LLaVA's training writes the model's config beside its adapter, and peft alone does not.
+    is_llavas = (folder / files.CONFIG).exists()
+    if listed is None and is_llavas and not (folder / EXTRA_WEIGHTS[0]).exists():
+        warnings.warn(
+            f"{repository.name}: the hub could not be asked whether this adapter has a "
+            "non_lora_trainables.bin; if it has, the projector that it trained is left out",
+            stacklevel=2,
+        )
+
+
+def _holds_weights(repository: Repository, folder: Path) -> bool:
+    if files.weight_files(folder):
+        return True
+    return any(name in files.SINGLE_FILES for name in repository.list_files() or ())
+
+
+def _is_downloaded(folder: Path) -> bool:
+    names = files.weight_files(folder)
+    return bool(names) and all((folder / name).exists() for name in names)
+
+
+def _adapter_in_the_way(repository: Repository, folder: Path) -> ValueError:
+    if not _holds_weights(repository, folder):
+        return ValueError(
+            f"{repository.name}: this is itself a LoRA adapter, and only one adapter can be "
+            "merged; give a whole checkpoint as the model"
+        )
+    return ValueError(
+        f"{repository.name}: this holds whole weights and also an adapter ({ADAPTER_WEIGHTS}), and "
+        "nothing says whether they have been merged. To merge it, give the same folder as the "
+        "`adapter`. To use the weights as they are, move the adapter's files out of the folder"
+    )
+
+
+def _refuse_projector_files(repository: Repository) -> None:
+    listed = repository.list_files() or ()
+    if any(name in files.SINGLE_FILES for name in listed):
+        return
+    for name in EXTRA_WEIGHTS:
+        pickle = Path(name).with_suffix(".bin").name
+        if name in listed or pickle in listed:
+            raise _projector_alone(repository.name, name if name in listed else pickle)
+
+
+def _projector_alone(name: str | os.PathLike, held_in: str) -> ValueError:
+    return ValueError(
+        f"{name}: this holds a projector alone ({held_in}), and no language model. Load the whole "
+        "model that it was trained for, and give this folder as its `adapter`"
+    )
+
+
+def _refuse_partial_models(folder: Path, names: Collection[str]) -> None:
+    """Weights that are stored like a whole model's, and are not one."""
+    if names and all(any(word in name for word in _PROJECTOR_WORDS) for name in names):
+        raise _projector_alone(folder, f"rename its file to {PROJECTOR_WEIGHTS}")
+    for name in names:
+        if name.startswith(PEFT_PREFIX) or ".lora_" in name or ".base_layer." in name:
+            raise ValueError(
+                f"{folder}: these weights were saved from inside peft's wrapper, under names such "
+                f"as {name}. Call merge_and_unload() before save_pretrained(); or save the LoRA "
+                "adapter alone, with the peft model's own save_pretrained(), and load that folder"
+            )

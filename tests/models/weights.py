@@ -1,0 +1,29 @@
+"""What the tests of quantisation and of adapters share."""
+
+import torch
+
+
+class Stored:
+    """Stands in for a checkpoint."""
+
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def copy_into(self, name, target, first_row=0):
+        target.copy_(self.tensors[name][first_row:][: len(target)])
+
+
+@torch.inference_mode()
+def logits(model):
+    """Of a short text, at every position."""
+    transformer = model.parts.transformer
+    positions = torch.arange(12)
+    hidden = transformer.embed(3 * positions + 1)
+    return transformer.logits(transformer.run_sequences(hidden, [12], positions, positions))
+
+
+def weights(model):
+    """Every tensor, under its name in the checkpoint."""
+    parts = model.parts
+    language = parts.transformer.stored_tensors(parts.family.tensors)
+    return dict([*language, *parts.vision.stored_tensors()])
