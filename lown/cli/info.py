@@ -1,4 +1,4 @@
-"""Show versions, the device, and which backends, kernels and graphs run, by trying each."""
+"""Show versions and which kernels run, by trying each; and the memory that a model will take."""
 
 import argparse
 import json
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 import lown
+from lown.cli.arguments import CHECKPOINT_OPTIONS, add_checkpoint_arguments
+from lown.cli.memory import memory_as_text, memory_report
 from lown.cli.terminal import printable
 from lown.devices import choose_device, choose_dtype
 from lown.engine import fast_paths
@@ -22,6 +24,12 @@ from lown_kernels import BACKENDS, KVViews, certify_and_select, default_backend,
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    group = parser.add_argument_group("memory")
+    group.add_argument(
+        "--model", help="a hub id, a folder, or demo: size it at each precision, reading no weight"
+    )
+    group.add_argument("--dtype", help="for the quantised rows (default: as loading chooses)")
+    add_checkpoint_arguments(group)
 
 
 def _try_predict(backend: str, device: torch.device) -> bool:
@@ -79,7 +87,15 @@ def _report(device: torch.device) -> dict[str, Any]:
     if backend == "reference":
         reason = f"no faster backend runs on {device.type} here"
     versions = {"lown": lown.__version__, "python": platform.python_version()}
-    for package in ("torch", "triton", "transformers", "av", "lmms-eval"):
+    for package in (
+        "torch",
+        "triton",
+        "transformers",
+        "av",
+        "lmms-eval",
+        "torchao",
+        "bitsandbytes",
+    ):
         versions[package] = _version(package)
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
@@ -116,11 +132,20 @@ def _as_text(report: dict[str, Any]) -> str:
     lines += [f"  {name}: {status}" for name, status in report["fast_paths"].items()]
     lines.append(f"KVViews: {report['kv_views']}")
     lines.append(f"C++ instruction set: {report['instruction_set'] or 'none'}")
+    if "model" in report:
+        lines += ["", memory_as_text(report["model"], report["device"])]
     return "\n".join(lines)
 
 
 def run(args: argparse.Namespace) -> int:
-    report = _report(choose_device(args.device))
+    device = choose_device(args.device)
+    options = {name: getattr(args, name) for name in ("dtype", *CHECKPOINT_OPTIONS)}
+    given = [name for name, value in options.items() if value is not None]
+    if args.model is None and given:
+        raise ValueError(f"--{given[0].replace('_', '-')} applies only with --model")
+    # First, so that a wrong name does not wait for the kernels, whose trials also take memory.
+    memory = {} if args.model is None else {"model": memory_report(args.model, device, **options)}
+    report = _report(device) | memory
     print(json.dumps(report) if args.json else printable(_as_text(report)))
     works = all(statuses[report["backend"]] == "works" for statuses in report["ops"].values())
     return 0 if works else 1
