@@ -62,10 +62,10 @@ def hold_frames(sources: Sequence[ImageSource]) -> HeldVideo:
 def hold_video_file(name: str | os.PathLike, sampling: FrameSampling) -> HeldVideo:
     version = FileVersion(name)
     clip = video.probe(version.path)
-    indices, times = sampling.choose(clip.frames, clip.rate)
+    indices, times = clip.sample(sampling)
 
     def read(shrink: Shrink) -> list[Image.Image]:
         with version.unchanged():
             return video.read_frames(clip, indices, shrink)
 
-    return HeldVideo(len(indices), read, time_instruction(clip.frames / clip.rate, times))
+    return HeldVideo(len(indices), read, time_instruction(clip.duration, times))

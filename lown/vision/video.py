@@ -1,70 +1,143 @@
 """Reading video files with PyAV, holding only the frames that are sampled."""
 
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from lown.paths import existing_file
+from lown.paths import existing_file, file_digest
+from lown.vision import animation
 from lown.vision.images import check_size
+from lown.vision.sampling import FrameSampling
 
 # Streams may end this much before the duration in the header without the file being cut.
 _SLACK_SECONDS = 0.25
+# A comparison sizes each of its samples several times over. A clip takes little memory.
+_REMEMBERED_CLIPS = 2**16
 
 
 @dataclass(frozen=True)
 class Clip:
+    """What is known of a video before its frames are read."""
+
     path: Path
     frames: int
     rate: float  # the average, in frames a second
+    duration: float  # in seconds
+    uneven_times: np.ndarray | None  # each frame's, from 0. None if the rate is constant
+
+    def sample(self, sampling: FrameSampling) -> tuple[list[int], list[float]]:
+        """The indices of the frames that a model sees, and their times."""
+        if self.uneven_times is None:
+            return sampling.choose(self.frames, self.rate)
+        return sampling.choose_by_time(self.uneven_times)
+
+
+@dataclass(frozen=True)
+class _Packets:
+    """What a video's packets tell without being decoded."""
+
+    times: list[float | None]  # of the video's packets that are shown, in the file's order
+    stored: int  # those that are whole, shown or not
+    video_end: float
+    end: float  # of the stream that ends last
 
 
 def probe(name: str | os.PathLike) -> Clip:
     """Count the frames from the packets, undecoded: a header may lack the count, or be wrong."""
     path = existing_file(name)
-    with _opened(path) as (container, stream):
-        stored = shown = 0
-        first, last, end = float("inf"), float("-inf"), 0.0
-        for packet in container.demux():
-            if packet.size == 0:
-                continue
-            time = None if packet.pts is None else float(packet.pts * packet.time_base)
-            if time is not None:
-                end = max(end, time + float((packet.duration or 0) * packet.time_base))
-            if packet.stream.index == stream.index:
-                stored += not packet.is_corrupt
-                if not packet.is_discard:
-                    shown += 1
-                    if time is not None:
-                        first, last = min(first, time), max(last, time)
-        # Where the rate varies, the header's is nominal or rough: the timestamps give the average.
-        measured = (shown - 1) / (last - first) if last > first else None
-        rate = float(stream.average_rate or measured or stream.guessed_rate or 1)
-        if measured and abs(measured / rate - 1) > 0.02:
-            rate = measured
-        promised = (container.duration or 0) / 1e6
-        ends_early = end > 0 and promised - end > max(_SLACK_SECONDS, 1.5 / rate)
-        # An edit list or dropped frames also leave fewer packets than the header counts, but
-        # then the index ends inside the file.
-        if shown == 0 or ends_early or (stored < stream.frames and _index_overruns(stream, path)):
-            raise ValueError(f"{path}: the video is cut: it ends after {shown} frames")
-        one_frame_a_packet = (
-            container.format.name.startswith(("mov", "matroska"))
-            and stream.codec_context.name != "vp8"
-        )
-    return Clip(path, shown if one_frame_a_packet else _count_by_decoding(path), rate)
+    if not animation.is_animation(path):
+        with _opened(path) as (container, stream):
+            if _has_one_frame_a_packet(container, stream):
+                packets, rate = _scan(path, container, stream)
+                return _clip(path, packets.times, rate, packets.video_end)
+    return _probe_by_decoding(path, file_digest(path))
 
 
-def _count_by_decoding(path: Path) -> int:
-    """For VP8's hidden frames, and formats that split fields or start between key frames."""
+@functools.lru_cache(maxsize=_REMEMBERED_CLIPS)
+def _probe_by_decoding(path: Path, digest: bytes) -> Clip:
+    """This is slow, so it is done once for each `digest` of the file's content."""
+    if animation.is_animation(path):
+        durations = animation.frame_durations(path)
+        *starts, end = np.cumsum([0, *durations]).tolist()
+        rate = (len(starts) - 1) / starts[-1] if len(starts) > 1 else 1 / end
+        return _clip(path, starts, rate, end)
     with _opened(path) as (container, stream):
-        if frames := sum(1 for _ in container.decode(stream)):
-            return frames
-    raise ValueError(f"{path}: the video is cut or damaged: no frame decodes")
+        packets, rate = _scan(path, container, stream)
+    with _opened(path) as (container, stream):
+        times = [frame.time for frame in container.decode(stream)]
+    if not times:
+        raise ValueError(f"{path}: the video is cut or damaged: no frame decodes")
+    return _clip(path, times, rate, packets.video_end)
+
+
+def _has_one_frame_a_packet(container: Any, stream: Any) -> bool:
+    """VP8 has hidden frames, and other formats may split fields or start between key frames."""
+    is_indexed = container.format.name.startswith(("mov", "matroska"))
+    return is_indexed and stream.codec_context.name != "vp8"
+
+
+def _scan(path: Path, container: Any, stream: Any) -> tuple[_Packets, float]:
+    """The packets and the average rate. A file that is cut raises."""
+    packets = _read_packets(container, stream)
+    rate = _average_rate(stream, packets.times)
+    promised = (container.duration or 0) / 1e6
+    ends_early = packets.end > 0 and promised - packets.end > max(_SLACK_SECONDS, 1.5 / rate)
+    # An edit list or dropped frames also leave fewer packets than the header counts, but then the
+    # index ends inside the file.
+    lacks_packets = packets.stored < stream.frames and _index_overruns(stream, path)
+    if not packets.times or ends_early or lacks_packets:
+        raise ValueError(f"{path}: the video is cut: it ends after {len(packets.times)} frames")
+    return packets, rate
+
+
+def _read_packets(container: Any, stream: Any) -> _Packets:
+    times = []
+    stored = 0
+    video_end = end = 0.0
+    for packet in container.demux():
+        if packet.size == 0:
+            continue
+        start = None
+        stop = 0.0
+        if packet.pts is not None:
+            start = float(packet.pts * packet.time_base)
+            stop = start + float((packet.duration or 0) * packet.time_base)
+        end = max(end, stop)
+        if packet.stream.index == stream.index:
+            stored += not packet.is_corrupt
+            if not packet.is_discard:
+                times.append(start)
+                video_end = max(video_end, stop)
+    return _Packets(times, stored, video_end, end)
+
+
+def _average_rate(stream: Any, times: Sequence[float | None]) -> float:
+    """Where the rate varies, the header's is nominal or rough: the timestamps give the average."""
+    known = [time for time in times if time is not None]
+    span = max(known, default=0) - min(known, default=0)
+    measured = (len(times) - 1) / span if span else None
+    rate = float(stream.average_rate or measured or stream.guessed_rate or 1)
+    return measured if measured and abs(measured / rate - 1) > 0.02 else rate
+
+
+def _clip(path: Path, times: Sequence[float | None], rate: float, end: float) -> Clip:
+    """The rate counts as constant if each frame is within half a frame of its even place."""
+    frames = len(times)
+    if None not in times:
+        ordered = np.sort(np.array(times))
+        elapsed = ordered - ordered[0]
+        even = np.linspace(0, elapsed[-1], frames)
+        if np.abs(elapsed - even).max() > 0.5 / rate:
+            duration = max(end - ordered[0], elapsed[-1])
+            return Clip(path, frames, rate, float(duration), elapsed)
+    return Clip(path, frames, rate, frames / rate, None)
 
 
 def _index_overruns(stream: Any, path: Path) -> bool:
@@ -78,16 +151,38 @@ def read_frames(
     clip: Clip, indices: Sequence[int], shrink: Callable[[Image.Image], Image.Image]
 ) -> list[Image.Image]:
     """The upright RGB frames at these ascending indices, each passed through `shrink` at once."""
-    wanted, kept, decoded = set(indices), {}, 0
+    if animation.is_animation(clip.path):
+        frames = animation.frames_at(clip.path, set(indices))
+    else:
+        frames = _frames_at(clip, set(indices))
+    kept = {index: shrink(frame) for index, frame in frames}
+    return [kept[index] for index in indices]
+
+
+def _frames_at(clip: Clip, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+    last = max(wanted)
+    decoded = 0
     with _opened(clip.path) as (container, stream):
-        for decoded, frame in enumerate(container.decode(stream), 1):
-            if decoded - 1 in wanted:
-                kept[decoded - 1] = shrink(frame.to_image().rotate(frame.rotation, expand=True))
-                if len(kept) == len(wanted):
-                    return [kept[index] for index in indices]
+        for index, frame in enumerate(container.decode(stream)):
+            decoded += 1
+            if index in wanted:
+                yield index, _as_displayed(frame)
+            if index == last:
+                return
     raise ValueError(
         f"{clip.path}: the video is cut or damaged: {decoded} of {clip.frames} frames decode"
     )
+
+
+def _as_displayed(frame: Any) -> Image.Image:
+    """Turn and mirror a frame as its display matrix says."""
+    image = frame.to_image()
+    if (side_data := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)
+        # The angle follows the frame's top edge, so what is left of a mirror flips it vertically.
+        if np.linalg.det(matrix[:2, :2]) < 0:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image.rotate(frame.rotation, expand=True)
 
 
 @contextmanager
@@ -111,11 +206,13 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             streams = [s for s in container.streams.video if not s.disposition & cover]
             if not streams:
                 raise ValueError(f"{path}: the file has no video stream")
-            codec = streams[0].codec_context
+            # An image sequence may store a still picture before its frames.
+            stream = next((s for s in streams if s.frames != 1), streams[0])
+            codec = stream.codec_context
             if codec is None:
                 raise ValueError(f"{path}: PyAV has no decoder for this video's codec")
             check_size(path, max(codec.width, 1), max(codec.height, 1))
-            yield container, streams[0]
+            yield container, stream
     except av.FFmpegError as error:
         raise ValueError(
             f"{path}: not a video, or a cut or damaged one ({error.strerror})"

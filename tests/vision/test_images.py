@@ -1,3 +1,6 @@
+import base64
+import io
+import os
 import struct
 import sys
 import zlib
@@ -5,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from lown.vision.images import image_size, read_image
 from tests.helpers import scene
@@ -30,7 +33,15 @@ def chunk(kind, data):
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
 @pytest.mark.parametrize(
     ("orientation", "stored"),
-    [(3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270"), (5, "TRANSPOSE")],
+    [
+        (2, "FLIP_LEFT_RIGHT"),
+        (3, "ROTATE_180"),
+        (4, "FLIP_TOP_BOTTOM"),
+        (5, "TRANSPOSE"),
+        (6, "ROTATE_90"),
+        (7, "TRANSVERSE"),
+        (8, "ROTATE_270"),
+    ],
 )
 def test_exif_rotation(tmp_path, suffix, orientation, stored):
     exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
@@ -40,6 +51,44 @@ def test_exif_rotation(tmp_path, suffix, orientation, stored):
     check(path, CLEAN, 2 if options else 0)
     with Image.open(path) as opened:
         check(opened, CLEAN, 2 if options else 0)
+    check(read_image(path), CLEAN, 2 if options else 0)  # it is not turned a second time
+
+
+def jpeg_with_exif(path, *entries):
+    """Stored on its side. Each entry is a tag, a type, a count and four bytes of value."""
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
+    CLEAN.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=95)
+    return path
+
+
+@pytest.mark.parametrize(
+    "mistyped",
+    [(0x11A, 2, 3, b"72\0"), (0x131, 11, 1, b"\0\0\x80?"), (0x213, 2, 2, b"x\0")],
+    ids=["resolution as text", "software as a float", "positioning as text"],
+)
+def test_a_mistyped_exif_tag_does_no_harm(tmp_path, mistyped):
+    check(jpeg_with_exif(tmp_path / "a.jpg", (0x112, 3, 1, b"\6"), mistyped), CLEAN, 2)
+
+
+def test_an_orientation_written_as_text(tmp_path):
+    check(jpeg_with_exif(tmp_path / "a.jpg", (0x112, 2, 2, b"6\0")), CLEAN, 2)
+
+
+@pytest.mark.parametrize("kind", ["profile", "text", "international text", "text after the pixels"])
+def test_a_png_with_very_large_metadata(tmp_path, kind):
+    path, large, notes = tmp_path / "a.png", "x" * 1_500_000, PngImagePlugin.PngInfo()
+    if kind == "text":
+        notes.add_text("Comment", large, zip=True)
+    if kind == "international text":
+        notes.add_itxt("XML:com.adobe.xmp", large, "en", "note", zip=True)
+    profile = os.urandom(1_500_000) if kind == "profile" else None
+    CLEAN.save(path, icc_profile=profile, pnginfo=notes)
+    if kind == "text after the pixels":
+        content, late = path.read_bytes(), b"Comment\0\0" + zlib.compress(large.encode())
+        path.write_bytes(content[:-12] + chunk(b"zTXt", late) + content[-12:])
+    check(path, CLEAN)
+    check(path.read_bytes(), CLEAN)
 
 
 def test_exif_after_a_pngs_pixels(tmp_path):
@@ -62,6 +111,111 @@ def test_transparency_is_laid_on_white(tmp_path, mode):
 def test_sixteen_bits_are_scaled(tmp_path, suffix):
     Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save(tmp_path / f"a.{suffix}")
     check(tmp_path / f"a.{suffix}", GREY)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(np.int32, 1), (np.int32, 257), (np.float32, 1), (np.float32, 1 / 255), (np.float32, 257)],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_32_bit_tiff_is_scaled_by_what_it_holds(tmp_path, dtype, scale):
+    Image.fromarray((np.asarray(GREY, float) * scale).astype(dtype)).save(tmp_path / "a.tiff")
+    check(tmp_path / "a.tiff", GREY)
+
+
+@pytest.mark.parametrize("odd_value", [1.5, -3, np.nan, 1e6])
+def test_floats_with_no_clear_white_are_refused(odd_value):
+    with pytest.raises(ValueError, match="does not tell what white is"):
+        read_image(Image.fromarray(np.array([[0, 0.5, odd_value]], np.float32)))
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_sixteen_bits_where_white_is_zero(tmp_path, compression):
+    path = tmp_path / "a.tiff"
+    negative = 65535 - np.asarray(GREY).astype(np.uint16) * 257
+    Image.fromarray(negative).save(path, compression=compression)
+    black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    path.write_bytes(path.read_bytes().replace(black_is_zero, white_is_zero))
+    check(path, GREY)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_fewer_bits_stored_in_sixteen(tmp_path, bits):
+    pixels = np.rint(np.asarray(GREY) / 255 * (2**bits - 1)).astype(np.uint16)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    with pytest.warns(UserWarning, match=rf"a\.png: .* read as {bits} bits"):
+        check(tmp_path / "a.png", GREY)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dark_picture_widened_from_8_bits_stays_dark():
+    dark = np.asarray(GREY) // 20
+    check(dark.astype(np.uint16) * 257, Image.fromarray(dark))
+
+
+def png_bytes():
+    CLEAN.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        bytes,
+        bytearray,
+        memoryview,
+        io.BytesIO,
+        lambda content: {"bytes": content, "path": "only-a-label.png"},
+        lambda content: "data:image/png;base64," + base64.b64encode(content).decode(),
+        lambda content: "DATA:image/jpeg;base64," + base64.encodebytes(content).decode(),
+        lambda content: "data:;base64," + base64.urlsafe_b64encode(content).decode().rstrip("="),
+        lambda content: "data:image/png," + "".join(f"%{byte:02x}" for byte in content),
+    ],
+)
+def test_images_as_programs_hold_them(held):
+    check(held(png_bytes()), CLEAN)
+
+
+def test_an_open_file_is_read_whole_and_left_as_it_was(tmp_path):
+    (tmp_path / "a.png").write_bytes(png_bytes())
+    with (tmp_path / "a.png").open("rb") as file:
+        file.seek(9)
+        check(file, CLEAN)
+        assert file.tell() == 9
+    check({"bytes": None, "path": str(tmp_path / "a.png")}, CLEAN)
+    with pytest.raises(ValueError, match="closed"):
+        read_image(file)
+    with (tmp_path / "a.png").open() as text, pytest.raises(ValueError, match='"rb"'):
+        read_image(text)
+
+
+def test_a_pipe_can_be_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, png_bytes())
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        assert read_image(pipe).tobytes() == CLEAN.tobytes()
+        with pytest.raises(ValueError, match="only once"):
+            read_image(pipe)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (b"", "empty"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 5 5\n", "not an image"),
+        (png_bytes()[:200], "cut or damaged"),
+        ("data:image/png;base64," + "*" * 10**5, "not valid base64"),
+        ({"bytes": "text"}, "an image in a dict"),
+        ({"bytes": None, "path": None}, "an image in a dict"),
+        (7, "expected a path, bytes"),
+    ],
+    ids=lambda value: "",
+)
+def test_bad_images_in_memory_get_a_short_error(source, message):
+    with pytest.raises((ValueError, OSError), match=message) as caught:
+        read_image(source)
+    assert len(str(caught.value)) < 200
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,19 @@
+import re
+import struct
 import sys
 import wave
 
+import numpy as np
 import pytest
+from PIL import Image, features
 
 import lown
 from lown.engine.planning import make_plan
+from lown.evaluation import Sample, compare
+from lown.vision import video as video_module
 from lown.vision.sampling import FrameSampling
-from lown.vision.video import probe, read_frames
+from lown.vision.sources import hold_video_file
+from lown.vision.video import probe
 from tests.helpers import steps_of
 
 clips = pytest.importorskip("tests.clips", reason="needs PyAV")
@@ -14,8 +21,12 @@ FORMATS = pytest.mark.parametrize("suffix", [".mp4", ".webm"])
 
 
 def sampled(path, sampling):
-    clip = probe(path)
-    return read_frames(clip, sampling.choose(clip.frames, clip.rate)[0], lambda frame: frame)
+    return hold_video_file(path, sampling).read(lambda frame: frame)
+
+
+def told_times(path, sampling):
+    text = hold_video_file(path, sampling).time_text
+    return [float(time) for time in re.findall(r"(\d+\.\d+)s", text)]
 
 
 def numbers(path, sampling):
@@ -42,7 +53,75 @@ def test_variable_frame_rate(tmp_path, suffix):
     times = [*range(0, 1000, 50), *range(1000, 6000, 500)]
     path = clips.write_clip(tmp_path / f"a{suffix}", 30, rate=20, times=times)
     assert probe(path).frames == 30 and probe(path).rate == pytest.approx(5.3, abs=0.4)
-    assert numbers(path, FrameSampling(64, fps=1)) == [0, 5, 10, 15, 20, 25]
+    assert numbers(path, FrameSampling(64, fps=1)) == [0, 20, 22, 24, 26, 28]
+    assert told_times(path, FrameSampling(64, fps=1)) == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "vp8.webm"])
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (FrameSampling(64, fps=1), [0, 0.8, 2, 4, 6, 8, 10]),
+        (FrameSampling(3, fps=1), [0, 4, 10]),
+        (FrameSampling(6), [0, 2, 4, 6, 8, 10]),
+    ],
+)
+def test_the_times_told_are_the_frames_own(tmp_path, name, sampling, expected):
+    times = [*range(0, 900, 100), 2000, 4000, 6000, 8000, 10000]
+    codec = "libvpx" if name == "vp8.webm" else None
+    path = clips.write_clip(tmp_path / name, len(times), times=times, codec=codec)
+    assert told_times(path, sampling) == expected
+    assert [times[number] / 1000 for number in numbers(path, sampling)] == expected
+    assert 10 <= probe(path).duration <= 12
+
+
+@pytest.mark.parametrize(
+    ("rate", "fps", "indices", "times"),
+    [
+        (30, 1, [0, 30], [0, 1]),  # WebM rounds its times to milliseconds
+        (30, 2, [0, 15, 30], [0, 0.5, 1]),
+        (10, 0.5, [0, 20], [0, 2]),
+    ],
+)
+def test_a_constant_rate_keeps_upstreams_indices(tmp_path, rate, fps, indices, times):
+    path = clips.write_clip(tmp_path / "a.webm", 40, rate=rate)
+    assert probe(path).uneven_times is None
+    assert numbers(path, FrameSampling(64, fps)) == indices
+    assert told_times(path, FrameSampling(64, fps)) == times
+
+
+@pytest.mark.parametrize("suffix", ["avif", "webp", "gif", "png", "tiff"])
+def test_an_animation_gives_all_its_frames(tmp_path, monkeypatch, suffix):
+    if suffix == "avif" and "avif" not in features.get_supported():
+        pytest.skip("this Pillow has no AVIF")
+    monkeypatch.setitem(sys.modules, "av", None)
+    first, *rest = (Image.new("RGB", (64, 48), (8 + 4 * n,) * 3) for n in (0, 20, 40))
+    path = tmp_path / f"a.{suffix}"
+    first.save(path, save_all=True, append_images=rest, duration=[1000] * 3, lossless=True)
+    assert numbers(path, FrameSampling(64, fps=1)) == [0, 20, 40]
+    assert told_times(path, FrameSampling(64, fps=1)) == [0, 1, 2]
+    assert probe(path).duration == 3
+
+
+def test_an_animation_with_a_pause(tmp_path):
+    first, *rest = (Image.new("L", (8, 8), 8 + 4 * n) for n in range(4))
+    path = tmp_path / "a.webp"
+    durations = [100, 100, 2800, 500]
+    first.save(path, save_all=True, append_images=rest, duration=durations, lossless=True)
+    assert numbers(path, FrameSampling(64, fps=1)) == [0, 2, 3]
+    assert told_times(path, FrameSampling(64, fps=1)) == [0, 0.2, 3]
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises((ValueError, OSError), match=r"a\.webp"):
+        probe(path)
+
+
+def test_a_comparison_counts_an_avis_frames_once(demo, tmp_path, monkeypatch):
+    path = clips.write_clip(tmp_path / "a.avi", 9)
+    scans, scan = [], video_module._scan
+    monkeypatch.setattr(video_module, "_scan", lambda *given: scans.append(1) or scan(*given))
+    compare(demo, [Sample(0, lown.Request("What?", video=path, max_frames=1, gen_length=2))])
+    assert len(scans) == 1
+    assert probe(clips.write_clip(path, 5)).frames == 5
 
 
 @pytest.mark.parametrize(
@@ -72,6 +151,25 @@ def test_rotation(tmp_path):
     )
     assert frame.size == (48, 64)
     assert frame.getpixel((44, 4))[0] > 200 > frame.getpixel((4, 4))[0]
+
+
+@pytest.mark.parametrize("swaps_axes", [False, True])
+@pytest.mark.parametrize("first", [1, -1])
+@pytest.mark.parametrize("second", [1, -1])
+def test_every_display_matrix(tmp_path, swaps_axes, first, second):
+    """By the MP4 standard, a player shows the pixel (x, y) at (a x + c y, b x + d y)."""
+    a, b, c, d = (0, first, second, 0) if swaps_axes else (first, 0, 0, second)
+    path = clips.write_clip(tmp_path / "a.mp4", 1)
+    stored = np.array(sampled(path, FrameSampling(1))[0])
+    content = bytearray(path.read_bytes())
+    matrix = (a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30)
+    struct.pack_into(">9i", content, content.index(b"tkhd") + 44, *matrix)
+    path.write_bytes(content)
+
+    y, x = np.indices(stored.shape[:2])
+    new_x, new_y = a * x + c * y, b * x + d * y
+    shown = np.array(sampled(path, FrameSampling(1))[0])
+    assert (shown[new_y - new_y.min(), new_x - new_x.min()] == stored).all()
 
 
 @pytest.mark.parametrize(
