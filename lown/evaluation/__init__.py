@@ -8,6 +8,7 @@ from lown.evaluation.measurements import (
     image_dependence,
 )
 from lown.evaluation.samples import Sample, demo_samples, read_samples
+from lown.evaluation.tuning import Tuning, tune
 
 __all__ = [
     "CertificateReliability",
@@ -15,9 +16,11 @@ __all__ = [
     "ImageDependence",
     "Row",
     "Sample",
+    "Tuning",
     "certificate_reliability",
     "compare",
     "demo_samples",
     "image_dependence",
     "read_samples",
+    "tune",
 ]
