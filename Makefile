@@ -12,10 +12,12 @@ PIP := $(BIN)/python -m pip
 # Freed memory stays on the heap, so that benchmarks do not time page faults.
 KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: demo serve test lint bench bench-models demo-tables gpu-check gpu-dry-run dry-run-counts sanitize wheel-check
+.PHONY: demo serve test lint bench bench-models demo-tables demo-precisions \
+	gpu-check gpu-dry-run dry-run-counts sanitize wheel-check
 
 demo: $(VENV)/.installed
-	$(BIN)/lown generate --model demo --pause 0.2
+	@echo "Loading PyTorch..."
+	@$(BIN)/lown demo
 
 serve: $(VENV)/.serve
 	$(BIN)/lown serve --model demo
@@ -37,18 +39,30 @@ bench-models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.scaling
 
-FAST := cache=prefix,parallel=factor:1
-ADDITIONS := prune=redvtp:0.5 prune=zoo:0.33 cache=prefix cache=dual,block_length=16 $(FAST)
-SETTINGS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 lown routing \
-	routing+order period:2 period:4 period:6 random \
-	$(foreach addition,$(ADDITIONS),baseline,$(addition) lown,$(addition))
+ACCEPT := lown,accept=factor:1
+PARALLEL := parallel=factor:1
+FAST_DLLM := cache=prefix,$(PARALLEL)
+ADDITIONS := $(PARALLEL) cache=prefix $(FAST_DLLM) cache=dual,block_length=16 \
+	prune=redvtp:0.5 prune=zoo:0.33
+TABLE_ROWS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 \
+	lown $(ACCEPT) lown,accept=threshold:0.9 routing routing+order period:2 period:6 random \
+	$(foreach addition,$(ADDITIONS),baseline,$(addition) $(ACCEPT),$(addition)) lown,$(FAST_DLLM)
+FIGURE_ROWS := baseline baseline,steps=T/4 lown $(ACCEPT) baseline,$(PARALLEL) \
+	$(ACCEPT),$(PARALLEL) baseline,$(FAST_DLLM)
+EVALUATE := $(BIN)/lown evaluate --model demo --limit 300 --seed 0
 demo-tables: $(VENV)/.installed
 	mkdir -p reports && rm -f reports/demo.jsonl
-	$(BIN)/lown evaluate --model demo --limit 300 --seed 0 $(addprefix --policy ,$(SETTINGS)) \
+	$(EVALUATE) $(addprefix --policy ,$(TABLE_ROWS)) \
 		--output reports/demo.jsonl --report reports/demo.html
-	$(BIN)/lown evaluate --model demo --limit 300 --seed 0 --output reports/demo.jsonl \
-		$(addprefix --policy ,baseline baseline,steps=T/4 baseline,steps=1 lown period:2 period:6 random) \
-		--figure docs/demo.svg > /dev/null
+	$(EVALUATE) $(addprefix --policy ,$(FIGURE_ROWS)) \
+		--output reports/demo.jsonl --figure docs/demo.svg > /dev/null
+
+PRECISIONS := --dtype=float32 --dtype=bfloat16 --dtype=float16 --quantize=int8 --quantize=int4
+demo-precisions: $(VENV)/.quantize
+	for precision in $(PRECISIONS); do \
+		echo $$precision; \
+		$(EVALUATE) --policy baseline --policy $(ACCEPT) $$precision || exit; \
+	done
 
 # Uses PYTHON's own torch, Triton and build tools, and installs nothing.
 gpu-check:
@@ -80,12 +94,17 @@ wheel-check: $(VENV)/.dev
 	cd build/wheel/site && $(abspath $(BIN))/python -m lown generate --model demo --device cpu --backend cpp
 
 $(VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	@echo "Installing PyTorch and building lown in $(VENV). The first time takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) install -q "$(TORCH)" -e .
 	touch $@
 
 $(VENV)/.serve: $(VENV)/.installed
 	$(PIP) install -q -e ".[serve]"
+	touch $@
+
+$(VENV)/.quantize: $(VENV)/.installed
+	$(PIP) install -q -e ".[quantize]"
 	touch $@
 
 # lmms-eval asks for torchvision and dozens more that a local task never imports; the dev extra

@@ -7,15 +7,17 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 from lown.cli import info
-from lown.cli.terminal import printable
+from lown.cli.terminal import printable, wrapped
 from lown.demo import PICTURE
+from lown.evaluation import demo_samples
 from lown.text.tokenizer import Tokenizer
-from tests.helpers import python
+from tests.helpers import answer, python
 
 DEMO = ("generate", "--model", "demo", "--device", "cpu")
 
@@ -63,11 +65,12 @@ def test_json_is_the_python_result(cli, demo):
     assert printed == expected.to_dict()
 
 
-def test_the_answer_fills_in_on_a_terminal():
+def on_a_terminal(*arguments, columns=80):
+    """Everything that the command writes to a terminal of this width."""
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
+    environment = os.environ | {"TERM": "xterm", "NO_COLOR": "", "COLUMNS": str(columns)}
     with subprocess.Popen(
-        [sys.executable, "-m", "lown", *DEMO], stdout=theirs, stderr=theirs, env=environment
+        [sys.executable, "-m", "lown", *arguments], stdout=theirs, stderr=theirs, env=environment
     ) as process:
         os.close(theirs)
         screen = b""
@@ -75,10 +78,51 @@ def test_the_answer_fills_in_on_a_terminal():
             while chunk := os.read(ours, 65536):
                 screen += chunk
     os.close(ours)
-    frames = screen.decode().split("\x1b[J")
+    assert process.returncode == 0
+    return screen.decode()
+
+
+def test_the_answer_fills_in_on_a_terminal():
+    frames = on_a_terminal(*DEMO).split("\x1b[J")
     blanks = [frame.count("_") for frame in frames[:-1]]
-    assert process.returncode == 0 and len(blanks) > 5 and blanks == sorted(blanks, reverse=True)
+    assert len(blanks) > 5 and blanks == sorted(blanks, reverse=True)
     assert "\x1b[1;33m purple\x1b[0m" in frames[-1]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "rows"),
+    [
+        (["the", " pur", "ple", " square"], ["the", "purple", "square"]),
+        (["a", " b", " cdef", " g\nh"], ["a b cdef", "g", "h"]),
+        (["a ", "0123456789"], ["a", "01234567", "89"]),
+        (["猫猫猫猫猫"], ["猫猫猫猫", "猫"]),
+    ],
+)
+def test_lines_wrap_between_words(pieces, rows):
+    wrapped_rows = wrapped([(piece, "plain") for piece in pieces], columns=8)
+    assert ["".join(piece for piece, _ in row) for row in wrapped_rows] == rows
+
+
+def test_the_demo_shows_three_decoders_on_the_first_unseen_scene(cli, demo):
+    status, out, err = cli("demo", "--device", "cpu")
+    assert status == 0 and err.startswith("Loading") and "Legend" in out and "###" in out
+    request = demo_samples(1)[0].request
+    settings = ({"policy": "baseline"}, {}, {"accept": "factor:1"})
+    results = [answer(demo, replace(request, **options)) for options in settings]
+    for section, result in zip(out.split("\n\n")[-4:-1], results, strict=True):
+        _, text, cost, _ = section.splitlines()
+        share = result.cost.executed_flops / results[0].cost.executed_flops
+        assert text.strip() == result.text
+        assert cost.startswith(f"  {result.cost.full_forwards} FULL + {result.cost.text_forwards} ")
+        assert (f"({share:.2f} of the baseline's)" in cost) == (result is not results[0])
+
+
+def test_the_demo_draws_its_picture_and_fits_a_narrow_terminal():
+    screen = on_a_terminal("demo", "--device", "cpu", "--pause", "0", columns=40)
+    first_picture_row = screen.index("\x1b[38;5;")
+    lines = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", screen[first_picture_row:]).splitlines()
+    assert lines.count("\u2580" * 36) == 18 and max(map(len, lines)) < 40
+    assert "38;5;97;48;5;97m" in screen  # the purple square
 
 
 def test_control_characters_do_not_reach_the_terminal(cli, monkeypatch):
@@ -109,6 +153,9 @@ def test_control_characters_do_not_reach_the_terminal(cli, monkeypatch):
         (("evaluate", "--model", "demo", "--policy", "lown,cahce=dual"), "did you mean 'cache'"),
         (("evaluate", "--model", "demo", "--policy", "lown,steps=T/5"), "5 does not divide"),
         (("evaluate", "--model", "demo", "--report", "absent/r.html"), "folder does not exist"),
+        (("tune", "--model", "demo", "--tolerance", "5"), "such as 0.02 or 2%"),
+        (("tune", "--model", "demo", "--limit", "1"), "too few samples"),
+        (("demo", "--scene", "-1"), "at least 0"),
     ],
 )
 def test_bad_input_gets_one_line(cli, arguments, message):

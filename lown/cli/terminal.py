@@ -62,7 +62,7 @@ def _size_of(stream: TextIO) -> os.terminal_size:
 def flops_text(flops: float) -> str:
     """As in "3.37 GFLOPs"."""
     for prefix, unit in (("P", 1e15), ("T", 1e12), ("G", 1e9)):
-        if flops >= unit:
+        if flops >= unit / 10:
             return f"{flops / unit:.2f} {prefix}FLOPs"
     return f"{flops / 1e6:.2f} MFLOPs"
 

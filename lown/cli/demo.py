@@ -1,0 +1,137 @@
+"""Caption one scene with the bundled toy model: by the baseline, by LOWN, and with `accept`."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from PIL import Image
+
+import lown
+from lown import demo
+from lown.cli import drawing, terminal
+from lown.cli.terminal import is_terminal, note, print_paragraph, printable
+from lown.decoding.result import Result, Step
+from lown.demo.scenes import Scene, grammar_score, make_scene
+from lown.errors import check_integer, check_number
+from lown.model import Model
+
+_PICTURE_COLUMNS = 36
+_DECODERS: dict[str, dict[str, Any]] = {
+    "The baseline looks at the image at every step (--policy baseline).": {"policy": "baseline"},
+    "LOWN, by the paper's rule, looks only when the two forwards disagree.": {},
+    "LOWN with --accept factor:1 also holds back the words that it is unsure of.": {
+        "accept": "factor:1"
+    },
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scene",
+        type=int,
+        default=0,
+        help="which of the unseen scenes that `lown evaluate` scores (default: 0, the first)",
+    )
+    parser.add_argument(
+        "--pause",
+        type=float,
+        default=0.1,
+        metavar="SECONDS",
+        help="on a terminal, hold each step this long (default: 0.1)",
+    )
+    parser.add_argument("--device", help="default: a GPU if there is one")
+
+
+def run(args: argparse.Namespace) -> int:
+    scene = make_scene("test", 0, check_integer("--scene", args.scene, 0))
+    pause = check_number("--pause", args.pause, 60, zero=True)
+    note("Loading the demo model...")
+    model = lown.load("demo", args.device)
+    picture = scene.draw()
+    for options in _DECODERS.values():  # a first decode pays for warming up, and is not timed
+        model.generate(demo.PROMPT, [picture], **options)
+
+    _print_scene(scene, args.scene, picture)
+    _print_legend()
+    baseline = None
+    for heading, options in _DECODERS.items():
+        print()
+        print_paragraph(heading)
+        result = _decode_and_show(model, picture, options, pause)
+        baseline = baseline or result
+        _print_cost(result, baseline)
+        print_paragraph(
+            f"  {scene.fact_score(result.text or ''):.0%} of the facts are right, and "
+            f"{grammar_score(result.text or ''):.0%} of the sentences keep to one wording."
+        )
+    print()
+    print_paragraph(
+        f"That was one scene, on {model.device} with the {model.backend} backend. "
+        f"`lown demo --scene {args.scene + 1}` shows the next, and `lown tune --model demo` "
+        "compares settings on many."
+    )
+    return 0
+
+
+def _has_colour() -> bool:
+    return is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+
+
+def _print_scene(scene: Scene, number: int, picture: Image.Image) -> None:
+    print_paragraph(demo.NOTICE)
+    columns = max(min(_PICTURE_COLUMNS, terminal.columns_of(sys.stdout)), 4)
+    has_blocks = printable(drawing.UPPER_HALF) == drawing.UPPER_HALF
+    draw = drawing.in_colour if _has_colour() and has_blocks else drawing.in_outline
+    print("", *draw(picture, columns), "", sep="\n")
+    shapes = ", ".join(
+        f"a {figure.colour} {figure.shape} at the {figure.corner}" for figure in scene.figures
+    )
+    print_paragraph(f'Unseen scene {number} has {shapes}. The prompt is "{demo.PROMPT}"')
+
+
+def _print_legend() -> None:
+    print("\nLegend")
+    print_paragraph("  FULL: a forward that reads the image and the text.")
+    print_paragraph("  TEXT-ONLY: a much cheaper forward that leaves the image out.")
+    if _has_colour():
+        words = [("  ", "plain"), ("A word in this colour", "full")]
+        meaning = " was written by a FULL step, and a plain one by a step that skipped the image."
+        terminal.print_answer([*words, (meaning, "plain")])
+
+
+def _decode_and_show(
+    model: Model, picture: Image.Image, options: dict[str, Any], pause: float
+) -> Result:
+    """The steps are replayed afterwards, so that drawing them does not slow the timed decode."""
+    frames: list[tuple[list[int], list[Step]]] = []
+    result = model.generate(
+        demo.PROMPT,
+        [picture],
+        on_step=lambda response, trace: frames.append((response, trace)),
+        **options,
+    )
+    if not is_terminal(sys.stdout):
+        print_paragraph(f"  {result.text}")
+        return result
+    if is_terminal(sys.stderr):
+        live = terminal.LiveAnswer(model, pause)
+        try:
+            for response, trace in frames:
+                live.show(response, trace)
+        finally:
+            live.erase()
+    terminal.print_answer([("  ", "plain"), *terminal.spans(model, result.tokens, result.trace)])
+    return result
+
+
+def _print_cost(result: Result, baseline: Result) -> None:
+    cost = result.cost
+    assert cost.executed_flops and baseline.cost.executed_flops
+    flops = f"{terminal.flops_text(cost.executed_flops)} executed"
+    if result is not baseline:
+        flops += f" ({cost.executed_flops / baseline.cost.executed_flops:.2f} of the baseline's)"
+    print_paragraph(
+        f"  {cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards, {flops}, "
+        f"{cost.seconds:.2f} s."
+    )
