@@ -25,7 +25,7 @@ _IMAGES_SHOWN = 4  # for each sample
 _SAMPLES_MAPPED = 32
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1e293b }
-body { max-width: 1040px; margin: 2rem auto; padding: 0 1rem }
+body { max-width: 1180px; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #e2e8f0 }
 th, td { text-align: left; vertical-align: top }
@@ -36,6 +36,8 @@ section > div { flex: 1 1 24rem }
 section td, section p { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0 0 .4rem }
 .wide { overflow-x: auto }
 .wide td + td { white-space: nowrap }
+.wide td:first-child { min-width: 12rem; overflow-wrap: anywhere }
+section th { width: 16rem; overflow-wrap: anywhere }
 """
 
 
@@ -91,7 +93,8 @@ def _settings(model: Model, comparison: Comparison) -> str:
     shared = loading.pop("options", {})
     given = {name for sample in comparison.samples for name in options_of(sample.request)}
     varying = dict.fromkeys(sorted(given - {"policy", *shared}), "(each sample's own)")
-    options = {"gen_length": model.parts.gen_length, "temperature": 0, **shared, **varying}
+    defaults = {"gen_length": model.parts.gen_length, "temperature": 0}
+    options = {**defaults, **model.parts.family.option_defaults, **shared, **varying}
     for name in ("steps", "block_length"):
         options.setdefault(name, options["gen_length"])
     groups = {
