@@ -22,7 +22,7 @@ def timing_conditions(model: Model, budget: Budget) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads() if device.type == "cpu" else None,
         "backend": model.backend,
-        "compile": model.parts.transformer._compiled is not None,
+        "compile": model.parts.transformer.is_compiled,
         "cuda_graphs": model.graphs is not None,
         **asdict(budget),
     }
