@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
     metric = read_metric(args.metric)
     choose_metric(samples, metric)
 
+    if args.output is None and is_first_process():
+        note("There is no --output, so this run cannot be resumed if it is interrupted.")
     model = lown.load(args.model, **arguments.load_options(args))
     tuning = tune(
         model,
