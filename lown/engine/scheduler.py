@@ -9,6 +9,7 @@ from lown.engine.buckets import power_of_two_from
 from lown.engine.cache import Arena, bytes_a_token, default_cache_bytes
 from lown.engine.graphs import MOST_IDLE_ARENA_BYTES, StepGraphs
 from lown.engine.job import Job
+from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, Tiles
 from lown.errors import check_integer, is_out_of_memory
 from lown.models.loaded import LoadedModel
@@ -136,6 +137,7 @@ class Scheduler:
             self.arena = None
         if self._graphs:
             self._graphs.free_memory()
+        picture_cache(self._parts).clear()
 
     def _has_room(self, ticket: Ticket) -> bool:
         budget = self._budget
