@@ -8,7 +8,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 ORDER = [
     *("errors", "devices", "paths", "layers", "checkpoints", "text", "vision", "decoding"),
-    *("models", "request", "engine", "adapters", "model", "demo", "files", "evaluation", "cli"),
+    *("models", "request", "engine", "adapters", "model", "demo", "files", "evaluation"),
+    *("server", "cli"),
 ]
 ENTRY_POINTS = ["__init__", "__main__"]
 

@@ -1,0 +1,97 @@
+"""Serve a model with OpenAI's chat API, and a playground."""
+
+import argparse
+import importlib
+import os
+
+from PIL import Image
+
+import lown
+from lown.cli import arguments
+from lown.cli.terminal import note
+from lown.engine.scheduler import Budget
+from lown.errors import check_integer
+from lown.server.config import MediaHost, ServerConfig
+
+_LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "httpx")
+_LIMITS = {
+    "max_gen_length": "a longer max_tokens is lowered to this",
+    "max_waiting": "the most requests that may wait behind a full batch",
+    "max_request_bytes": "the largest body, and the most that is fetched for one request",
+    "max_image_pixels": "the most pixels in one image",
+}
+_VIDEO_OPTIONS = ("max_frames", "fps", "time_instruction")  # the chat API takes no video
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    group.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    group.add_argument(
+        "--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)"
+    )
+    group.add_argument(
+        "--api-key", help="require this key for /v1 and /metrics (default: $LOWN_API_KEY)"
+    )
+    group.add_argument(
+        "--allow-media-host",
+        action="append",
+        metavar="HOST[:PORT]",
+        help="fetch images from this host; repeat it for several (default: only data URIs)",
+    )
+    for name, meaning in _LIMITS.items():
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=int,
+            default=getattr(ServerConfig, name),
+            help=f"{meaning} (default: %(default)s)",
+        )
+    arguments.add_model_arguments(parser)
+    arguments.add_decoding_arguments(parser, without=_VIDEO_OPTIONS)
+    arguments.add_budget_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 0 after SIGTERM, 130 after Ctrl-C, and 1 if the engine's thread had died."""
+    config = _config(args)
+    port = check_integer("--port", args.port, 0, 65535)
+    try:
+        for library in _LIBRARIES:
+            importlib.import_module(library)
+    except ImportError as error:
+        raise ValueError(
+            f"the server needs its extra: pip install 'lown[serve]' ({error})"
+        ) from error
+    from lown.server import listening
+    from lown.server.app import make_app
+
+    # Pillow's own guard, for the few formats that take memory as soon as they are opened.
+    Image.MAX_IMAGE_PIXELS = config.max_image_pixels
+
+    # Loading takes a while, so find out first whether the address is free.
+    with listening.bind(args.host, port) as bound:
+        url = listening.url_of(bound)
+        if config.api_key is None and not listening.is_loopback(bound):
+            note(
+                f"lown: warning: listening on {url} with no API key, so anyone who can reach it "
+                "can use it: set --api-key or LOWN_API_KEY"
+            )
+        app = make_app(lown.load(args.model, **arguments.load_options(args)), config)
+        ready = f"Serving {args.model} at {url} (the playground) and {url}/v1 (the API)"
+        try:
+            listening.Server(app, lambda: note(ready)).run_until_signalled(bound)
+        except KeyboardInterrupt:
+            return 130
+    return 1 if app.state.service.worker.has_failed else 0
+
+
+def _config(args: argparse.Namespace) -> ServerConfig:
+    api_key = args.api_key
+    if api_key is None:
+        api_key = os.environ.get("LOWN_API_KEY") or None
+    return ServerConfig(
+        defaults=arguments.request_options(args),
+        budget=Budget(**arguments.budget_options(args)),
+        api_key=api_key,
+        media_hosts=tuple(MediaHost.parse(host) for host in args.allow_media_host or ()),
+        **{name: getattr(args, name) for name in _LIMITS},
+    )

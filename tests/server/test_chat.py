@@ -1,0 +1,163 @@
+"""The chat API's answers, through OpenAI's own client. Each must be `model.generate`'s."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import pytest
+
+from lown.demo import PROMPT
+from lown.request import OPTIONS
+from tests.helpers import answer, demo_request, scene
+from tests.server.servers import data_uri, image_part, joined, png, question, wait_until
+
+
+def without_time(cost):
+    return {name: value for name, value in cost.items() if name != "seconds"}
+
+
+def check_reply(reply, expected):
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert without_time(reply.lown) == without_time(asdict(expected.cost))
+
+
+def test_a_whole_reply(server, demo):
+    expected = answer(demo, demo_request())
+    reply = server.ask()
+    check_reply(reply, expected)
+    assert (reply.object, reply.model) == ("chat.completion", "demo")
+    usage = reply.usage
+    assert usage.completion_tokens == len(expected.tokens)
+    assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
+    text_only = server.ask(messages=[{"role": "user", "content": PROMPT}], max_tokens=2)
+    assert usage.prompt_tokens == text_only.usage.prompt_tokens + expected.cost.visual_tokens
+    assert [model.id for model in server.openai.models.list()] == ["demo"]
+    assert server.openai.models.retrieve("org/any").id == "demo"
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"max_tokens": 5}, {"gen_length": 5}),
+        ({"max_completion_tokens": 6}, {"gen_length": 6}),
+        ({"temperature": 3, "seed": 7}, {"temperature": 3, "seed": 7}),
+        ({"own": {"policy": "baseline", "steps": 6}}, {"policy": "baseline", "steps": 6}),
+        ({"own": {"gen_length": 8, "cache": "dual"}}, {"gen_length": 8, "cache": "dual"}),
+        ({"own": {"gen_length": 8, "suffix": "corner"}}, {"gen_length": 8, "suffix": "corner"}),
+        ({"stop": "corner"}, {"stop": ["corner"]}),
+        ({"stop": ["it is near", "yellow"]}, {"stop": ["it is near", "yellow"]}),
+        ({"stop": "it is near the bottom"}, {"stop": "it is near the bottom"}),
+        ({"stop": "ner. we ha"}, {"stop": "ner. we ha"}),
+        ({"stop": []}, {"stop": []}),
+    ],
+)
+def test_options_whole_and_streamed(server, demo, fields, options):
+    expected = answer(demo, demo_request(**options))
+    check_reply(server.ask(**fields), expected)
+    chunks = list(server.ask(stream=True, **fields))
+    assert joined(chunks) == expected.text
+    reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+    assert reasons == [None] * (len(chunks) - 1) + [expected.finish_reason]
+
+
+def test_every_option_of_a_request_is_a_described_field(server):
+    schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
+    fields = schemas["ChatRequest"]["properties"]
+    assert {name: fields[name]["description"] for name in OPTIONS} == {
+        name: option.help for name, option in OPTIONS.items()
+    }
+
+
+def test_several_turns_and_images_with_the_answer_handed_back(server, demo):
+    first = server.ask(max_tokens=4).choices[0].message
+    later = ["and", {"type": "image"}, "?"]
+    turns = [
+        {"role": "system", "content": "you can see"},
+        {"role": "user", "content": [{"type": "image"}, PROMPT]},
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": later},
+    ]
+    expected = demo.generate(turns, [scene(0), scene(1)], gen_length=8)
+    texts = [{"type": "text", "text": text} for text in ("and", "?")]
+    last = {"role": "user", "content": [texts[0], image_part(data_uri(png(scene(1)))), texts[1]]}
+    for role, handed_back in [("system", first), ("developer", first.model_dump())]:
+        messages = [{"role": role, "content": "you can see"}, *question(), handed_back, last]
+        check_reply(server.ask(messages=messages, max_tokens=8), expected)
+
+
+def test_a_stream_grows_and_ends_with_its_usage(server):
+    blocks = {"block_length": 8}
+    whole = server.ask(own=blocks)
+    *chunks, last = server.ask(own=blocks, stream=True, stream_options={"include_usage": True})
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert sum(bool(chunk.choices[0].delta.content) for chunk in chunks) > 2
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert without_time(chunks[-1].lown) == without_time(whole.lown)
+    assert len({chunk.id for chunk in [*chunks, last]}) == 1
+    assert server.post(stream=True, max_tokens=2).text.endswith("\n\ndata: [DONE]\n\n")
+
+
+def test_each_choice_has_the_next_seed(server, demo):
+    options = {"temperature": 5, "gen_length": 8}
+    expected = [answer(demo, demo_request(seed=seed, **options)) for seed in (3, 4, 5)]
+    texts = [result.text for result in expected]
+    assert len(set(texts)) == 3
+    reply = server.ask(n=3, seed=3, own=options)
+    assert [(c.index, c.seed, c.message.content) for c in reply.choices] == [
+        (index, 3 + index, text) for index, text in enumerate(texts)
+    ]
+    assert reply.usage.completion_tokens == sum(len(result.tokens) for result in expected)
+    assert reply.lown["full_forwards"] == sum(result.cost.full_forwards for result in expected)
+    chunks = list(server.ask(n=3, seed=3, own=options, stream=True))
+    assert [joined(chunks, index) for index in range(3)] == texts
+    assert len({choice.seed for choice in server.ask(n=2, own=options).choices}) == 2
+
+
+def test_a_trace_gives_the_steps_and_spells_the_answer(server, demo):
+    expected = answer(demo, demo_request())
+    chunks = server.ask(stream=True, own={"trace": True})
+    steps = [step for chunk in chunks for step in getattr(chunk.choices[0], "trace", [])]
+    assert [(step["route"], step["positions"], step["tokens"]) for step in steps] == [
+        (step.route, step.positions, step.tokens) for step in expected.trace
+    ]
+    pieces = {}
+    for step in steps:
+        pieces |= zip(step["positions"], step["pieces"], strict=True)
+        pieces |= {int(position): piece for position, piece in step["revised"].items()}
+    assert "".join(pieces[position] for position in range(steps[-1]["length"])) == expected.text
+    assert server.ask(own={"trace": True}).choices[0].trace == steps
+
+
+def test_the_servers_defaults_and_its_longest_answer(serve, demo):
+    server = serve(defaults={"policy": "baseline", "steps": 2}, max_gen_length=8)
+    lowered = answer(demo, demo_request(policy="baseline", steps=2, gen_length=8))
+    assert lowered.finish_reason == "length"
+    for fields in ({}, {"max_tokens": 10**30}, {"own": {"gen_length": 10**6, "steps": None}}):
+        check_reply(server.ask(**fields), lowered)
+    overridden = answer(demo, demo_request(steps=2, gen_length=4))
+    check_reply(server.ask(max_tokens=4, own={"policy": "lown"}), overridden)
+
+
+def test_every_client_is_told_of_an_option_that_does_nothing(server):
+    fields = {"max_tokens": 2, "own": {"refresh_interval": 3}}
+    for reply in (server.ask(n=2, **fields), next(server.ask(stream=True, **fields))):
+        assert reply.warnings == ["refresh_interval has no effect without a cache"]
+    assert not hasattr(server.ask(max_tokens=2), "warnings")
+
+
+def test_clients_share_passes_and_the_metrics_count_them(server, demo, gate):
+    expected = [answer(demo, demo_request(index, gen_length=16)) for index in range(8)]
+    with ThreadPoolExecutor(8) as clients:
+        replies = [clients.submit(server.ask, index, max_tokens=16) for index in range(8)]
+        wait_until(lambda: server.metric("lown_live_requests") == 8)
+        gate.set()
+    for reply, result in zip(replies, expected, strict=True):
+        check_reply(reply.result(), result)
+
+    full = sum(result.cost.full_forwards for result in expected)
+    text = sum(result.cost.text_forwards for result in expected)
+    assert server.metric("lown_forwards_total", route="full") == full
+    assert server.metric("lown_forwards_total", route="text") == text
+    assert 0 < server.metric("lown_passes_total") < (full + text) / 3
+    wait_until(lambda: server.metric("lown_requests_total", outcome="ok") == 8)
+    assert server.metric("lown_request_seconds_count") == 8

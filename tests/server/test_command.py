@@ -1,0 +1,124 @@
+"""`lown serve` itself: its flags, its log and its signals."""
+
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from PIL import Image
+
+import lown
+from lown.server import listening
+from tests.helpers import answer, demo_request
+from tests.server.servers import (
+    data_uri,
+    error_of,
+    in_a_process,
+    joined,
+    png,
+    question,
+    wait_until,
+)
+
+
+def is_refused(server):
+    try:
+        httpx.get(f"{server.url}/health", trust_env=False)
+    except httpx.TransportError as error:
+        return isinstance(error, httpx.ConnectError)
+    return False
+
+
+def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
+    flags = (
+        "--batch-size=1",
+        "--policy=baseline",
+        "--max-gen-length=40",
+        "--max-image-pixels=20000",
+    )
+    expected = answer(demo, demo_request(policy="baseline", gen_length=40)).text
+    with in_a_process(tmp_path / "log", *flags, key="s3cret") as server:
+        error_of(server.http.get("/v1/models", headers={"Authorization": ""}), 401)
+        large = question(url=data_uri(png(Image.new("RGB", (300, 300)))))
+        assert "20,000 pixels" in error_of(server.post(messages=large), 400)["message"]
+        private = [{"role": "user", "content": "<image> a private question"}]
+        assert server.ask(messages=private, max_tokens=2).choices
+
+        # With one live at a time, the signal finds one request running and the rest waiting.
+        stream = server.ask(stream=True, n=3)
+        with ThreadPoolExecutor(1) as client:
+            whole = client.submit(server.ask, n=4)
+            wait_until(lambda: server.metric("lown_queue_length") >= 3)
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: is_refused(server))
+        chunks = list(stream)
+        assert [joined(chunks, index) for index in range(3)] == [expected] * 3
+        assert [choice.message.content for choice in whole.result().choices] == [expected] * 4
+        assert server.process.wait(60) == 0
+    log = server.log.read_text()
+    assert not any(word in log for word in ("private", "base64", "s3cret", "Traceback", "API key"))
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    def load(*_, **__):
+        raise ValueError("the model would load now")
+
+    monkeypatch.setattr(lown, "load", load)
+    monkeypatch.delenv("LOWN_API_KEY", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--port", 70000], "--port"),
+        (["--max-waiting", -1], "--max-waiting"),
+        (["--max-gen-length", 0], "--max-gen-length"),
+        (["--gen-length", 2000], "over --max-gen-length"),
+        (["--temperature", -1], "temperature"),
+        (["--batch-size", 0], "batch_size"),
+        (["--api-key", ""], "API key"),
+        (["--allow-media-host", "https://example.com"], "--allow-media-host"),
+        (["--allow-media-host", "*"], "--allow-media-host"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_model_loads(cli, no_loading, flags, cause):
+    status, _, err = cli("serve", "--model", "demo", "--port", 0, *flags)
+    assert status == 2 and cause in err
+
+
+def test_a_port_in_use_is_refused_before_the_model_loads(cli, no_loading):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, err = cli("serve", "--model", "demo", "--port", taken.getsockname()[1])
+    assert status == 2 and "choose another --host or --port" in err
+
+
+def test_a_warning_beyond_loopback_without_a_key(cli, no_loading):
+    def warns(*flags):
+        # The model never loads, so the socket never listens.
+        _, _, err = cli("serve", "--model", "demo", "--port", 0, *flags)
+        assert "would load now" in err
+        return "no API key" in err
+
+    assert warns("--host", "0.0.0.0")
+    assert not warns("--host", "0.0.0.0", "--api-key", "k")
+    assert not warns()
+
+
+def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    status, _, err = cli("serve", "--model", "demo")
+    assert status == 2 and "pip install 'lown[serve]'" in err
+
+
+def test_a_checkpoint_without_a_tokenizer(cli, tiny_folder):
+    status, _, err = cli("serve", "--model", tiny_folder("llada-v"), "--device", "cpu", "--port", 0)
+    assert status == 2 and "no tokenizer.json" in err
+
+
+def test_connections_do_not_wait_to_fill_a_packet():
+    # asyncio turns off Nagle's algorithm only for a socket that names its protocol.
+    with listening.bind("127.0.0.1", 0) as bound:
+        assert bound.proto == socket.IPPROTO_TCP

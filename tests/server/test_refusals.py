@@ -1,0 +1,172 @@
+"""Bad requests, the limits and the key. Each refusal has OpenAI's shape and names its cause."""
+
+import json
+import socket
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from PIL import Image
+
+from lown.engine.scheduler import Budget
+from tests.helpers import scene
+from tests.server.servers import CHAT, PATIENCE, data_uri, error_of, png, question, wait_until
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+HELLO = {"role": "user", "content": "hello"}
+
+
+def saying(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+BAD_FIELDS = [
+    ({"tools": [TOOL]}, "tools"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"logprobs": True}, "logprobs"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"frequency_penalty": 0.5}, "frequency_penalty"),
+    ({"presence_penalty": -1}, "presence_penalty"),
+    ({"logit_bias": {"1": 5}}, "logit_bias"),
+    ({"stpes": 3}, "did you mean 'steps'"),
+    ({"images": ["a.png"]}, "unknown field 'images'"),
+    ({"video": "a.mp4"}, "unknown field 'video'"),
+    ({"temperature": -1}, "temperature must be"),
+    ({"temperature": "1"}, "temperature must be"),
+    ({"policy": "basline"}, "did you mean 'baseline'"),
+    ({"block_length": 7}, "block_length (7) must divide"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_tokens": True}, "max_tokens"),
+    ({"max_tokens": 4, "gen_length": 5}, "max_tokens and gen_length"),
+    ({"steps": 1025}, "steps must be at most 1024"),
+    ({"n": 0}, "n: "),
+    ({"n": 17}, "n: "),
+    ({"stop": ["a"] * 33}, "at most 32"),
+    ({"suffix": "a" * 70_000}, "suffix must take at most"),
+    ({"draft": [10**6]}, "draft holds the id"),
+    ({"messages": []}, "messages"),
+    ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user"}]}, "messages[0].content"),
+    ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}, HELLO]}, "messages[0].tool_calls"),
+    ({"messages": [HELLO, {"role": "assistant", "content": "hi"}]}, "must be the user's"),
+    (saying([{"type": "input_audio"}]), "input_audio"),
+    (saying([{"type": "image", "path": "a.png"}]), "messages[0].content[0]"),
+    (saying([{"type": "text", "text": 3}]), "messages[0].content[0].text"),
+    (saying("red " * 20_000), "over this model's limit"),
+    ({"messages": question(url="data:image/png;base64,@@")}, "base64"),
+    ({"messages": question(url=data_uri(b"some text"))}, "not an image"),
+    ({"messages": question(url=data_uri(png(scene(0))[:900]))}, "cut or damaged"),
+]
+
+
+def test_bad_fields_get_400_whole_or_streamed(server):
+    for fields, cause in BAD_FIELDS:
+        for stream in (False, True):
+            with pytest.raises(openai.BadRequestError) as raised:
+                server.ask(stream=stream, own=fields)
+            assert cause in error_of(raised.value.response, 400)["message"], fields
+    assert server.metric("lown_requests_total", outcome="invalid") == 2 * len(BAD_FIELDS)
+    assert error_of(server.post(tools=[TOOL]), 400)["param"] == "tools"
+    assert error_of(server.post(seed=-1), 400)["param"] == "seed"
+
+
+def test_neutral_values_are_accepted(server):
+    neutral = {"tools": [], "logprobs": False, "frequency_penalty": 0.0, "logit_bias": None}
+    neutral |= {"response_format": {"type": "text"}, "user": "someone", "stop": None}
+    replies = [server.post(max_tokens=4, **fields).json() for fields in ({}, neutral)]
+    assert replies[0]["choices"] == replies[1]["choices"]
+
+
+def test_bodies_that_are_no_request(server):
+    valid = json.dumps({"messages": [HELLO]}).encode()
+    bodies = [b"", b"{", b"[]", b"null", b"\xff\xfe\xfd", b"[" * 100_000, b"9" * 5000]
+    bodies += [valid.replace(b"hello", b"\\ud800"), b'{"\\ud800": 1}', b'{"policy": "\\ud800"}']
+    bodies += [valid[:-1] + b', "temperature": NaN}', valid[:-1] + b', "temperature": 1e999}']
+    for body in bodies:
+        headers = {"Content-Type": "application/json"}
+        error_of(server.http.post(CHAT, content=body, headers=headers), 400)
+    # Another site's page can send plain text without asking, so that is no request either.
+    as_text = server.http.post(CHAT, content=valid, headers={"Content-Type": "text/plain"})
+    assert "application/json" in error_of(as_text, 400)["message"]
+    error_of(server.http.get(CHAT), 405)
+    error_of(server.http.post("/v1/embeddings"), 404)
+    error_of(server.http.get("/static/index.py"), 404)
+
+
+def test_pixels_are_counted_before_they_are_decoded(serve, monkeypatch):
+    server = serve(max_image_pixels=128 * 128)
+    assert server.post(max_tokens=2).status_code == 200
+    # Only the header is sent, so an attempt to decode it would give another error.
+    header = data_uri(png(Image.new("RGB", (129, 128)))[:60])
+    assert "16,384 pixels" in error_of(server.post(messages=question(url=header)), 400)["message"]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert "16,384 pixels" in error_of(server.post(messages=question(url=header)), 400)["message"]
+
+
+def test_a_request_over_the_engines_budget(serve):
+    reply = serve(budget=Budget(max_batch_tokens=100)).post()
+    assert "max_batch_tokens" in error_of(reply, 400)["message"]
+
+
+def begin_request(server, headers, body=b""):
+    """Send a request's beginning and no more, and return the reply's status line."""
+    address = httpx.URL(server.url)
+    with socket.create_connection((address.host, address.port), PATIENCE) as connection:
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n".encode() + body)
+        with connection.makefile("rb") as reply:
+            return reply.readline().decode()
+
+
+def test_a_large_body_is_refused_before_it_is_read(serve):
+    server = serve(max_request_bytes=10_000)
+    assert " 413 " in begin_request(server, "Content-Length: 10001")
+    unfinished = b"2711\r\n" + b" " * 0x2711 + b"\r\n"
+    assert " 413 " in begin_request(server, "Transfer-Encoding: chunked", unfinished)
+    assert "10,000 bytes" in error_of(server.post(**saying("a" * 20_000)), 413)["message"]
+    assert server.post(max_tokens=2).status_code == 200
+
+    # urllib asks for the connection to be closed, and reads nothing until all is sent.
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match="413"):
+        direct.open(server.url + CHAT, b" " * 20_000_000)
+
+
+def test_a_body_that_stops_arriving(serve):
+    assert " 408 " in begin_request(serve(stall_seconds=0.05), "Content-Length: 10", b"{")
+
+
+def test_a_full_queue(serve, gate):
+    server = serve(budget=Budget(batch_size=1), max_waiting=2)
+    with ThreadPoolExecutor(3) as clients:
+        replies = [clients.submit(server.ask, max_tokens=2) for _ in range(3)]
+        wait_until(lambda: server.metric("lown_queue_length") == 2)
+        try:
+            with pytest.raises(openai.RateLimitError) as raised:
+                server.ask(timeout=10)
+            assert server.http.get("/health").status_code == 200
+        finally:
+            gate.set()
+    assert raised.value.response.headers["Retry-After"] == "1"
+    assert error_of(raised.value.response, 429)["code"] == "queue_full"
+    assert all(reply.result().choices for reply in replies)
+    assert server.metric("lown_requests_total", outcome="queue_full") == 1
+    assert len(server.ask(n=4, max_tokens=2).choices) == 4  # more than it holds, but it is idle
+
+
+def test_the_key(serve):
+    server = serve(api_key="s3cret")
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        for given in (b"", b"Bearer s3cre", b"Bearer s3crett", b"Basic s3cret", b"Bearer \xe9"):
+            for method, path in [("POST", CHAT), ("GET", "/v1/models"), ("GET", "/metrics")]:
+                reply = stranger.request(method, path, headers={b"Authorization": given})
+                assert error_of(reply, 401)["code"] == "invalid_api_key"
+        for path in ("/%761/models", "/v1/other"):
+            error_of(stranger.get(path), 401)
+        assert [stranger.get(path).status_code for path in ("/", "/health")] == [200, 200]
+    with pytest.raises(openai.AuthenticationError):
+        server.openai.with_options(api_key="wrong").models.list()
+    assert server.ask(max_tokens=2).choices
+    assert server.metric("lown_requests_total", outcome="unauthorized") == 5
