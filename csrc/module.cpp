@@ -50,7 +50,7 @@ void run_selection(void (*select)(const SelectArgs&, int), const SelectArgs& arg
 
 // Python has checked these arguments, and made the logits three-dimensional.
 void bind_predict(py::handle logits, py::handle banned, py::handle temperature, py::handle seed,
-                  py::handle offset, py::handle tokens, py::handle log_confidence,
+                  py::handle offset, py::handle tokens, py::handle confidence, int score,
                   const std::string& instruction_set) {
   const Torch& torch = *torch_objects;
   std::vector<int64_t> banned_ids(banned.is_none() ? 0 : py::len(banned));
@@ -62,7 +62,7 @@ void bind_predict(py::handle logits, py::handle banned, py::handle temperature, 
       cube.matrix(), cube.stride[0], cube.size[0], cube.size[1], cube.size[2],
       std::move(banned_ids), per_row<float>(temperature), per_row<int64_t>(seed),
       per_row<int64_t>(offset), offset.is_none(), static_cast<int64_t*>(torch.address(tokens)),
-      log_confidence.is_none() ? nullptr : static_cast<float*>(torch.address(log_confidence))};
+      confidence.is_none() ? nullptr : static_cast<float*>(torch.address(confidence)), Score(score)};
   const int threads = torch.threads();
   py::gil_scoped_release unlocked;
   predict(std::move(args), instruction_set, threads);

@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "predict_row.h"
-
 namespace lown {
 namespace {
 
@@ -68,10 +66,11 @@ void predict(PredictArgs args, const std::string& instruction_set, int threads) 
           args.temperature[row],
           static_cast<uint64_t>(args.seed[row]),
           static_cast<uint64_t>(args.offset_is_row ? row : args.offset[row]),
-          args.log_confidence != nullptr,
+          args.confidence != nullptr,
+          args.score,
       });
       args.tokens[row] = best.token;
-      if (args.log_confidence != nullptr) args.log_confidence[row] = best.log_confidence;
+      if (args.confidence != nullptr) args.confidence[row] = best.confidence;
     }
   });
 }

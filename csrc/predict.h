@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "predict_row.h"
 #include "strided.h"
 
 namespace lown {
@@ -15,7 +16,8 @@ struct PredictArgs {
   PerRow<int64_t> seed, offset;
   bool offset_is_row;
   int64_t* tokens;
-  float* log_confidence;  // null for the argmax alone
+  float* confidence;  // null for the argmax alone
+  Score score;
 };
 
 // The instruction sets that this processor can run, fastest first.

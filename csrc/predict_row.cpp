@@ -1,4 +1,4 @@
-// Argmax, sample and log-confidence of one row of logits, reading its memory once. A block that
+// Argmax, sample and confidence of one row of logits, reading its memory once. A block that
 // holds a new maximum is read again while it is still in the first-level cache.
 #include "predict_row.h"
 
@@ -26,18 +26,20 @@ float largest(const T* block, int count) {
 }
 
 struct BlockSum {
-  float sum;       // of 2^kShift * exp(x - base). NaN if any x is
-  bool overflows;  // some x is above base, so the sum means nothing
+  float sum;       // of the terms 2^kShift * exp(x - base). NaN if any x is
+  float weighted;  // of each term times (x - base), if it was asked for
+  float highest;   // the largest x - base. If it is above 0, the sums mean nothing
 };
 
-template <typename T>
+template <bool kWeighted, typename T>
 BlockSum sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
   constexpr float kBias = 127 + kShift;
   // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23f + kBias;
   constexpr float kScale = 104.353035f;
   Floats sums[4] = {};
-  Floats highest = {};
+  Floats weighted[2] = {};
+  Floats highest = splat(kLowest);
   for (int at = 0; at < count; at += kStep) {
     for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(upcoming + at * sizeof(T) + line));
@@ -51,13 +53,50 @@ BlockSum sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
       // kScale * 2^f on [-1/2, 1/2], within 3e-6. The multipliers are the busiest units, and with a
       // leading coefficient of 1 the first step is a plain addition.
       const Floats power = kScale + f * (72.32961f + f * (25.069876f + f * (5.8340054f + f)));
-      sums[i] += power * (Floats)((Words)rounded << 23);
+      const Floats term = power * (Floats)((Words)rounded << 23);
+      sums[i] += term;
+      // The clamped exponent is finite where a logit is -inf.
+      if constexpr (kWeighted) weighted[i % 2] += term * exponent;
     }
   }
   const Floats total = sums[0] + sums[1] + sums[2] + sums[3];
-  return {fold(total, [](float a, float b) { return a + b; }) * (1 / kScale),
-          fold(highest, [](float a, float b) { return a > b ? a : b; }) > 0};
+  const auto add = [](float a, float b) { return a + b; };
+  return {fold(total, add) * (1 / kScale),
+          kWeighted ? fold(weighted[0] + weighted[1], add) * (1 / (kScale * kLog2E)) : 0.0f,
+          fold(highest, [](float a, float b) { return a > b ? a : b; })};
 }
+
+// What the scores need to know of every token but the top one, relative to the top logit.
+struct Others {
+  double sum = 0, weighted = 0;  // as in BlockSum
+  double highest = kLowest;
+
+  void add(const BlockSum& block) {
+    sum += block.sum;
+    weighted += block.weighted;
+    if (block.highest > highest) highest = block.highest;
+  }
+
+  // The top token joins the others, since a new one is `rise` above it.
+  void take_top(double rise) {
+    const double scale = __builtin_exp(-rise);
+    sum += 0x1p64;
+    weighted = scale > 0 ? (weighted - rise * sum) * scale : 0;
+    sum *= scale;
+    highest = -rise;
+  }
+
+  double confidence(Score score, double chosen_below_top) const {
+    const double total = 1 + sum * 0x1p-64;
+    const double log_total = __builtin_log1p(sum * 0x1p-64);
+    switch (score) {
+      case Score::kMargin: return -__builtin_expm1(highest) / total;
+      case Score::kLogMargin: return __builtin_log1p(-__builtin_exp(highest)) - log_total;
+      case Score::kEntropy: return weighted * 0x1p-64 / total - log_total;
+      default: return chosen_below_top - log_total;
+    }
+  }
+};
 
 struct Sample {
   float score = kLowest, logit = kLowest;
@@ -101,13 +140,13 @@ int copy_block(const T* source, int64_t stride, int count, float* buffer) {
   return padded;
 }
 
-template <typename T>
+template <typename T, bool kWeighted>
 Prediction scan(const LogitRow& row) {
   alignas(64) float buffer[kBlock];
   const bool sampling = row.temperature > 0;
   float top = kLowest;
   int64_t top_token = 0, next_ban = 0;
-  double others = 0;  // over every token but top_token, relative to top
+  Others others;
   Sample sample;
 
   for (int64_t start = 0; start < row.vocab; start += kBlock) {
@@ -120,9 +159,9 @@ Prediction scan(const LogitRow& row) {
     // Most blocks hold nothing special, and are read where they lie.
     if (!sampling && row.stride == 1 && count == kBlock && top > kLowest && !ban_here()) {
       if (row.confidence) {
-        const BlockSum block = sum_exp(source, kBlock, top, upcoming);
-        if (!block.overflows) {
-          others += block.sum;
+        const BlockSum block = sum_exp<kWeighted>(source, kBlock, top, upcoming);
+        if (block.highest <= 0) {
+          others.add(block);
           continue;
         }
       } else if (largest(source, kBlock) <= top) {
@@ -140,17 +179,23 @@ Prediction scan(const LogitRow& row) {
       int at = 0;
       while (buffer[at] != block_top) ++at;
       buffer[at] = kLowest;
-      others = (others + 0x1p64) * __builtin_exp(double(top) - block_top);
+      others.take_top(double(block_top) - top);
       top = block_top;
       top_token = start + at;
     }
-    if (row.confidence) others += sum_exp(buffer, padded, top > kLowest ? top : 0.0f, upcoming).sum;
+    const float base = top > kLowest ? top : 0.0f;
+    if (row.confidence) others.add(sum_exp<kWeighted>(buffer, padded, base, upcoming));
   }
 
   const double below_top = sampling ? double(sample.logit) - top : 0.0;
-  const double log_confidence = below_top - __builtin_log1p(others * 0x1p-64);
+  const double confidence = others.confidence(row.score, below_top);
   return {sampling ? sample.token : top_token,
-          __builtin_isfinite(top) ? float(log_confidence) : __builtin_nanf("")};
+          __builtin_isfinite(top) ? float(confidence) : __builtin_nanf("")};
+}
+
+template <typename T>
+Prediction scan(const LogitRow& row) {
+  return row.score == Score::kEntropy ? scan<T, true>(row) : scan<T, false>(row);
 }
 
 }  // namespace

@@ -4,6 +4,9 @@
 
 namespace lown {
 
+// In the order of SCORES in lown_kernels/scores.py.
+enum class Score { kProbability, kMargin, kLogMargin, kEntropy };
+
 struct LogitRow {
   const void* data;
   DType dtype;
@@ -13,11 +16,12 @@ struct LogitRow {
   float temperature;
   uint64_t seed, offset;
   bool confidence;
+  Score score;
 };
 
 struct Prediction {
   int64_t token;
-  float log_confidence;
+  float confidence;
 };
 
 // predict_row.cpp defines one of these each time it is compiled.

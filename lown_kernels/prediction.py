@@ -11,6 +11,7 @@ from lown_kernels import extension
 from lown_kernels.arguments import INTEGERS, check_tensor, integer, is_traced, library, per_row
 from lown_kernels.backends import resolve_backend, triton_kernels
 from lown_kernels.reference import prediction as reference
+from lown_kernels.scores import SCORES
 
 MAX_VOCAB = 2**24
 _LOGITS = (torch.float32, torch.float16, torch.bfloat16)
@@ -26,9 +27,10 @@ def predict(
     seed: int | Tensor | None = None,
     offset: int | Tensor | None = None,
     confidence: bool = True,
+    score: str = "probability",
     backend: str | None = None,
 ) -> tuple[Tensor, Any]:
-    """Each row's token and log-probability, in one pass over the logits and with no softmax.
+    """Each row's token and confidence, in one pass over the logits and with no softmax.
 
     Args:
         logits: [..., vocab] in float32, float16 or bfloat16, with any strides.
@@ -39,31 +41,46 @@ def predict(
         seed: the noise's key. By default, drawn from torch's generator for the logits' device.
         offset: the noise's stream; by default the row's index. Noise depends on the seed, the
             offset and the token id alone, and is the same on every backend.
-        confidence: if false, skip the log-probability and return `None` for it.
+        confidence: if false, skip the score and return `None` for it.
+        score: "probability" is the token's log-probability. "margin" is the top probability
+            minus the second, and "log_margin" its logarithm, which keeps apart margins that
+            round to 1. "entropy" is the negative entropy, in nats. Each leaves out the banned
+            tokens, ignores the temperature and the noise, and is higher for a surer row.
         backend: "triton", "cpp" or "reference". By default the logits' device chooses.
 
     Returns:
-        int64 tokens and their un-noised float32 log-probabilities, both of shape [...]. These
-        keep their relative accuracy near zero. A row with NaN, +inf or no token allowed gives NaN.
+        int64 tokens and float32 scores, both of shape [...]. The scores keep their relative
+        accuracy near zero. A row with NaN, +inf or no token allowed scores NaN.
 
     Example:
         >>> logits = torch.tensor([[0.0, 9.0, 1.0, 0.0], [40.0, 0.0, 0.0, 0.0]])
         >>> tokens, log_confidence = predict(logits, banned=[1])
         >>> tokens.tolist(), [f"{value:.2e}" for value in log_confidence.tolist()]
         ([2, 0], ['-5.51e-01', '-8.50e-18'])
+        >>> predict(logits, banned=[1], score="margin")[1]
+        tensor([0.3642, 1.0000])
     """
     if not is_traced(logits):
-        return _run(logits, banned, temperature, seed, offset, confidence, backend)
+        return _run(logits, banned, temperature, seed, offset, confidence, backend, score)
     banned, *options = _checked(logits, banned, temperature, seed, offset)
-    tokens, log_confidence = torch.ops.lown.predict(
+    _check_score(score, confidence)
+    tokens, scores = torch.ops.lown.predict(
         logits.detach(),
         banned,
         [option if isinstance(option, Tensor) else None for option in options],
         *(None if isinstance(option, Tensor) else option for option in options),
         confidence,
         backend,
+        score,
     )
-    return tokens, log_confidence if confidence else None
+    return tokens, scores if confidence else None
+
+
+def _check_score(score: object, confidence: bool) -> None:
+    if not isinstance(score, str) or score not in SCORES:
+        raise ValueError(f"score must be one of {', '.join(SCORES)}, not {score!r}")
+    if not confidence and score != "probability":
+        raise ValueError("score must be left out when confidence is false")
 
 
 def _checked(
@@ -126,13 +143,16 @@ def _run(
     offset: Any,
     confidence: bool,
     backend: str | None,
+    score: str,
 ) -> tuple[Tensor, Tensor | None]:
     banned, temperature, seed, offset = _checked(logits, banned, temperature, seed, offset)
+    _check_score(score, confidence)
     backend = resolve_backend(backend, logits.device)
     shape, vocab = logits.shape[:-1], logits.shape[-1]
     if backend == "reference":
         rows = logits.detach().reshape(-1, vocab)
-        tokens, scores = reference.predict(rows, banned, temperature, seed, offset, confidence)
+        wanted = score if confidence else None
+        tokens, scores = reference.predict(rows, banned, temperature, seed, offset, wanted)
         return tokens.view(shape), None if scores is None else scores.view(shape)
 
     tokens, scores = _empty_outputs(logits, confidence)
@@ -140,12 +160,11 @@ def _run(
         return tokens, scores
     # Two leading strides let a block slice, logits[:, a:b], be read where it lies.
     cube = logits.flatten(0, -3) if logits.dim() >= 3 else logits.view(1, -1, vocab)
+    arguments = (cube, banned, temperature, seed, offset, tokens, scores, SCORES.index(score))
     if backend == "triton":
-        triton_kernels().launch_prediction(cube, banned, temperature, seed, offset, tokens, scores)
+        triton_kernels().launch_prediction(*arguments)
     else:
-        extension.native.predict(
-            cube, banned, temperature, seed, offset, tokens, scores, extension.instruction_set
-        )
+        extension.native.predict(*arguments, extension.instruction_set)
     return tokens, scores
 
 
@@ -155,21 +174,29 @@ def _as_outputs(tokens: Tensor, scores: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def _registered(
-    logits: Tensor, banned: Tensor | None, per_row_options: list, *args: Any
+    logits: Tensor,
+    banned: Tensor | None,
+    per_row_options: list,
+    temperature: Any,
+    seed: Any,
+    offset: Any,
+    confidence: bool,
+    backend: str | None,
+    score: str = "probability",
 ) -> tuple[Tensor, Tensor]:
-    *scalars, confidence, backend = args
-    pairs = zip(per_row_options, scalars, strict=True)
+    pairs = zip(per_row_options, (temperature, seed, offset), strict=True)
     temperature, seed, offset = (scalar if tensor is None else tensor for tensor, scalar in pairs)
-    return _as_outputs(*_run(logits, banned, temperature, seed, offset, confidence, backend))
+    return _as_outputs(*_run(logits, banned, temperature, seed, offset, confidence, backend, score))
 
 
 def _fake(logits: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    return _as_outputs(*_empty_outputs(logits, confidence=args[-2]))
+    return _as_outputs(*_empty_outputs(logits, confidence=args[5]))
 
 
 library.define(
     "predict(Tensor logits, Tensor? banned, Tensor?[] per_row_options, float? temperature, "
-    "SymInt? seed, SymInt? offset, bool confidence, str? backend) -> (Tensor, Tensor)"
+    "SymInt? seed, SymInt? offset, bool confidence, str? backend, "
+    "str score='probability') -> (Tensor, Tensor)"
 )
 library.impl("predict", _registered, "CompositeExplicitAutograd")
 torch.library.register_fake("lown::predict", _fake, lib=library)

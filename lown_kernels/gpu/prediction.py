@@ -16,12 +16,17 @@ from lown_kernels.gpu.launching import (
     option_arguments,
     read_option,
 )
+from lown_kernels.scores import SCORES
 
 _TILE = 4096
 # A tile's record: its top logit, the sum over its other tokens, and the score, logit and place
-# of the token that it would choose.
-TOP, OTHERS, SCORE, LOGIT, PLACE = (tl.constexpr(field) for field in range(5))
-FIELDS = tl.constexpr(5)
+# of the token that it would choose. EXTRA is its second logit for a margin, and for the entropy
+# the same sum with each term times its logit's distance below the top.
+TOP, OTHERS, SCORE, LOGIT, PLACE, EXTRA = (tl.constexpr(field) for field in range(6))
+FIELDS = tl.constexpr(6)
+PROBABILITY = tl.constexpr(SCORES.index("probability"))
+MARGIN = tl.constexpr(SCORES.index("margin"))
+ENTROPY = tl.constexpr(SCORES.index("entropy"))
 LOWEST = tl.constexpr(float("-inf"))
 # Terms are summed times 2^64, so that ones below float32's range still add up.
 SHIFT = tl.constexpr(64.0)
@@ -36,6 +41,12 @@ def _first_max(values: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tenso
 @triton.jit
 def _exp(values: tl.tensor, top: tl.tensor, shift: tl.constexpr) -> tl.tensor:
     return tl.exp2((values - tl.where(top == LOWEST, 0.0, top)) * 1.4426950408889634 + shift)
+
+
+@triton.jit
+def _log1p(x: tl.tensor, one_plus_x: tl.tensor) -> tl.tensor:
+    series = x * (1 - x * (0.5 - x * (1.0 / 3)))
+    return tl.where(tl.abs(x) < 0.01, series, tl.log(one_plus_x))
 
 
 @triton.jit
@@ -58,7 +69,8 @@ def tile_kernel(
     temperature: tl.tensor, temperature_step: tl.tensor,
     seed: tl.tensor, seed_step: tl.tensor,
     offset: tl.tensor, offset_step: tl.tensor,
-    records: tl.tensor, CONFIDENCE: tl.constexpr, TILE: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
+    records: tl.tensor, CONFIDENCE: tl.constexpr, KIND: tl.constexpr, TILE: tl.constexpr,
+    ROW_MULTIPLE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * TILE
@@ -86,7 +98,12 @@ def tile_kernel(
     if CONFIDENCE:
         is_top = (index == top_place) & (values == values)
         tl.store(record + TOP, top)
-        tl.store(record + OTHERS, tl.sum(tl.where(is_top, 0.0, _exp(values, top, SHIFT)), 0))
+        terms = tl.where(is_top, 0.0, _exp(values, top, SHIFT))
+        tl.store(record + OTHERS, tl.sum(terms, 0))
+        if KIND == ENTROPY:
+            tl.store(record + EXTRA, tl.sum(tl.where(terms > 0, terms * (values - top), 0.0), 0))
+        elif KIND != PROBABILITY:
+            tl.store(record + EXTRA, tl.max(tl.where(is_top, LOWEST, ranked), 0))
 
     score, logit, place_chosen = top, top, top_place
     if temperature is not None:
@@ -106,7 +123,7 @@ def tile_kernel(
 @jit()
 def merge_kernel(
     records: tl.tensor, tiles: tl.tensor, tokens_out: tl.tensor, confidence_out: tl.tensor,
-    TILE: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, BLOCK)
@@ -116,19 +133,37 @@ def merge_kernel(
     place = tl.load(records + winner * FIELDS + PLACE).to(tl.int32)
     tl.store(tokens_out + row, winner * TILE + place)
     if confidence_out is not None:
-        tops = tl.load(records + tile * FIELDS + TOP, inside, other=LOWEST)
+        record = records + tile * FIELDS
+        tops = tl.load(record + TOP, inside, other=LOWEST)
         top, top_tile = _first_max(tops, tile)
-        sums = tl.load(records + tile * FIELDS + OTHERS, inside, other=0.0) * (1.0 / 2.0**SHIFT)
+        is_top_tile = tile == top_tile
+        sums = tl.load(record + OTHERS, inside, other=0.0) * (1.0 / 2.0**SHIFT)
+        scales = _exp(tops, top, SHIFT)
         # Relative to its own top, a tile sums to 1 + sums. The top tile's 1 is left out.
-        beside_top = tl.where(
-            tile == top_tile, sums * 2.0**SHIFT, (1 + sums) * _exp(tops, top, SHIFT)
-        )
+        beside_top = tl.where(is_top_tile, sums * 2.0**SHIFT, (1 + sums) * scales)
         others = tl.sum(beside_top, 0) * (1.0 / 2.0**SHIFT)
-        series = others * (1 - others * (0.5 - others * (1.0 / 3)))
-        log_total = tl.where(others < 0.01, series, tl.log(1 + others))
-        # inf - inf makes the NaN that a row with +inf, or nothing allowed, must give.
-        logit = tl.load(records + winner * FIELDS + LOGIT)
-        tl.store(confidence_out + row, logit - top - log_total)
+        log_total = _log1p(others, 1 + others)
+        if KIND == PROBABILITY:
+            confidence = tl.load(records + winner * FIELDS + LOGIT) - top - log_total
+        elif KIND == ENTROPY:
+            own = tl.load(record + EXTRA, inside, other=0.0)
+            below_top = tl.where(scales > 0, tops - top, 0.0)
+            moved = scales * (own * (1.0 / 2.0**SHIFT) + below_top * (1 + sums))
+            weighted = tl.sum(tl.where(is_top_tile, own, moved), 0) * (1.0 / 2.0**SHIFT)
+            confidence = weighted / (1 + others) - log_total
+        else:
+            seconds = tl.load(record + EXTRA, inside, other=LOWEST)
+            second = tl.max(tl.where(is_top_tile, seconds, tops), 0)
+            gap = top - second
+            ratio = _exp(second, top, SHIFT) * (1.0 / 2.0**SHIFT)
+            series = gap * (1 - gap * (0.5 - gap * (1.0 / 6 - gap * (1.0 / 24))))
+            lead = tl.where(gap < 0.1, series, 1 - ratio)
+            if KIND == MARGIN:  # noqa: SIM108 (Triton drops the dead branch of a statement only)
+                confidence = lead / (1 + others)
+            else:
+                confidence = _log1p(-ratio, lead) - log_total
+        is_finite = (top > LOWEST) & (top < -LOWEST)
+        tl.store(confidence_out + row, tl.where(is_finite, confidence, float("nan")))
 
 
 def launch_prediction(
@@ -138,7 +173,8 @@ def launch_prediction(
     seed: Tensor | int,
     offset: Tensor | int | None,
     tokens: Tensor,
-    log_confidence: Tensor | None,
+    confidence: Tensor | None,
+    score_index: int = 0,
 ) -> None:
     """Takes [outer, inner, vocab] logits, and options that are numbers or flat tensors."""
     outer, inner, vocab = logits.shape
@@ -164,7 +200,8 @@ def launch_prediction(
         0 if banned is None else len(banned),
         *(argument for option in noise_options for argument in option_arguments(option)),
         records,
-        CONFIDENCE=log_confidence is not None,
+        CONFIDENCE=confidence is not None,
+        KIND=score_index,
         TILE=tile,
         ROW_MULTIPLE=8 if rows_are_aligned else 1,
         num_warps=max(tile // 512, 1),
@@ -177,7 +214,8 @@ def launch_prediction(
         records,
         tiles,
         tokens,
-        log_confidence,
+        confidence,
+        KIND=score_index,
         TILE=tile,
         BLOCK=block,
         num_warps=1,

@@ -17,7 +17,7 @@ def predict(
     temperature: Tensor | float,
     seed: Tensor | int,
     offset: Tensor | int | None,
-    confidence: bool,
+    score: str | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [rows, vocab] logits, and options that are numbers or [rows] tensors."""
     rows, vocab = logits.shape
@@ -43,10 +43,25 @@ def predict(
         noise = gumbel(column(seed, torch.int64), column(offset, torch.int64), vocab)
         scale = column(temperature, torch.float32)
         tokens = torch.where(scale > 0, ranked + scale * noise, ranked).argmax(1, keepdim=True)
-    if not confidence:
+    if score is None:
         return tokens[:, 0], None
+    return tokens[:, 0], _score(score, logits, top_token, tokens)[:, 0]
 
-    top = ranked.gather(1, top_token)
-    others = (logits - top).add_(_SHIFT).exp_().scatter_(1, top_token, 0.0).sum(1, keepdim=True)
-    log_confidence = ranked.gather(1, tokens) - top - torch.log1p(others * math.exp(-_SHIFT))
-    return tokens[:, 0], log_confidence[:, 0]
+
+def _score(score: str, logits: Tensor, top_token: Tensor, tokens: Tensor) -> Tensor:
+    """All is relative to the top token, whose own term of 1 would swamp the others."""
+    below_top = logits - logits.gather(1, top_token)
+    terms = (below_top + _SHIFT).exp_().scatter_(1, top_token, 0.0)
+    # A top logit that is not finite has left NaN in its own place.
+    others = terms.sum(1, keepdim=True) * math.exp(-_SHIFT) + below_top.gather(1, top_token)
+    log_total = torch.log1p(others)
+    if score == "probability":
+        return below_top.gather(1, tokens) - log_total
+    if score == "entropy":
+        weighted = torch.where(terms > 0, terms * below_top, 0).sum(1, keepdim=True)
+        return weighted * math.exp(-_SHIFT) / (1 + others) - log_total
+    second = below_top.scatter_(1, top_token, -math.inf).amax(1, keepdim=True)
+    lead = -torch.expm1(second)
+    if score == "margin":
+        return lead / (1 + others)
+    return torch.where(lead < 0.5, lead.log(), torch.log1p(-second.exp())) - log_total

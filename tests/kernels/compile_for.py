@@ -60,12 +60,12 @@ def top(batch, length, k):
     selection.launch_top(confidence, confidence > 0, k, confidence > 0)
 
 
-def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False, stride=126349):
+def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False, stride=126349, score=0):
     logits = torch.empty(1, rows, stride, dtype=dtype)[..., :126349]
     tokens = torch.zeros(rows, dtype=torch.int64)
     noise = (tokens.float(), tokens, tokens) if per_row else (temperature, 1, None)
     scores = tokens.float() if confidence else None
-    prediction.launch_prediction(logits, torch.tensor([1, 2]), *noise, tokens, scores)
+    prediction.launch_prediction(logits, torch.tensor([1, 2]), *noise, tokens, scores, score)
 
 
 def attend(dtype, rows=128, requests=1, tokens=3097, heads=32, kv_heads=32, head_dim=128):
@@ -102,6 +102,9 @@ CASES = {
     "predict argmax": lambda: predict(32, torch.float32, confidence=False),
     "predict sampled": lambda: predict(32, torch.float16, temperature=1.0),
     "predict sampled by row": lambda: predict(32, torch.float32, per_row=True),
+    "predict wide margin": lambda: predict(32, torch.bfloat16, stride=126464, score=1),
+    "predict log margin": lambda: predict(32, torch.float32, per_row=True, score=2),
+    "predict wide entropy": lambda: predict(32, torch.bfloat16, stride=126464, score=3),
     "predict wide": lambda: [predict(rows, torch.bfloat16, stride=126464) for rows in (1, 32)],
     "attend wide, bfloat16": lambda: [
         attend(torch.bfloat16, rows, requests) for rows, requests in [(128, 1), (99, 8), (112, 16)]

@@ -43,6 +43,20 @@ def check(backend, logits, banned=()):
     torch.testing.assert_close(scores.double(), expected.amax(-1), rtol=1e-4, atol=0)
     alone, nothing = run(backend, logits, banned=banned, confidence=False)
     assert torch.equal(alone, tokens) and nothing is None
+    for score, wanted in other_scores(expected).items():
+        same, scores = run(backend, logits, banned=banned, score=score)
+        assert torch.equal(same, tokens)
+        torch.testing.assert_close(scores.double(), wanted, rtol=1e-4, atol=0, msg=score)
+
+
+def other_scores(log_p):
+    with_spare = torch.nn.functional.pad(log_p, (0, 1), value=-INF)
+    first, second = with_spare.topk(2).values.unbind(-1)
+    return {
+        "margin": first.exp() - second.exp(),
+        "log_margin": first + (-(second - first).exp()).log1p(),
+        "entropy": torch.where(log_p > -INF, log_p.exp() * log_p, 0).sum(-1),
+    }
 
 
 def noise(*shape, seed=0):
@@ -93,6 +107,18 @@ def test_broken_rows_give_nan_and_a_real_token(backend, dtype, temperature):
     assert scores.isnan().tolist() == [True] * 7 + [False] * 2
     assert ((tokens >= 0) & (tokens < 5000)).all()
     assert torch.equal(tokens, run("reference", logits.to(dtype), **options)[0])
+
+
+@pytest.mark.parametrize("score", ["margin", "log_margin", "entropy"])
+def test_other_scores_ignore_the_noise_and_show_broken_rows(backend, score):
+    logits = noise(7, 5000)
+    logits[0], logits[1, 2500], logits[2, 2500], logits[3, 4999] = -INF, NAN, INF, NAN
+    options = {"temperature": 3.0, "seed": 0}
+    tokens, scores = run(backend, logits, score=score, **options)
+    assert torch.equal(tokens, run(backend, logits, **options)[0])
+    assert not torch.equal(tokens[4:], logits[4:].argmax(-1))
+    assert scores[:4].isnan().all()
+    assert torch.equal(scores[4:], run(backend, logits[4:], score=score)[1])
 
 
 def test_all_banned(backend):
@@ -201,6 +227,7 @@ def test_samples_follow_the_tempered_softmax():
         ("seed", 2**64),
         ("offset", torch.ones(2)),
         ("backend", "cuda"),
+        ("score", "gini"),
     ],
 )
 def test_bad_arguments_are_named(name, value):
