@@ -5,6 +5,7 @@ request file, the early checks and the reference baseline all follow from that d
 """
 
 import os
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -14,15 +15,28 @@ from typing import Any
 from lown.decoding.parallel import Parallel
 from lown.decoding.policies import Policy
 from lown.decoding.schedules import Schedule
-from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.decoding.settings import CONFIDENCES, MAX_GEN_LENGTH
 from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
 from lown.text import readers
 from lown.vision.images import ImageSource
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES
+from lown_kernels.prediction import MAX_VOCAB
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Check = Callable[[str, Any], Any]
+
+# What other libraries call our options.
+_OTHER_NAMES = {
+    "max_tokens": "gen_length",
+    "max_new_tokens": "gen_length",
+    "max_completion_tokens": "gen_length",
+    "max_output_tokens": "gen_length",
+    "max_length": "gen_length",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "until": "stop",
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,14 @@ def _check_text_or_ids(name: str, value: Any) -> str | tuple[int, ...]:
     return value if isinstance(value, str) else check_ids(name, value)
 
 
+def _name_or_counts(text: str) -> Any:
+    is_counts = re.fullmatch(r"\[.*|[\d,\s]+", text)
+    return readers.TOKEN_IDS.read(text) if is_counts else text
+
+
+SCHEDULE_READER = readers.Reader(_name_or_counts, "a schedule's name, or a list of counts")
+
+
 def _check_stops(name: str, value: Any) -> list[str | tuple[int, ...]]:
     if isinstance(value, str):
         return [value]
@@ -63,7 +85,8 @@ class Request:
 
     Attributes:
         prompt: text, chat messages, or token ids with -200 for each image or video.
-        images: paths, PIL images or arrays.
+        images: paths, bytes, open files, data URIs, cells of `datasets`, PIL images or arrays.
+            Chat messages may hold them instead.
         video: a file, or a list of frames used as given.
     """
 
@@ -73,9 +96,24 @@ class Request:
     video: str | os.PathLike | Sequence[ImageSource] | None = None
     image_mode: str | None = option(
         None,
-        "anyres or pad (default: anyres for one image, pad for several)",
+        "anyres or pad (default: anyres for one image, pad for several); for MMaDA, crop (default) "
+        "or squash",
         readers.TEXT,
-        partial(check_choice, known=("anyres", "pad")),
+        partial(check_choice, known=("anyres", "pad", "crop", "squash")),
+        speed_up=False,
+    )
+    min_pixels: int | None = option(
+        None,
+        "Dream-VL enlarges an image to at least this many pixels (default: the checkpoint's)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1),
+        speed_up=False,
+    )
+    max_pixels: int | None = option(
+        None,
+        "Dream-VL shrinks an image to at most this many pixels (default: the checkpoint's)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1),
         speed_up=False,
     )
     gen_length: int | None = option(
@@ -106,6 +144,27 @@ class Request:
         partial(check_number, highest=1e6, zero=True),
         speed_up=False,
     )
+    top_k: int | None = option(
+        None,
+        "the softmax spans only this many largest logits; 0 is off (default: the family's own)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=0, highest=MAX_VOCAB),
+        speed_up=False,
+    )
+    top_p: float | None = option(
+        None,
+        "sample among the likeliest tokens whose probabilities sum to this (default: all)",
+        readers.NUMBER,
+        partial(check_number, highest=1),
+        speed_up=False,
+    )
+    confidence: str | None = option(
+        None,
+        "what ranks the positions: probability, margin or entropy (default: the family's own)",
+        readers.TEXT,
+        partial(check_choice, known=tuple(CONFIDENCES)),
+        speed_up=False,
+    )
     seed: int | None = option(
         None,
         "for sampling and the random policy (default: drawn from torch's generator)",
@@ -115,7 +174,8 @@ class Request:
     )
     stop: Sequence[str | Sequence[int]] | str | None = option(
         None,
-        "strings, or lists of ids, that end the answer, in place of the family's own",
+        "strings that end the answer, as well as the family's own stops; lists of ids, given "
+        "alone, replace those",
         readers.TEXT_OR_LIST,
         _check_stops,
         speed_up=False,
@@ -134,10 +194,11 @@ class Request:
         _check_text_or_ids,
         speed_up=False,
     )
-    schedule: str | None = option(
+    schedule: str | Sequence[int] | None = option(
         None,
-        "shift:S, cosine, logit_normal or linear (default: uniform)",
-        readers.TEXT,
+        "how many tokens each step unmasks: uniform, shift:S, cosine, logit_normal, linear, dream, "
+        "or a list of counts (default: the family's own)",
+        SCHEDULE_READER,
         _parsed_by(Schedule.parse),
         speed_up=False,
     )
@@ -216,7 +277,7 @@ class Request:
     def __new__(cls, /, *args: Any, **options: Any) -> "Request":
         known = [declared.name for declared in fields(cls)]
         for name in options:
-            check_choice("option", name, known)
+            check_option_name(name, known)
         return super().__new__(cls)
 
 
@@ -228,6 +289,12 @@ OPTIONS: dict[str, Option] = {
 Request.__doc__ = (Request.__doc__ or "").rstrip() + "".join(
     f"\n        {name}: {declared.help}." for name, declared in OPTIONS.items()
 )
+
+
+def check_option_name(name: str, known: Sequence[str] = FIELDS) -> str:
+    if name in _OTHER_NAMES and name not in known:
+        raise ValueError(f"unknown option {name!r}: here it is called {_OTHER_NAMES[name]!r}")
+    return check_choice("option", name, known)
 
 
 def checked_options(request: Request) -> dict[str, Any]:
@@ -243,7 +310,7 @@ def checked_options(request: Request) -> dict[str, Any]:
 
 
 def reader_of(name: str) -> readers.Reader:
-    if check_choice("option", name, FIELDS) in OPTIONS:
+    if check_option_name(name) in OPTIONS:
         return OPTIONS[name].reader
     return readers.TEXT if name == "prompt" else readers.TEXT_OR_LIST
 

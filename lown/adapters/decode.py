@@ -1,5 +1,6 @@
 """`lown.decode`: the loop around someone else's model."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -8,13 +9,37 @@ from torch import Tensor
 
 from lown.decoding import transfer
 from lown.decoding.loop import iterate
-from lown.decoding.result import Result
-from lown.decoding.settings import make_settings
+from lown.decoding.result import Result, Step
+from lown.decoding.settings import make_settings, warn_of_idle_options
 from lown.decoding.state import State
 from lown.decoding.tables import TableSizes
 from lown.devices import choose_device
 from lown.errors import check_ids, check_integer, explain_out_of_memory
 from lown.request import Request, checked_options
+
+
+class _FirstLogits:
+    """Notices a forward that ignores `with_image`, under which every test of LOWN's would pass."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._text_only: Tensor | None = None
+
+    def compare(self, logits: Tensor, with_image: bool) -> None:
+        """Only the first step is sure to run both views on one state."""
+        if self._state.trace or not self._state.settings.policy.certifies:
+            return
+        if not with_image:
+            self._text_only = logits.clone()
+        elif self._text_only is not None:
+            if torch.equal(self._text_only, logits):
+                warnings.warn(
+                    "forward gave identical logits with and without the image, so LOWN tests "
+                    "nothing: it must leave the visual tokens out when with_image is false. With "
+                    "no image, use the policy 'baseline'",
+                    stacklevel=2,
+                )
+            self._text_only = None
 
 
 class _CallersForward:
@@ -27,6 +52,7 @@ class _CallersForward:
         banned: Sequence[int],
         device: torch.device,
         backend: str | None,
+        first_logits: _FirstLogits,
     ) -> None:
         self.backend = backend
         self.sizes = TableSizes.fitting([state])
@@ -39,20 +65,28 @@ class _CallersForward:
         self._with_image = state.view == "full"
         self._highest_ban = max(banned, default=-1)
         self._device = device
+        self._first_logits = first_logits
 
     def logits(self, uploaded: Mapping[str, Tensor]) -> Tensor:
         length = len(uploaded["token_ids"])
         logits = self._function(uploaded["token_ids"], self._with_image)
-        if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != length:
+        if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((length,), (1, length)):
             got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ValueError(f"forward must return logits of shape [{length}, vocab], not {got}")
+            raise ValueError(
+                f"forward must return logits of shape [{length}, vocab] or [1, {length}, vocab], "
+                f"not {got}"
+            )
+        if logits.dim() == 3:
+            logits = logits[0]
         if self._highest_ban >= logits.shape[1]:
             raise ValueError(
                 f"banned id {self._highest_ban} is outside the {logits.shape[1]} logits"
             )
         if logits.dtype == torch.float64:
             logits = logits.float()
-        return logits.to(self._device).index_select(0, uploaded["logit_rows"])
+        logits = logits.to(self._device).index_select(0, uploaded["logit_rows"])
+        self._first_logits.compare(logits, self._with_image)
+        return logits
 
     def run(self, arrays: transfer.Arrays, compute: transfer.Compute) -> np.ndarray:
         return transfer.run_eagerly(arrays, compute, self._device)
@@ -70,28 +104,33 @@ def decode(
     block_length: int | None = None,
     banned: Sequence[int] | Tensor | None = None,
     temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    confidence: str | None = None,
     seed: int | None = None,
     stop: Sequence[Sequence[int]] | None = None,
     draft: Sequence[int] | None = None,
-    schedule: str | None = None,
+    schedule: str | Sequence[int] | None = None,
     policy: str = "lown",
     accept: str | None = None,
     parallel: str | None = None,
     repeatable_token: int | None = None,
     device: torch.device | str | None = None,
     backend: str | None = None,
+    on_step: Callable[[list[int], list[Step]], None] | None = None,
 ) -> Result:
     """Decode with any masked-diffusion model.
 
     `forward(response_ids, with_image)` takes int64 [gen_length] ids on `device` and returns
-    logits [gen_length, vocab]. When `with_image` is false it must leave the visual tokens out and
-    keep every other token's position id. The mask token is always banned. The other options are
-    those of `Request`, in token ids.
+    logits [gen_length, vocab], with or without a leading axis of 1. When `with_image` is false it
+    must leave the visual tokens out and keep every other token's position id. The mask token is
+    always banned. `on_step` is as in `Model.generate`. The other options are those of `Request`,
+    in token ids.
 
     Example:
         >>> answer = torch.tensor([3, 1, 2])
         >>> def forward(response_ids, with_image):
-        ...     return torch.nn.functional.one_hot(answer, 5).float()
+        ...     return torch.nn.functional.one_hot(answer, 5) * (2.0 if with_image else 1.0)
         >>> result = decode(forward, mask_id=4, gen_length=3, device="cpu")
         >>> result.tokens, result.cost.full_forwards
         ([3, 1, 2], 1)
@@ -104,6 +143,9 @@ def decode(
         steps=steps,
         block_length=block_length,
         temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        confidence=confidence,
         seed=seed,
         stop=stop,
         draft=draft,
@@ -113,13 +155,20 @@ def decode(
         parallel=parallel,
     )
     mask_id = check_integer("mask_id", mask_id, 0)
-    settings = make_settings(checked_options(request), mask_id, repeatable_token, has_image=True)
+    options = checked_options(request)
+    settings = make_settings(options, mask_id, repeatable_token, has_image=True)
+    warn_of_idle_options(options, settings)
     bans = () if banned is None else check_ids("banned", banned)
     device = choose_device(device)
     state = State(settings)
+    first_logits = _FirstLogits(state)
     with torch.no_grad(), explain_out_of_memory("lower gen_length or the image's size"):
         while not state.done:
-            iterate([state], _CallersForward(forward, state, bans, device, backend))
+            steps_before = len(state.trace)
+            iterate([state], _CallersForward(forward, state, bans, device, backend, first_logits))
+            if on_step and len(state.trace) > steps_before:
+                response = state.response[: state.stop_at].tolist()
+                on_step(response, [step.copy() for step in state.trace])
     if state.error:
         raise state.error
     return state.result()

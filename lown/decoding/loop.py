@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from lown.decoding.parallel import parallel_counts
+from lown.decoding.sampling import sample
 from lown.decoding.state import State
 from lown.decoding.tables import TableSizes, state_arrays
 from lown.decoding.transfer import Arrays, Compute
-from lown_kernels import certify_and_select, predict
+from lown_kernels import certify_and_select
 
 
 class Forward(Protocol):
@@ -24,7 +25,7 @@ class Forward(Protocol):
     sizes: TableSizes
 
     def logits(self, uploaded: Mapping[str, Tensor]) -> Tensor:
-        """The logits of every state's candidates, end to end."""
+        """The logits of every state's candidates, end to end. The loop may overwrite them."""
 
     def run(self, arrays: Arrays, compute: Compute) -> np.ndarray:
         """Upload the arrays, compute, and read the result."""
@@ -51,14 +52,7 @@ def decide(states: Sequence[State], forward: Forward) -> tuple[np.ndarray, np.nd
     """Each candidate's token, log-confidence and whether to unmask it: one upload and one read."""
 
     def compute(uploaded: Mapping[str, Tensor]) -> Tensor:
-        tokens, log_confidence = predict(
-            forward.logits(uploaded),
-            banned=uploaded["banned"],
-            temperature=uploaded.get("temperature", 0.0),
-            seed=uploaded.get("seed"),
-            offset=uploaded.get("offset"),
-            backend=forward.backend,
-        )
+        tokens, log_confidence = sample(forward.logits(uploaded), uploaded, forward.backend)
         unmask = _select(uploaded, tokens, log_confidence, forward.backend)
         # One int64 tensor holds all three, the confidences as their bits.
         return torch.stack([tokens, log_confidence.view(torch.int32), unmask])

@@ -14,7 +14,9 @@ class Step:
     route: View  # "full" if the step looked at the image
     positions: list[int]  # ascending, from the start of the response
     tokens: list[int]
-    confidences: list[float]  # probabilities, from the forward that predicted the tokens
+    # From the forward that predicted the tokens, between 0 and 1: their probabilities or, by the
+    # option `confidence`, their margins or exp(-entropy).
+    confidences: list[float]
     block: int
     need: int
     anchor_age: int  # steps since that forward

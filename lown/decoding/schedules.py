@@ -2,33 +2,79 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from lown.errors import check_number, split_spec
+from lown.errors import check_integer, check_number, split_spec
+
+CURVES = ("shift", "cosine", "logit_normal", "linear")  # LaViDa's
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A named rule, or the kind "listed" with the caller's own counts."""
+
     kind: str = "uniform"
     shift: float = 3.0
+    listed: tuple[int, ...] = ()
 
     @classmethod
     def parse(cls, spec: object) -> "Schedule":
         if spec is None:
             return cls()
-        kind, shift = split_spec(
-            "schedule", spec, ("uniform", "shift", "cosine", "logit_normal", "linear")
-        )
+        if hasattr(spec, "tolist"):
+            spec = spec.tolist()
+        if isinstance(spec, (list, tuple)):
+            listed = tuple(check_integer("each count in schedule", count, 0) for count in spec)
+            if not listed:
+                raise ValueError("a listed schedule needs at least one count")
+            return cls("listed", listed=listed)
+        kind, shift = split_spec("schedule", spec, ("uniform", *CURVES, "dream"))
         if shift is None:
             return cls(kind)
         if kind != "shift":
             raise ValueError(f"schedule {kind!r} takes no number")
         return cls(kind, check_number("the schedule's shift", shift, 1e6))
 
+    def counts_by_block(self, masks: Sequence[int], steps: int) -> list[list[int]]:
+        """The positive counts of blocks with these numbers of masks, and `steps` over them all."""
+        if self.kind == "listed":
+            return self._listed_by_block(masks)
+        by_masks = {n: self.counts(n, steps // len(masks)) if n else [] for n in set(masks)}
+        return [by_masks[n] for n in masks]
+
+    def listed_steps(self, masks: Sequence[int]) -> int:
+        """A list covers the whole response, or else each block in turn."""
+        return len(self.listed) * (1 if sum(self.listed) == sum(masks) else len(masks))
+
+    def _listed_by_block(self, masks: Sequence[int]) -> list[list[int]]:
+        positive = [count for count in self.listed if count]
+        total = sum(positive)
+        if all(n == total for n in masks):
+            return [positive] * len(masks)
+        if total != sum(masks):
+            raise ValueError(
+                f"the schedule's counts sum to {total}, but the response has {sum(masks)} masks: "
+                "they must sum to that, or to the masks of each block"
+            )
+        remaining = iter(positive)
+        blocks = []
+        for block, masks_left in enumerate(masks):
+            counts = []
+            while masks_left > 0:
+                counts.append(next(remaining))
+                masks_left -= counts[-1]
+            if masks_left < 0:
+                raise ValueError(f"a step of the schedule crosses the end of block {block}")
+            blocks.append(counts)
+        return blocks
+
     def counts(self, masks: int, steps: int) -> list[int]:
         """Positive counts that sum to `masks`, in at most `steps` steps."""
+        if self.kind == "dream":
+            return _dream_counts(masks, steps)
         steps = min(steps, masks)
         if self.kind == "uniform":
             return [masks // steps + (step < masks % steps) for step in range(steps)]
@@ -59,3 +105,18 @@ class Schedule:
         if self.kind == "logit_normal":
             return 0.5 * (1 + torch.erf(torch.log(t / (1 - t)) / math.sqrt(2)))
         return t
+
+
+def _dream_counts(masks: int, steps: int) -> list[int]:
+    """Dream's time falls evenly from 1 to 0.001, and a step unmasks the share that it loses."""
+    counts = []
+    step = 0
+    while masks > 1:
+        # Skip to the first step whose count is not 0: there may be very many.
+        step = max(step, -(-1000 * steps // 999) - masks)
+        if step >= steps - 1:
+            break
+        counts.append(999 * masks // (1000 * steps - 999 * step))
+        masks -= counts[-1]
+        step += 1
+    return [*counts, masks] if masks else counts

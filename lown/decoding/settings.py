@@ -1,6 +1,7 @@
 """The options that the loop uses, checked against one another and in token ids."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,11 +9,15 @@ import torch
 
 from lown.decoding.parallel import Parallel
 from lown.decoding.policies import BASELINE, Policy
-from lown.decoding.schedules import Schedule
+from lown.decoding.schedules import CURVES, Schedule
+from lown.decoding.stops import TextStops
 from lown.errors import check_ids
 from lown_kernels import MAX_LENGTH
 
 MAX_GEN_LENGTH = MAX_LENGTH
+# For each value of the option `confidence`, the score of `predict` that ranks by it. All three
+# are logarithms, which keep apart the positions that float32 would round to certainty.
+CONFIDENCES = {"probability": "probability", "margin": "log_margin", "entropy": "entropy"}
 
 
 @dataclass(frozen=True)
@@ -24,58 +29,111 @@ class Settings:
     gen_length: int
     steps: int
     block_length: int
+    counts_by_block: Sequence[Sequence[int]]  # how many positions each step must unmask
     temperature: float
+    top_k: int  # 0 is off
+    top_p: float  # 1 is off
+    confidence: str
     seed: int | None  # None only where nothing is random
     stop: tuple[tuple[int, ...], ...]
+    text_stops: TextStops | None
     draft: tuple[int, ...]
     suffix: tuple[int, ...]
-    schedule: Schedule
     policy: Policy
     parallel: Parallel | None
     accept: Parallel | None
 
 
-def fill_lengths(options: Mapping[str, Any]) -> dict[str, int]:
-    """`steps` and `block_length`, which default to `gen_length` and must fit it."""
+def check_together(options: Mapping[str, Any]) -> None:
+    """Refuse options that do not fit one another, as far as that needs no model."""
+    for name in ("parallel", "accept"):
+        if options[name] and options["confidence"] not in (None, "probability"):
+            raise ValueError(
+                f"{name} is a rule about probabilities, so it needs confidence 'probability', not "
+                f"{options['confidence']!r}"
+            )
+    if options["gen_length"] is not None and options["draft"] is None:
+        _lengths(options, [True] * options["gen_length"])
+
+
+def _lengths(options: Mapping[str, Any], is_mask: Sequence[bool]) -> dict[str, Any]:
+    """`steps` and `block_length`, which default to `gen_length`, and the schedule's counts."""
     gen_length = options["gen_length"]
-    steps = options["steps"] or gen_length
     block_length = options["block_length"] or gen_length
     if gen_length % block_length:
         raise ValueError(f"block_length ({block_length}) must divide gen_length ({gen_length})")
-    blocks = gen_length // block_length
-    if steps % blocks:
-        raise ValueError(f"steps ({steps}) must be a multiple of the number of blocks ({blocks})")
-    return {"steps": steps, "block_length": block_length}
+    starts = range(0, gen_length, block_length)
+    masks = [sum(is_mask[start : start + block_length]) for start in starts]
+
+    schedule = options["schedule"] or Schedule()
+    steps = options["steps"] or gen_length
+    if not schedule.listed and steps % len(masks):
+        raise ValueError(
+            f"steps ({steps}) must be a multiple of the number of blocks ({len(masks)})"
+        )
+    counts_by_block = schedule.counts_by_block(masks, steps)
+    if schedule.listed:
+        steps = schedule.listed_steps(masks)
+        if options["steps"] not in (None, steps):
+            raise ValueError(
+                f"steps is {options['steps']}, but the schedule lists {steps}: leave steps out"
+            )
+    return {"steps": steps, "block_length": block_length, "counts_by_block": counts_by_block}
 
 
 def make_settings(
-    options: Mapping[str, Any], mask_id: int, repeatable_token: int | None, has_image: bool
+    options: Mapping[str, Any],
+    mask_id: int,
+    repeatable_token: int | None,
+    has_image: bool,
+    text_stops: TextStops | None = None,
 ) -> Settings:
     """Takes a request's checked options, with `gen_length` set."""
-    lengths = fill_lengths(options)
+    check_together(options)
+    gen_length = options["gen_length"]
     stop = tuple(check_ids("each stop", ids) for ids in options["stop"] or ())
     if any(not ids or mask_id in ids for ids in stop):
         raise ValueError("a stop must not be empty or hold the mask token")
     draft = check_ids("draft", options["draft"] or ())
-    if len(draft) > options["gen_length"]:
-        raise ValueError(
-            f"the draft has {len(draft)} tokens, more than gen_length ({options['gen_length']})"
-        )
+    if len(draft) > gen_length:
+        raise ValueError(f"the draft has {len(draft)} tokens, more than gen_length ({gen_length})")
+    is_mask = [token == mask_id for token in draft] + [True] * (gen_length - len(draft))
 
     policy = options["policy"] if has_image else BASELINE  # with no image there is only one view
+    is_sampled = options["temperature"] > 0
     seed = options["seed"]
-    if seed is None and (options["temperature"] > 0 or policy.probability < 1):
+    if seed is None and (is_sampled or policy.probability < 1):
         seed = int(torch.randint(2**31, (), device="cpu"))
     values = {
         **options,
-        **lengths,
+        **_lengths(options, is_mask),
         "mask_id": mask_id,
         "repeatable_token": repeatable_token,
+        "top_k": options["top_k"] or 0,
+        "top_p": options["top_p"] if options["top_p"] and is_sampled else 1.0,
+        "confidence": options["confidence"] or "probability",
         "seed": seed,
         "stop": stop,
+        "text_stops": text_stops,
         "draft": draft,
         "suffix": options["suffix"] or (),
-        "schedule": options["schedule"] or Schedule(),
         "policy": policy,
     }
     return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+
+
+def warn_of_idle_options(given: Mapping[str, Any], settings: Settings) -> None:
+    """Point out an option that the caller gave, and that the others leave with nothing to do."""
+    problems = []
+    schedule = given["schedule"]
+    takes_one_a_step = all(max(counts, default=1) == 1 for counts in settings.counts_by_block)
+    if schedule and settings.parallel and settings.policy == BASELINE:
+        problems.append("schedule has no effect on the baseline with parallel, which replaces it")
+    elif schedule and schedule.kind in CURVES and takes_one_a_step:
+        problems.append("schedule has no effect while each step unmasks one token: lower steps")
+    if given["accept"] and not given["policy"].whole_prefix:
+        problems.append("accept has no effect unless the policy is lown")
+    if given["top_p"] not in (None, 1) and settings.temperature == 0:
+        problems.append("top_p has no effect at temperature 0")
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)

@@ -8,6 +8,7 @@ from lown.decoding.cost import Cost
 from lown.decoding.policies import View
 from lown.decoding.result import Result, Step
 from lown.decoding.settings import Settings
+from lown.decoding.stops import first_id_stop, unmasked_runs
 from lown_kernels import BackendError
 
 NO_TOKEN = -1
@@ -28,6 +29,8 @@ class State:
         self.anchor = np.full(length, NO_TOKEN, np.int64)
         self.log_confidence = np.zeros(length, np.float32)
         self.stop_at = length
+        # If a string starts in the token at `stop_at`, the end of the run of tokens that holds it.
+        self.stop_run_end: int | None = None
         self.block = -1
         self.candidates = np.empty(0, np.int64)  # ascending positions
         self.view: View = "full"  # the forward that is due
@@ -37,7 +40,6 @@ class State:
 
         self._rng = random.Random(settings.seed or 0)
         self._anchor_step: int | None = None
-        self._counts: list[int] = []
         self._block_first_step = 0
         self._open_step()
 
@@ -61,7 +63,8 @@ class State:
         if settings.parallel and self.view == "full" and not settings.policy.certifies:
             return 1  # the parallel rule stands in for the schedule
         step = len(self.trace) - self._block_first_step
-        return self._counts[min(step, len(self._counts) - 1)]
+        counts = settings.counts_by_block[self.block]
+        return counts[min(step, len(counts) - 1)]
 
     def noise_offsets(self) -> np.ndarray:
         """A certificate needs the same noise in both views and all steps; others draw anew."""
@@ -98,7 +101,8 @@ class State:
             self.view = "full"
 
     def result(self) -> Result:
-        self._find_stop()  # a draft with no holes takes no step
+        if not self.trace:  # a draft with no holes takes no step
+            self._find_stop(np.arange(self.settings.gen_length))
         tokens = [*self.response[: self.stop_at].tolist(), *self.settings.suffix]
         result = Result(None, tokens, self.trace, self.cost, self.settings.seed)
         if self.stop_at < self.settings.gen_length:
@@ -119,18 +123,28 @@ class State:
             cached=self.cached,
         )
         self.trace.append(step)
-        self._find_stop()
+        # The first step also looks through the draft.
+        self._find_stop(positions if len(self.trace) > 1 else np.arange(len(self.response)))
         masked = self.response[self.candidates] == self.settings.mask_id
         self.candidates = self.candidates[masked & (self.candidates < self.stop_at)]
 
-    def _find_stop(self) -> None:
-        for stop in self.settings.stop:
-            last_start = len(self.response) - len(stop)
-            for start in np.flatnonzero(self.response == stop[0]).tolist():
-                if start > last_start or start >= self.stop_at:
-                    break
-                if tuple(self.response[start : start + len(stop)].tolist()) == stop:
-                    self.stop_at = start
+    def _find_stop(self, written: np.ndarray) -> None:
+        """Look for a stop, now that these positions have tokens."""
+        settings = self.settings
+        id_stop = first_id_stop(self.response, settings.stop, self.stop_at)
+        if id_stop < self.stop_at:
+            self.stop_at = id_stop
+            self.stop_run_end = None
+        if settings.text_stops is None:
+            return
+        for start, end in unmasked_runs(self.response, settings.mask_id):
+            has_changed = ((written >= start) & (written < end)).any()
+            if start >= self.stop_at or not has_changed:
+                continue
+            found = settings.text_stops.first_token(self.response[start:end].tolist())
+            if found is not None and start + found < self.stop_at:
+                self.stop_at = start + found
+                self.stop_run_end = end
 
     def _open_step(self) -> None:
         while len(self.candidates) == 0:
@@ -150,6 +164,3 @@ class State:
         self.candidates = masks[masks < self.stop_at]
         self._anchor_step = None  # an anchor covers only its own block's candidates
         self._block_first_step = len(self.trace)
-        if len(masks):
-            steps = settings.steps * settings.block_length // settings.gen_length
-            self._counts = settings.schedule.counts(len(masks), steps)

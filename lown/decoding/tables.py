@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lown.decoding.sampling import sampling_arrays
 from lown.decoding.state import NO_TOKEN, State
 
 
@@ -31,9 +32,7 @@ def state_arrays(states: Sequence[State], sizes: TableSizes) -> dict[str, np.nda
         arrays |= _parallel_rules(states, sizes)
     if any(state.settings.accept and not state.fresh for state in states):
         arrays["accept"] = _accept_rules(states, sizes)
-    if any(state.settings.temperature for state in states):
-        arrays |= _noise(states, sizes)
-    return arrays
+    return arrays | sampling_arrays(states, sizes.candidates)
 
 
 def _by_position(states: Sequence[State], sizes: TableSizes) -> dict[str, np.ndarray]:
@@ -105,17 +104,3 @@ def _accept_rules(states: Sequence[State], sizes: TableSizes) -> np.ndarray:
         if rule := state.settings.accept:
             rules[row] = rule.factor, rule.threshold
     return rules
-
-
-def _noise(states: Sequence[State], sizes: TableSizes) -> dict[str, np.ndarray]:
-    """Each candidate's own, so that a sample never depends on the batch."""
-    temperature = np.zeros(sizes.candidates, np.float32)
-    seed, offset = np.zeros((2, sizes.candidates), np.int64)
-    start = 0
-    for state in states:
-        own = slice(start, start + len(state.candidates))
-        temperature[own] = state.settings.temperature
-        seed[own] = state.settings.seed or 0
-        offset[own] = state.noise_offsets()
-        start = own.stop
-    return {"temperature": temperature, "seed": seed, "offset": offset}

@@ -15,12 +15,32 @@ def _shown(parts: LoadedModel, response: Sequence[int]) -> list[int]:
     return [i for i in range(end) if response[i] not in hidden]
 
 
+def shown_text(parts: LoadedModel, tokens: Sequence[int]) -> str:
+    """The text of some tokens of a response. The model must have a tokenizer."""
+    assert parts.tokenizer is not None
+    return parts.tokenizer.decode([tokens[i] for i in _shown(parts, tokens)])
+
+
+def _text_before_string(parts: LoadedModel, state: State) -> str | None:
+    """The text up to the stop string that ended it, which may start inside a token."""
+    stops = state.settings.text_stops
+    if stops is None or state.stop_run_end is None:
+        return None
+    text = shown_text(parts, state.response[: state.stop_run_end].tolist())
+    character = stops.first_character(text)
+    return None if character is None else text[:character]
+
+
 def result_with_text(parts: LoadedModel, state: State) -> Result:
     result = state.result()
     response = result.tokens[: state.stop_at]
     if any(token in response for token in parts.ids_of(parts.family.text_ends_at)):
         result.finish_reason = "stop"
-    if parts.tokenizer:
+    if parts.tokenizer is None:
+        return result
+    if (text := _text_before_string(parts, state)) is not None:
+        result.text = text + parts.tokenizer.decode(state.settings.suffix)
+    else:
         shown = [response[i] for i in _shown(parts, response)]
         result.text = parts.tokenizer.decode([*shown, *state.settings.suffix])
     return result

@@ -4,19 +4,23 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from lown.decoding.policies import BASELINE
-from lown.decoding.settings import Settings, fill_lengths, make_settings
+from lown.decoding.settings import Settings, check_together, make_settings, warn_of_idle_options
+from lown.decoding.stops import TextStops
+from lown.engine.answer_text import shown_text
+from lown.engine.media import as_list, is_list, lift_media
 from lown.errors import check_ids
 from lown.models.loaded import LoadedModel
 from lown.request import OPTIONS, Request, checked_options
 from lown.text.chat import PLACEHOLDER, make_turns
 from lown.text.tokenizer import Tokenizer
-from lown.vision.encoder import Visual
+from lown.vision.encoder import ImageOptions, Visual
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES, FrameSampling
 from lown.vision.sources import hold_frames, hold_image, hold_video_file
@@ -67,8 +71,10 @@ class Plan:
 def check_options(request: Request) -> dict[str, Any]:
     """The checks that need no model, so that a typo does not wait for one to load."""
     options = checked_options(request)
-    if options["gen_length"] is not None:
-        fill_lengths(options)
+    check_together(options)
+    least, most = options["min_pixels"], options["max_pixels"]
+    if least and most and least > most:
+        raise ValueError(f"min_pixels ({least}) must not exceed max_pixels ({most})")
     for name in ("cache", "prefix_lm"):
         if options[name] and extension.native is None:
             raise ValueError(f"{name} cannot be used: {extension.problem}")
@@ -77,9 +83,14 @@ def check_options(request: Request) -> dict[str, Any]:
 
 def make_plan(parts: LoadedModel, request: Request) -> Plan:
     options = check_options(request)
+    request = lift_media(request)
     if options["refresh_interval"] != OPTIONS["refresh_interval"].default and not options["cache"]:
         warnings.warn("refresh_interval has no effect without a cache", stacklevel=2)
-    visuals = _video(parts, request) if request.video is not None else _images(parts, request)
+    image_options = ImageOptions(
+        options["image_mode"], options["min_pixels"], options["max_pixels"]
+    )
+    make_visuals = _images if request.video is None else _video
+    visuals = make_visuals(parts, request, image_options)
     plan = Plan(
         settings=_settings(parts, options, bool(visuals)),
         prompt_ids=np.array(_prompt_ids(parts, request, visuals), np.int64),
@@ -97,29 +108,27 @@ def make_plan(parts: LoadedModel, request: Request) -> Plan:
     return plan
 
 
-def _image_list(request: Request) -> list[Any]:
-    images = request.images
-    if isinstance(images, (list, tuple)) or getattr(images, "ndim", 0) == 4:
-        return list(images)  # type: ignore[arg-type]
-    return [] if images is None else [images]
-
-
-def _images(parts: LoadedModel, request: Request) -> tuple[Visual, ...]:
-    images = _image_list(request)
+def _images(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
+    images = as_list(request.images)
     _refuse_sampling_options(request)
     if len(images) > MAX_FRAMES:
         raise ValueError(f"a request takes at most {MAX_FRAMES} images, not {len(images)}")
     held = [hold_image(image) for image in images]
-    return tuple(parts.vision.size_images(held, request.image_mode))
+    return tuple(parts.vision.size_images(held, options))
 
 
-def _video(parts: LoadedModel, request: Request) -> tuple[Visual, ...]:
+def _video(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
     video, usual = request.video, parts.family.frame_sampling
     if usual is None:
-        raise ValueError(f"{parts.family.name} was not trained on video: pass frames as `images`")
-    if _image_list(request) or request.image_mode is not None:
-        raise ValueError("a request with a video takes neither images nor image_mode")
-    if isinstance(video, (list, tuple)) or getattr(video, "ndim", 0) == 4:
+        raise ValueError(
+            f"{parts.family.name} takes no video, since it was not trained on video or lown does "
+            "not read its format: pass frames as `images`"
+        )
+    if as_list(request.images) or options != ImageOptions():
+        raise ValueError(
+            "a request with a video takes neither images nor image_mode, min_pixels or max_pixels"
+        )
+    if is_list(video):
         _refuse_sampling_options(request)
         return (parts.vision.size_video(hold_frames(video)),)  # type: ignore[arg-type]
     if not isinstance(video, (str, os.PathLike)):
@@ -183,6 +192,8 @@ def _prompt_ids(
         raise ValueError(
             f"the prompt has {placeholders} placeholders for {len(visuals)} images or videos"
         )
+    if parts.family.check_prompt:
+        parts.family.check_prompt(ids, parts.token_ids)
     return ids
 
 
@@ -196,17 +207,37 @@ def _option_ids(parts: LoadedModel, name: str, value: str | tuple[int, ...]) -> 
     return _within_vocabulary(parts, name, ids)
 
 
+def _stops(
+    parts: LoadedModel, given: list[str | tuple[int, ...]] | None
+) -> tuple[list[tuple[int, ...]], TextStops | None]:
+    """Strings add to the family's stops. A list of ids alone, or an empty one, replaces them."""
+    own: list[tuple[int, ...]] = [(token,) for token in parts.ids_of(parts.family.stops)]
+    if given is None:
+        return own, None
+    strings = tuple(stop for stop in given if isinstance(stop, str))
+    id_stops = own if strings else []
+    for stop in given:
+        ids = _option_ids(parts, "each stop", stop)
+        if not isinstance(stop, str):
+            id_stops.append(ids)
+        elif not stop or any(name in stop for name in _tokenizer(parts, "a stop").control_ids):
+            id_stops.append(ids)  # a control token leaves no text to match
+    return id_stops, TextStops(strings, partial(shown_text, parts)) if strings else None
+
+
 def _settings(parts: LoadedModel, options: Mapping[str, Any], has_image: bool) -> Settings:
     """Fill in the model's own defaults, and turn text into token ids."""
     family = parts.family
     filled = dict(options)
-    filled["gen_length"] = options["gen_length"] or parts.gen_length
-    if options["stop"] is None:
-        filled["stop"] = [[token] for token in parts.ids_of(family.stops)]
-    else:
-        filled["stop"] = [_option_ids(parts, "each stop", stop) for stop in options["stop"]]
+    for name, default in family.option_defaults.items():
+        if filled[name] is None:
+            filled[name] = OPTIONS[name].check(name, default)
+    filled["gen_length"] = filled["gen_length"] or parts.gen_length
+    filled["stop"], text_stops = _stops(parts, options["stop"])
     for name in ("draft", "suffix"):
         if options[name] is not None:
             filled[name] = _option_ids(parts, name, options[name])
     repeatable_token = parts.token_ids[family.repeatable] if family.repeatable else None
-    return make_settings(filled, parts.mask_id, repeatable_token, has_image)
+    settings = make_settings(filled, parts.mask_id, repeatable_token, has_image, text_stops)
+    warn_of_idle_options(options, settings)
+    return settings

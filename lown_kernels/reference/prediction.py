@@ -11,6 +11,13 @@ from lown_kernels.reference.noise import gumbel
 _SHIFT = 44.0
 
 
+def ban_mask(banned: Tensor, vocab: int) -> Tensor:
+    """bool [vocab] from token ids. Ids outside the vocabulary land on a spare entry."""
+    slots = torch.where((banned >= 0) & (banned < vocab), banned, vocab).long()
+    is_banned = torch.zeros(vocab + 1, dtype=torch.bool, device=banned.device)
+    return is_banned.index_fill_(0, slots, True)[:vocab]
+
+
 def predict(
     logits: Tensor,
     banned: Tensor | None,
@@ -30,12 +37,7 @@ def predict(
 
     logits = logits.float()
     if banned is not None:
-        # Ids outside the vocabulary land on a spare entry.
-        slots = torch.where((banned >= 0) & (banned < vocab), banned, vocab).long()
-        is_banned = torch.zeros(vocab + 1, dtype=torch.bool, device=device).index_fill(
-            0, slots, True
-        )
-        logits = logits.masked_fill(is_banned[:vocab], -math.inf)
+        logits = logits.masked_fill(ban_mask(banned, vocab), -math.inf)
     ranked = logits.masked_fill(logits.isnan(), -math.inf)
     tokens = top_token = ranked.argmax(1, keepdim=True)
     if isinstance(temperature, Tensor) or temperature > 0:

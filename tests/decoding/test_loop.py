@@ -2,7 +2,9 @@
 
 import doctest
 import itertools
+import math
 import random
+import warnings
 import zlib
 
 import pytest
@@ -12,11 +14,15 @@ import lown
 from lown.adapters import decode as custom
 from lown.decoding import loop
 from lown.decoding.schedules import Schedule
+from lown_kernels.reference.noise import gumbel
+from tests.backends import BACKENDS, device_of
 from tests.helpers import steps_of
 from tests.kernels.walk import walk
 
 VOCAB, MASK = 8, 7
 POLICIES = ["lown", "baseline", "routing", "routing+order", "period:3"]
+# Random options leave some idle, and the flat model ignores its image.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no effect|identical logits)")
 
 
 def made_up_model(seed):
@@ -50,6 +56,55 @@ def random_options(seed):
     }
 
 
+def random_samplers(seed):
+    rng = random.Random(-seed)
+    options = random_options(seed) | {
+        "confidence": rng.choice(["probability", "margin", "entropy"]),
+        "top_k": rng.choice([0, 2, 3, 50]),
+        "top_p": rng.choice([1.0, 0.3, 0.9]),
+        "temperature": rng.choice([0.0, 0.7, 3.0]),
+        "seed": seed,
+        "schedule": rng.choice([None, "dream", "listed"]),
+    }
+    if options["confidence"] != "probability":
+        options.update(parallel=None, accept=None)
+    if options["schedule"] == "listed":
+        length = options["block_length"]
+        cuts = [0, *sorted(rng.choices(range(length + 1), k=3)), length]
+        counts = [end - start for start, end in itertools.pairwise(cuts)]
+        options.update(schedule=counts, steps=None, draft=[])
+    return options
+
+
+def literal_counts(schedule, masks, steps):
+    if schedule is None:
+        schedule = [masks // steps + (step < masks % steps) for step in range(steps)]
+    elif schedule == "dream":
+        schedule = []
+        for step in range(steps - 1):
+            schedule.append(999 * (masks - sum(schedule)) // (1000 * steps - 999 * step))
+        schedule.append(masks - sum(schedule))
+    return [count for count in schedule if count]
+
+
+def literal_prediction(logits, noise, confidence, top_k, top_p, temperature):
+    """One position's token and score, from the float64 logits of the tokens that are allowed."""
+    falling = logits.argsort(descending=True).tolist()
+    spanned = falling[:top_k] if top_k else falling
+    p = logits[spanned].softmax(0).tolist()
+    rank = 0
+    if temperature:
+        tempered = (logits[spanned] / temperature).softmax(0).tolist()
+        nucleus = [i for i in range(len(spanned)) if top_p == 1 or sum(tempered[:i]) < top_p]
+        rank = max(nucleus, key=lambda i: logits[spanned[i]] + temperature * noise[spanned[i]])
+    scores = {
+        "probability": p[rank],
+        "margin": p[0] - p[1],
+        "entropy": sum(each * math.log(each) for each in p),
+    }
+    return spanned[rank], scores[confidence]
+
+
 def parallel_count(rule, confidences, masks_left):
     kind, _, number = rule.partition(":")
     falling = sorted(confidences, reverse=True)
@@ -61,19 +116,24 @@ def parallel_count(rule, confidences, masks_left):
 
 def literal_decode(
     forward, policy, gen_length, block_length, steps, stop, draft, repeatable_token, parallel,
-    accept,
+    accept, schedule=None, seed=0, **sampler,
 ):  # fmt: skip
     response, stop_at, trace = draft + [MASK] * (gen_length - len(draft)), gen_length, []
 
+    certifies = policy not in ("baseline", "period:3")
+    sampler = {"confidence": "probability", "top_k": 0, "top_p": 1, "temperature": 0} | sampler
+
     def predictions(with_image):
-        logits = forward(torch.tensor(response), with_image).double()
-        confidence, tokens = logits[:, :MASK].softmax(-1).max(-1)
-        return tokens.tolist(), confidence.tolist()
+        logits = forward(torch.tensor(response), with_image).double()[:, :MASK]
+        offsets = torch.arange(gen_length) + (0 if certifies else len(trace) * gen_length)
+        noise = gumbel(torch.full((gen_length, 1), seed), offsets[:, None], MASK)
+        rows = [literal_prediction(*row, **sampler) for row in zip(logits, noise, strict=True)]
+        return [token for token, _ in rows], [score for _, score in rows]
 
     for start in range(0, gen_length, block_length):
         masks, block_steps = (
             response[start : start + block_length].count(MASK),
-            steps * block_length // gen_length,
+            (steps or 0) * block_length // gen_length,
         )
         anchor, confidence = [-1] * gen_length, [0.0] * gen_length
         for step in range(gen_length):
@@ -83,9 +143,8 @@ def literal_decode(
             ]
             if not any(candidates):
                 break
-            k = max(masks // block_steps + (step < masks % block_steps), 1)
+            k = literal_counts(schedule, masks, block_steps)[: step + 1][-1]
             text, text_confidence = predictions(False)
-            certifies = policy not in ("baseline", "period:3")
             if certifies:
                 chosen, full, *_ = walk(
                     text,
@@ -128,7 +187,7 @@ def literal_decode(
 
 
 def decode(forward, **options):
-    return lown.decode(forward, mask_id=MASK, device="cpu", **options)
+    return lown.decode(forward, mask_id=MASK, **{"device": "cpu", **options})
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -136,6 +195,17 @@ def test_each_policy_is_its_literal_statement(policy):
     for seed in range(60):
         forward, options = made_up_model(seed), random_options(seed)
         result = decode(forward, policy=policy, **options)
+        assert (result.tokens, steps_of(result)) == literal_decode(forward, policy, **options), seed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("policy", ["lown", "baseline"])
+def test_each_sampler_is_its_literal_statement(policy, backend):
+    for seed in range(6 if backend == "triton" else 80):
+        forward, options = made_up_model(seed), random_samplers(seed)
+        result = decode(
+            forward, policy=policy, backend=backend, device=device_of(backend), **options
+        )
         assert (result.tokens, steps_of(result)) == literal_decode(forward, policy, **options), seed
 
 
@@ -203,6 +273,73 @@ def test_schedules_unmask_everything(spec):
             assert sum(counts) == masks and min(counts) >= 1 and len(counts) == min(masks, steps)
 
 
+def test_dreams_schedule_is_its_formula():
+    assert Schedule.parse("dream").counts(8, 8) == [1, 1, 1, 1, 1, 1, 2]
+    for masks, steps in itertools.product([1, 2, 7, 128, 1500], [1, 2, 7, 128, 1000, 2100]):
+        counts = Schedule.parse("dream").counts(masks, steps)
+        assert counts == literal_counts("dream", masks, steps)
+    assert sum(Schedule.parse("dream").counts(128, 10**15)) == 128
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"schedule": [1, 0, 5]}, [1, 5]),
+        ({"schedule": torch.tensor([4, 2]), "steps": 2}, [4, 2]),
+        ({"schedule": [1, 2], "block_length": 3}, [1, 2, 1, 2]),
+        ({"schedule": [3, 2, 1], "block_length": 3}, [3, 2, 1]),
+        ({"schedule": [3, 1], "draft": [1, MASK, 2]}, [3, 1]),
+    ],
+)
+def test_a_listed_schedule_covers_the_response_or_each_block(options, counts):
+    result = decode(flat, gen_length=6, policy="baseline", **options)
+    assert [len(step.positions) for step in result.trace] == counts
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schedule": "cosine"}, "schedule has no effect while each step unmasks one"),
+        ({"schedule": [4, 4], "parallel": "factor:1", "policy": "baseline"}, "replaces it"),
+        ({"accept": "factor:1", "policy": "routing"}, "accept has no effect"),
+        ({"top_p": 0.5}, "top_p has no effect"),
+    ],
+)
+def test_an_idle_option_is_pointed_out(options, message):
+    with pytest.warns(UserWarning, match=message):
+        decode(made_up_model(0), gen_length=8, **options)
+
+
+def test_a_forward_that_ignores_the_image_is_pointed_out():
+    with pytest.warns(UserWarning, match="identical logits") as warned:
+        decode(flat, gen_length=8, block_length=4)
+    assert len(warned) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        decode(made_up_model(0), gen_length=8, steps=4, schedule="cosine", accept="factor:1")
+        decode(flat, gen_length=8, policy="baseline", top_p=1)
+
+
+def test_on_step_gets_copies_and_logits_may_have_a_leading_axis():
+    forward, seen = made_up_model(1), []
+
+    def on_step(response, trace):
+        seen.append((len(trace), response.count(MASK)))
+        trace.pop().tokens.clear()
+
+    result = decode(lambda *inputs: forward(*inputs)[None], gen_length=9, on_step=on_step)
+    assert steps_of(result) == steps_of(decode(forward, gen_length=9))
+    written = itertools.accumulate(len(step.positions) for step in result.trace)
+    assert seen == [(steps, 9 - count) for steps, count in enumerate(written, 1)]
+
+
+def test_top_k_spares_the_callers_logits_and_keeps_ties():
+    logits = torch.tensor([[1.0, 0.0, 0.0, -1.0, -2, -2, -2, 9]])
+    result = decode(lambda *_: logits, gen_length=1, top_k=2)
+    assert result.trace[0].confidences == pytest.approx([math.e / (math.e + 2)])
+    assert logits.isfinite().all()
+
+
 def test_a_draft_with_no_holes_takes_no_step():
     result = decode(flat, gen_length=3, draft=[1, 2, 3], stop=[[3]])
     assert (result.tokens, result.trace) == ([1, 2], [])
@@ -211,11 +348,21 @@ def test_a_draft_with_no_holes_takes_no_step():
 @pytest.mark.parametrize(
     ("forward", "options", "message"),
     [
-        (lambda ids, _: torch.zeros(1, 4, 8), {}, r"shape \[4, vocab\]"),
+        (lambda ids, _: torch.zeros(2, 4, 8), {}, r"shape \[4, vocab\]"),
         (lambda ids, image: torch.full((4, 8), 0.0 if image else torch.nan), {}, "NaN.*dtype"),
         (flat, {"banned": [500]}, "banned id 500"),
         (flat, {"block_length": 3}, "must divide"),
         (flat, {"block_length": 2, "steps": 3}, "multiple of the number of blocks"),
+        (flat, {"schedule": [1, 2]}, "sum to 3, but the response has 4"),
+        (flat, {"schedule": [1, 3], "block_length": 2}, "crosses the end of block 0"),
+        (flat, {"schedule": [1, 3], "steps": 4}, "the schedule lists 2"),
+        (flat, {"schedule": [5, -1]}, "each count in schedule"),
+        (flat, {"schedule": []}, "at least one count"),
+        (flat, {"confidence": "margin", "accept": "factor:1"}, "needs confidence 'probability'"),
+        (flat, {"confidence": "entropy", "parallel": "factor:1"}, "needs confidence 'probability'"),
+        (flat, {"top_k": -1}, "top_k must be at least 0"),
+        (flat, {"top_p": 1.5}, "top_p must be"),
+        (flat, {"accept": "factor"}, "F in accept"),
         (flat, {"policy": "lwon"}, "did you mean 'lown'"),
     ],
 )

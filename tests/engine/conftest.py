@@ -1,12 +1,19 @@
 import pytest
 
 from lown.engine import engine, scheduler
+from lown.engine.picture_cache import picture_cache
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """However loaded the machine, a request joins as soon as there is room for it."""
     monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 60)
+
+
+@pytest.fixture(autouse=True)
+def every_picture_is_encoded(demo, monkeypatch):
+    """These tests count and break the shared model's encodings, whatever ran before them."""
+    monkeypatch.setattr(picture_cache(demo.parts), "capacity_bytes", 0)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from lown.models import llada
 from lown.request import FIELDS, OPTIONS, read_option
 from lown.text.chat import PLACEHOLDER, make_turns
 from tests.byte_tokenizer import load_byte_tokenizer
-from tests.helpers import answer, demo_request, python, scene
+from tests.helpers import answer, demo_request, python, scene, steps_of
 
 IMAGE = {"type": "image"}
 
@@ -111,6 +111,10 @@ def test_pieces_keep_split_characters_whole(tokenizer):
         {"cache": "prefix"},
         {"parallel": "threshold:0.5"},
         {"prune": "zoo:0.5"},
+        {"accept": "factor:1"},
+        {"confidence": "entropy"},
+        {"top_k": 1},
+        {"schedule": [40, 8]},
     ],
     ids=str,
 )
@@ -124,11 +128,27 @@ def test_each_option_acts(demo, option):
         ({"steps": 8}, {"schedule": "shift:0.33"}),
         ({"cache": "dual"}, {"refresh_interval": 2}),
         ({"temperature": 2.0}, {"seed": 1}),
+        ({"temperature": 2.0}, {"top_p": 0.5}),
     ],
     ids=str,
 )
 def test_each_dependent_option_acts(demo, base, option):
     assert outcome(demo, **base, **option) != outcome(demo, **base)
+
+
+def test_requests_with_different_samplers_share_a_batch(demo):
+    samplers = [
+        {},
+        {"confidence": "margin", "top_k": 3},
+        {"confidence": "entropy", "temperature": 1.5, "top_p": 0.8},
+        {"temperature": 1.5, "top_p": 0.9, "top_k": 9, "accept": "threshold:0.9"},
+        {"temperature": 1.5, "accept": "factor:1", "schedule": "dream", "steps": 9},
+    ]
+    requests = [demo_request(seed=3, **sampler) for sampler in samplers]
+    for request, batched in zip(requests, demo.generate_batch(requests), strict=True):
+        alone = answer(demo, request)
+        assert steps_of(batched) == steps_of(alone)
+        assert batched.trace[0].confidences == pytest.approx(alone.trace[0].confidences, rel=1e-3)
 
 
 def outcome(model, **options):
@@ -145,6 +165,8 @@ def test_an_idle_refresh_interval_is_pointed_out(demo):
     ("options", "message"),
     [
         ({"gen_lenght": 4}, "did you mean 'gen_length'"),
+        ({"max_new_tokens": 4}, "here it is called 'gen_length'"),
+        ({"min_pixels": 9, "max_pixels": 8}, "must not exceed"),
         ({"gen_length": 10**9}, "gen_length must be at most 8192"),
         ({"steps": 0}, "steps must be at least 1"),
         ({"steps": 2.5}, "whole number"),
