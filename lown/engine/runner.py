@@ -1,6 +1,7 @@
 """Packs requests' due forwards into one pass of the transformer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -22,6 +23,16 @@ from lown.models.loaded import LoadedModel
 # runs about 0.4 of them a step.
 _FEWEST_STEPS_FOR_CUDNN = 16
 _FEWEST_ROWS_FOR_CUDNN = 2048
+
+
+@contextmanager
+def decoding_mode(parts: LoadedModel) -> Iterator[None]:
+    """No gradients, and the model's own dtype, whatever the caller has switched on."""
+    device_type = parts.device.type
+    with torch.inference_mode(), ExitStack() as stack:
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
 
 
 def group_into_passes(parts: LoadedModel, plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:

@@ -1,0 +1,71 @@
+"""`Model.prepare`: a model and one prompt, as a function from a response to its logits."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lown.decoding import transfer
+from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.engine.job import Job
+from lown.engine.planning import make_plan
+from lown.engine.runner import PackedForward, decoding_mode
+from lown.errors import check_ids, explain_out_of_memory
+from lown.models.loaded import LoadedModel
+from lown.request import Prompt, Request, check_option_name
+
+# The fields of a request that shape the model's input. The others belong to the caller's loop.
+_INPUT_FIELDS = (
+    "video",
+    "image_mode",
+    "min_pixels",
+    "max_pixels",
+    "max_frames",
+    "fps",
+    "time_instruction",
+    "suffix",
+    "prefix_lm",
+)
+_WHAT_TO_LOWER = "use a shorter response, or fewer or smaller images"
+
+
+class PreparedForward:
+    """Holds a prompt with its images encoded. It keeps nothing from one call to the next."""
+
+    def __init__(self, parts: LoadedModel, prompt: Prompt, images: Any, **options: Any) -> None:
+        for name in options:
+            if check_option_name(name) not in _INPUT_FIELDS:
+                raise ValueError(
+                    f"{name} is an option of the loop: give it to lown.decode. prepare takes "
+                    f"{', '.join(_INPUT_FIELDS)}"
+                )
+        # Positions are laid out for the longest response, so that a call may bring any length.
+        request = Request(
+            prompt, images, gen_length=MAX_GEN_LENGTH, block_length=MAX_GEN_LENGTH, **options
+        )
+        plan = make_plan(parts, request)
+        self._parts = parts
+        with decoding_mode(parts), explain_out_of_memory(_WHAT_TO_LOWER):
+            self._job = Job(parts, plan, plan.read_tiles(), arena=None)
+
+    def __call__(self, response_ids: Tensor | Sequence[int], with_image: bool) -> Tensor:
+        """Logits [gen_length, vocab] for ids [gen_length], with or without the visual tokens."""
+        parts = self._parts
+        highest_id = parts.transformer.config.embedding_rows - 1
+        response = check_ids("response_ids", response_ids, highest=highest_id)
+        if not 1 <= len(response) <= MAX_GEN_LENGTH:
+            raise ValueError(
+                f"response_ids must hold 1 to {MAX_GEN_LENGTH} ids, not {len(response)}"
+            )
+
+        job = copy.copy(self._job)
+        job.state = copy.copy(job.state)
+        job.state.response = np.array(response, np.int64)
+        job.state.candidates = np.arange(len(response))
+        job.state.view = "full" if with_image else "text"
+        with decoding_mode(parts), explain_out_of_memory(_WHAT_TO_LOWER):
+            forward = PackedForward(parts, [job.plan_forward()])
+            logits = forward.logits(transfer.upload(forward.inputs, parts.device))
+        return logits.clone()  # an ordinary tensor, which the caller may change in place
