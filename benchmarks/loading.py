@@ -1,14 +1,14 @@
 """Load a checkpoint with LLaDA-V's real widths and ask about a photograph.
 
-`python -m benchmarks.loading PHOTO` writes 3.7 GB of random weights (2 language layers, the whole
-tower, shards, no vision_config) to a temporary folder, and loads them in a new process.
+`python -m benchmarks.loading [PHOTO]` writes 3.7 GB of random weights (2 language layers, the
+whole tower, shards, no vision_config) to a temporary folder, and loads them at each precision, each
+time in a new process.
 """
 
 import argparse
 import json
 import multiprocessing
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,47 +16,39 @@ from safetensors.torch import save_file
 
 import lown
 from benchmarks.measuring import extra_peak_bytes
-from benchmarks.random_models import PINPOINTS, REAL, REAL_TOWER, RandomWeights, blank_modules
-from lown.models.llada_v import LLADA_V
+from benchmarks.random_models import REAL, RandomWeights, llada_v_files
 from tests.byte_tokenizer import write_byte_tokenizer
+from tests.checkpoints import shard_names
 
 SHARDS = 3
+PRECISIONS = [("float32", None), ("bfloat16", None), ("bfloat16", "int8"), ("bfloat16", "int4")]
 
 
 def write(folder: Path) -> None:
-    language = replace(REAL, layers=2)
-    transformer, vision = blank_modules(language, REAL_TOWER)
-    weights = dict([*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()])
-    files = {
-        name: f"model-{i % SHARDS + 1:05}-of-{SHARDS:05}.safetensors"
-        for i, name in enumerate(weights)
-    }
+    config, shapes = llada_v_files(layers=2)
+    files = shard_names(shapes, SHARDS)
     for file in set(files.values()):
         shard = {
-            name: torch.empty(weight.shape, dtype=torch.bfloat16)
-            for name, weight in weights.items()
+            name: torch.empty(shape, dtype=torch.bfloat16)
+            for name, shape in shapes.items()
             if files[name] == file
         }
         for name, tensor in shard.items():
             RandomWeights().copy_into(name, tensor)
         save_file(shard, folder / file)
-    config = {
-        **{key: getattr(language, size) for size, key in vars(LLADA_V.config_keys).items()},
-        "model_type": "llada",
-        "rope_theta": language.rope_theta,
-        "rms_norm_eps": language.norm_eps,
-        "image_aspect_ratio": "anyres_max_4",
-        "image_grid_pinpoints": PINPOINTS,
-    }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    write_byte_tokenizer(folder, language.vocab)
+    write_byte_tokenizer(folder, REAL.vocab)
 
 
-def load_and_answer(folder: Path, device: str, dtype: str, photo: Path | None) -> None:
-    lown.load("demo", device)  # every import that loading makes
+def load_and_answer(
+    folder: Path, device: str, dtype: str, quantize: str | None, photo: Path | None
+) -> None:
+    lown.load("demo", device, quantize=quantize)  # every import that loading makes
     loaded = []
-    peak = extra_peak_bytes(lambda: loaded.append(lown.load(folder, device, dtype)), device)
+    peak = extra_peak_bytes(
+        lambda: loaded.append(lown.load(folder, device, dtype, quantize=quantize)), device
+    )
     (model,) = loaded
     size = sum(
         w.nbytes
@@ -64,7 +56,8 @@ def load_and_answer(folder: Path, device: str, dtype: str, photo: Path | None) -
         for w in module.parameters()
     )
     print(
-        f"{dtype}: {size / 1e9:.2f} GB of weights; loading peaked at {peak / size:.2f} times that",
+        f"{quantize or dtype}: {size / 1e9:.2f} GB of weights; loading peaked at "
+        f"{peak / size:.2f} times that",
         flush=True,
     )
     if photo:
@@ -74,14 +67,15 @@ def load_and_answer(folder: Path, device: str, dtype: str, photo: Path | None) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photo", type=Path)
+    parser.add_argument("photo", type=Path, nargs="?")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         write(Path(name))
-        for dtype, question in (("float32", None), ("bfloat16", args.photo)):
+        for dtype, quantize in PRECISIONS:
+            photo = args.photo if dtype == "bfloat16" else None
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                pool.apply(load_and_answer, (Path(name), args.device, dtype, question))
+                pool.apply(load_and_answer, (Path(name), args.device, dtype, quantize, photo))
 
 
 if __name__ == "__main__":

@@ -72,6 +72,22 @@ def blank_modules(
     return Transformer.blank(language), SiglipEncoder(tower, tiling, language.width, "meta")
 
 
+def llada_v_files(layers: int = REAL.layers) -> tuple[dict[str, object], dict[str, list[int]]]:
+    """LLaDA-V's config.json, with no vision_config as released, and each tensor's shape."""
+    language = replace(REAL, layers=layers)
+    transformer, vision = blank_modules(language, REAL_TOWER)
+    tensors = [*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()]
+    config = {
+        **{key: getattr(language, size) for size, key in vars(LLADA_V.config_keys).items()},
+        "model_type": "llada",
+        "rope_theta": language.rope_theta,
+        "rms_norm_eps": language.norm_eps,
+        "image_aspect_ratio": "anyres_max_4",
+        "image_grid_pinpoints": PINPOINTS,
+    }
+    return config, {name: list(tensor.shape) for name, tensor in tensors}
+
+
 def random_model(
     shape: str, device: str = "cpu", dtype: torch.dtype | None = None, quantize: str | None = None
 ) -> lown.Model:

@@ -1,6 +1,7 @@
 """Tiny checkpoints in each family's real format, made from the conformance data's recipes."""
 
 import json
+import math
 import shutil
 import zlib
 from pathlib import Path
@@ -28,16 +29,20 @@ def make_tensors(family):
     return tensors
 
 
+def shard_names(names, shards):
+    return {
+        name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors"
+        for i, name in enumerate(names)
+    }
+
+
 def write_checkpoint(folder, config, tensors, shards=1):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     if shards == 1:
         save_file(tensors, folder / "model.safetensors")
         return folder
-    files = {
-        name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors"
-        for i, name in enumerate(tensors)
-    }
+    files = shard_names(tensors, shards)
     for file in set(files.values()):
         save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
@@ -61,3 +66,22 @@ def load_tiny(folder, device="cpu", dtype="float32", **options):
     if (folder / "image_tokenizer").exists():
         options["image_tokenizer"] = folder / "image_tokenizer"
     return lown.load(folder, device, dtype, **options)
+
+
+def write_hollow(folder, config, shapes, shards=4):
+    """A bfloat16 checkpoint of zeros, in sparse files, which take no room on the disk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    files = shard_names(shapes, shards)
+    for file in set(files.values()):
+        header, end = {}, 0
+        for name in (name for name in shapes if files[name] == file):
+            start, end = end, end + 2 * math.prod(shapes[name])
+            header[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / file).open("wb") as shard:
+            shard.write(len(text).to_bytes(8, "little") + text)
+            shard.truncate(8 + len(text) + end)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
