@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lown.checkpoints import files
-from lown.checkpoints.adapter import ADAPTER_CONFIG
+from lown.checkpoints.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lown.checkpoints.files import StoredTensor
 from lown.paths import expanded
 
@@ -20,6 +20,7 @@ _SMALL_FILES = (
     *files.TOKENIZER_SETTINGS,
     "preprocessor_config.json",
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
 )
 
 

@@ -6,6 +6,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import lown
@@ -14,7 +15,7 @@ from lown.vision.siglip import TOWER
 from tests import checkpoints
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.conformance import cases
-from tests.helpers import answer, demo_request, python
+from tests.helpers import answer, demo_request, embedded_prompt, job_of, python, scene
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -249,3 +250,33 @@ def test_nan_logits_suggest_another_dtype(demo_copy):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         lown.load("demo", **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "family"),
+    [
+        ("my-vidlada/checkpoint-2000", "vidlada"),
+        ("VidLaDA-tuned/checkpoints/step_40/merged", "vidlada"),
+        ("vidlada-paper/LLaDA-V", "llada-v"),
+        ("vidlada-paper/baseline/checkpoint-2000", "llada-v"),
+    ],
+)
+def test_a_training_runs_own_name_tells_its_family(tmp_path, path, family):
+    assert lown.load(shutil.copytree(CHECKPOINT, tmp_path / path), "cpu").family == family
+
+
+def test_a_fine_tune_is_of_the_family_that_it_was_trained_from(demo_copy):
+    rewrite(demo_copy, {"_name_or_path": "ziHoHe/VidLaDA-8B"})
+    assert lown.load(demo_copy, "cpu").family == "vidlada"
+
+
+def test_a_square_fine_tune_squashes_a_picture_into_one_tile(demo, demo_copy):
+    model = lown.load(rewrite(demo_copy, {"image_aspect_ratio": "square"}), "cpu")
+    square = scene(0)
+    wide = square.resize((2 * square.width, square.height))
+    squashed = wide.resize(square.size, Image.Resampling.BICUBIC)
+    ours, padded, expected = (
+        embedded_prompt(job_of(each.parts, lown.Request("What?", [image])))
+        for each, image in ((model, wide), (demo, wide), (demo, squashed))
+    )
+    assert torch.equal(ours, expected) and not torch.equal(ours, padded)

@@ -17,7 +17,7 @@ class Stored:
 def logits(model):
     """Of a short text, at every position."""
     transformer = model.parts.transformer
-    positions = torch.arange(12)
+    positions = torch.arange(12, device=model.device)
     hidden = transformer.embed(3 * positions + 1)
     return transformer.logits(transformer.run_sequences(hidden, [12], positions, positions))
 
