@@ -14,6 +14,7 @@ from lown.engine import fast_paths
 from lown.engine.engine import Engine, Event
 from lown.engine.graphs import StepGraphs
 from lown.engine.loops import run_alone, stream_iterator, stream_list
+from lown.engine.prepared import PreparedForward
 from lown.engine.progress import Progress
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
@@ -96,6 +97,12 @@ class Model:
         return self.parts.mask_id
 
     @property
+    def banned(self) -> list[int]:
+        """The ids that this family's decoder never chooses, for `lown.decode` or `predict`."""
+        vocab = self.parts.transformer.config.vocab
+        return [token for token in self.parts.banned_ids if token < vocab]
+
+    @property
     def tokenizer(self) -> Tokenizer | None:
         """Has `encode(text)` and `decode(ids)`. `None` if the checkpoint has no tokenizer.json."""
         return self.parts.tokenizer
@@ -134,6 +141,14 @@ class Model:
                 on_step(event.response, [step.copy() for step in trace])
 
         return run_alone(Engine(self, batch_size=1), Request(prompt, images, **options), report)
+
+    def prepare(self, prompt: Prompt, images: Any = None, **options: Any) -> PreparedForward:
+        """Encode a prompt once, for `lown.decode` or a loop of your own.
+
+        Returns `forward(response_ids, with_image)`, which gives logits [gen_length, vocab].
+        `options` are the fields of `Request` that shape the input, such as `video`.
+        """
+        return PreparedForward(self.parts, prompt, images, **options)
 
     def generate_batch(
         self,
