@@ -10,7 +10,7 @@ from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
 from lown.model import LOAD_OPTIONS
 from lown.models.loading import FAMILIES
-from lown.request import OPTIONS, read_option
+from lown.request import _OTHER_NAMES, OPTIONS, read_option
 from lown.text import readers
 
 # The options of `lown.load` that say which model it is, and not how it runs.
@@ -33,14 +33,22 @@ class Parser(argparse.ArgumentParser):
         for word in unknown:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
-                raise ValueError(
-                    f"unknown option {flag}: {suggestion(flag, self._option_string_actions)}"
-                )
+                raise ValueError(f"unknown option {flag}: {self._advice(flag)}")
         if unknown:
             raise ValueError(
                 f"unexpected argument {unknown[0]!r}: put a prompt or a glob in quotes, and "
                 "--image before each image"
             )
+
+    def _advice(self, flag: str) -> str:
+        our_name = _OTHER_NAMES.get(flag.lstrip("-").replace("-", "_"))
+        if our_name and _flag(our_name) in self._option_string_actions:
+            return f"here it is called {_flag(our_name)}"
+        return suggestion(flag, self._option_string_actions)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -95,7 +103,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[st
     """A flag for each option of `Request`, but for those that the command sets in its own way."""
     group = parser.add_argument_group("decoding")
     for name, option in OPTIONS.items():
-        flag = f"--{name.replace('_', '-')}"
+        flag = _flag(name)
         if name in without:
             continue
         if name == "stop":
@@ -140,14 +148,17 @@ def budget_options(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+def add_data_arguments(parser: argparse.ArgumentParser, demo_scenes: int = 100) -> None:
+    parser.set_defaults(demo_scenes=demo_scenes)
     parser.add_argument(
         "--data",
         help="JSON Lines or CSV of prompts, images and optional answers (default for demo: unseen "
         "scenes)",
     )
     parser.add_argument(
-        "--limit", type=int, help="the first this many samples (default: all, or 100 scenes)"
+        "--limit",
+        type=int,
+        help=f"the first this many samples (default: all, or {demo_scenes} scenes)",
     )
     parser.add_argument(
         "--seed",
@@ -165,5 +176,7 @@ def load_samples(args: argparse.Namespace) -> list[Sample]:
     if args.model != "demo":
         raise ValueError("give --data: only the demo model has scenes of its own")
     return demo_samples(
-        100 if args.limit is None else args.limit, args.data_seed, **request_options(args)
+        args.demo_scenes if args.limit is None else args.limit,
+        args.data_seed,
+        **request_options(args),
     )
