@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -16,11 +16,15 @@ from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.paths import naming_failures
 
+# Older records lack these settings, and are taken on trust.
+_NEWER_SETTINGS = ("weights",)
+
 
 class Journal:
     """The first process appends to the file; each other to `FILE.rankN`, until they are merged.
 
     `done` maps the id of each finished record, as text, to what `keep` takes from it.
+    A pipe or a device, such as /dev/stdout, is written to but holds nothing to resume.
     """
 
     def __init__(
@@ -32,7 +36,10 @@ class Journal:
         keep: Callable[[Record], Any],
     ) -> None:
         self.done: dict[str, Any] = {}
-        self._path, self._ranks, self._keep = path, ranks, keep
+        self._path = path
+        self._ranks = ranks
+        self._keep = keep
+        self._stream: BinaryIO | None = None
         self._stamp = json.loads(
             json.dumps({"kind": kind, "settings": settings, "versions": records.versions()})
         )
@@ -44,14 +51,23 @@ class Journal:
 
         `check` sees `done` before the file is changed, and may refuse it.
         """
-        with self._locked():
+        is_stream = self._path.exists() and not self._path.is_file()
+        with self._streaming() if is_stream else self._locked():
             self._merge(drop_errors=True, check=check)
             yield self
             self.merge()
 
     def append(self, record: Mapping[str, Any]) -> None:
-        with naming_failures(self._own), self._own.open("ab") as file:
-            file.write(records.encode({**record, **self._stamp}))
+        line = records.encode({**record, **self._stamp})
+        if self._stream is None:
+            with naming_failures(self._own), self._own.open("ab") as file:
+                file.write(line)
+            return
+        with naming_failures(self._path):
+            self._stream.write(line)
+            self._stream.flush()
+        if "error" not in record:
+            self.done[str(record["id"])] = self._keep(json.loads(line))
 
     def merge(self) -> None:
         """Bring every process's records into the file, and `done` up to date. All must call it."""
@@ -60,6 +76,8 @@ class Journal:
     def _merge(
         self, drop_errors: bool, check: Callable[[dict[str, Any]], None] | None = None
     ) -> None:
+        if self._stream is not None:
+            return
         ranks, path = self._ranks, self._path
         ranks.gather(None)  # wait until nobody is writing
         # Sent, not read from a shared disk: other machines may have none.
@@ -97,7 +115,6 @@ class Journal:
 
         def surviving() -> Iterator[Record]:
             seen = set()
-            # A device, such as /dev/stdout, can be written to but holds nothing to resume.
             for source in (records.read_records(path) if path.is_file() else (), others):
                 for record in source:
                     failed = "error" in record
@@ -138,6 +155,8 @@ class Journal:
         theirs = {"kind": record["kind"], **record["settings"]}
         ours = {"kind": self._stamp["kind"], **self._stamp["settings"]}
         for name in {**ours, **theirs}:
+            if name in _NEWER_SETTINGS and name not in theirs:
+                continue
             if theirs.get(name) != ours.get(name):
                 raise ValueError(
                     f"{self._path} was written with other settings ({name} was "
@@ -146,14 +165,26 @@ class Journal:
                 )
 
     @contextmanager
+    def _streaming(self) -> Iterator[None]:
+        """Open it once: a named pipe's reader would take the first close for the end."""
+        if self._ranks.size > 1:
+            raise ValueError(f"{self._path}: several processes need a regular file to write to")
+        with naming_failures(self._path):
+            self._stream = self._path.open("ab")
+        try:
+            yield
+        finally:
+            with naming_failures(self._path):
+                self._stream.close()
+
+    @contextmanager
     def _locked(self) -> Iterator[None]:
         path = self._path
-        if path.exists() and not path.is_file() and self._ranks.size > 1:
-            raise ValueError(f"{path}: several processes need a regular file to write to")
-        if not self._ranks.is_first or (path.exists() and not path.is_file()):
+        if not self._ranks.is_first:
             yield
             return
-        lock = filelock.FileLock(f"{path}.lock")
+        # Beside the file itself, since `path` may be a link to it, as /dev/stdout is.
+        lock = filelock.FileLock(f"{path.resolve()}.lock")
         with naming_failures(path):
             try:
                 lock.acquire(timeout=0)

@@ -11,6 +11,7 @@ from lown_kernels import __version__
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 _OPENING = b'{"format_version": '
+_REQUIRED_FIELDS = {"format_version", "kind", "id", "settings"}
 _LONGEST_RECORD = 2**26
 
 
@@ -25,22 +26,28 @@ def encode(record: Mapping[str, Any]) -> bytes:
     return json.dumps({"format_version": FORMAT_VERSION, **record}).encode() + b"\n"
 
 
+def _is_cut(line: bytes, follows_record: bool) -> bool:
+    """A kill leaves half a record at the end, and a power cut leaves zeros where data was lost."""
+    if follows_record and b"\0" in line:
+        return True
+    written = line.rstrip(b"\0")
+    opens_as_record = written.startswith(_OPENING) or _OPENING.startswith(written)
+    return opens_as_record and not line.endswith((b"\n", b"\r"))
+
+
 def _decode(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
-    """A last line that was cut off as it was written is skipped; anything else amiss raises."""
+    """A line that was cut off as it was written is skipped; anything else amiss raises."""
+    follows_record = False
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
-            if not line.endswith(b"\n") and (
-                line.startswith(_OPENING) or _OPENING.startswith(line)
-            ):
+            if _is_cut(line, follows_record):
                 continue
             record = None
-        if not isinstance(record, dict) or not {"format_version", "kind", "id", "settings"} <= set(
-            record
-        ):
+        if not isinstance(record, dict) or not _REQUIRED_FIELDS.issubset(record):
             raise ValueError(
                 f"{path}, line {number}: not one of lown's records; the file was left as it is, so "
                 "choose another"
@@ -50,6 +57,7 @@ def _decode(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
                 f"{path}, line {number}: format version {record['format_version']!r} needs a newer "
                 "lown"
             )
+        follows_record = True
         yield record
 
 
