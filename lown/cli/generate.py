@@ -1,7 +1,8 @@
-"""Answer a question about an image or a video, or a whole file of them."""
+"""Answer a question about an image or a video, or about a whole file or folder of them."""
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,23 @@ from typing import Any
 import lown
 from lown import demo
 from lown.cli import arguments
-from lown.cli.terminal import LiveAnswer, cost_line, is_terminal, note, printable, spans, styled
+from lown.cli.terminal import LiveAnswer, cost_line, note, print_answer, printable, spans
+from lown.decoding.result import Result
 from lown.engine.planning import check_options
+from lown.engine.progress import is_terminal
 from lown.errors import check_number
-from lown.files.answering import answer_file
-from lown.files.entries import read_entries
+from lown.files.answering import FileRun
+from lown.files.folders import is_media
 from lown.files.ranks import Ranks
-from lown.files.records import read_records
-from lown.files.tables import write_csv
-from lown.paths import check_outputs, existing_file
+from lown.model import Model
+from lown.paths import existing_file, expanded
 from lown.vision.images import image_size
-
-_CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "seconds")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="the question")
+    parser.add_argument(
+        "prompt", nargs="?", help="the question; with --input, for the rows without one"
+    )
     parser.add_argument(
         "--image",
         "--images",
@@ -44,26 +46,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     files = parser.add_argument_group("many requests")
     files.add_argument(
-        "--input", type=Path, help="JSON Lines or CSV; the decoding flags are its defaults"
+        "--input",
+        type=Path,
+        help="a folder, a glob in quotes, a list of files, or requests as JSON Lines or CSV",
     )
     files.add_argument("--output", type=Path, help="JSON Lines of answers; a rerun resumes it")
     files.add_argument("--csv", type=Path, help="also write the answers here, for a spreadsheet")
+    files.add_argument(
+        "--sidecar",
+        action="store_true",
+        help="also write name.txt beside each picture, unless that file exists",
+    )
     arguments.add_model_arguments(parser)
     arguments.add_decoding_arguments(parser)
     arguments.add_budget_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options, budget = arguments.request_options(args), arguments.budget_options(args)
+    options = arguments.request_options(args)
+    budget = arguments.budget_options(args)
+    if args.prompt is not None:
+        _refuse_file_as_prompt(args.prompt)
     if args.input is None:
-        if args.output or args.csv or budget:
-            raise ValueError("--output, --csv and the batching flags need --input")
+        if args.output or args.csv or args.sidecar or budget:
+            raise ValueError("--output, --csv, --sidecar and the batching flags need --input")
         return _answer_one(args, options)
-    if args.prompt is not None or args.images or args.video or args.json or args.pause:
-        raise ValueError("with --input, leave out the prompt, --image, --video, --json and --pause")
-    if args.output is None or args.output.suffix.lower() == ".csv":
+    if args.images or args.video or args.json or args.pause:
+        raise ValueError("with --input, leave out --image, --video, --json and --pause")
+    is_sidecars_alone = args.sidecar and not args.output and not args.csv
+    if not is_sidecars_alone and (args.output is None or args.output.suffix.lower() == ".csv"):
         raise ValueError("--input needs --output, which is JSON Lines; for a spreadsheet add --csv")
     return _answer_many(args, options, budget)
+
+
+def _refuse_file_as_prompt(prompt: str) -> None:
+    """In `--images a.png b.png`, or after a glob without quotes, the second file lands here."""
+    path = expanded(prompt)
+    is_one_word = len(prompt.split()) == 1
+    if (is_one_word or os.path.lexists(path)) and is_media(path):
+        raise ValueError(
+            f"{prompt} is a file's name, and not a prompt: put --image before each image, and a "
+            "glob in quotes"
+        )
 
 
 def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> int:
@@ -97,41 +121,39 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> int:
         note(demo.NOTICE + (f" The picture is {demo.PICTURE}" if images == [demo.PICTURE] else ""))
     if args.json:
         print(json.dumps(result.to_dict()))
-        return 0
-
-    marked, cost = spans(model, result.tokens, result.trace), result.cost
-    # LaViDa's text leaves out its end padding, so its pieces cannot place a suffix.
-    in_colour = is_terminal(sys.stdout) and "".join(piece for piece, _ in marked) == printable(
-        result.text or ""
-    )
-    print(styled(marked) if in_colour else printable(result.text or ""), flush=True)
-    if cost.visual_tokens and cost.text_forwards:
-        looked = [piece.strip() for piece, style in marked if style == "full" and piece.strip()]
-        note("Needed the image: " + (", ".join(looked) or "no word"))
-    note(cost_line(model, result))
+    else:
+        _print_result(model, result)
     return 0
 
 
+def _print_result(model: Model, result: Result) -> None:
+    marked = spans(model, result.tokens, result.trace)
+    text = printable(result.text or "")
+    # LaViDa's text leaves out its end padding, so its pieces cannot place a suffix.
+    if is_terminal(sys.stdout) and "".join(piece for piece, _ in marked) == text:
+        print_answer(marked)
+    else:
+        print(text, flush=True)
+    if result.cost.visual_tokens and result.cost.text_forwards:
+        looked = [piece.strip() for piece, style in marked if style == "full" and piece.strip()]
+        note("Needed the image: " + (", ".join(looked) or "no word"))
+    note(cost_line(model, result))
+
+
 def _answer_many(args: argparse.Namespace, options: dict[str, Any], budget: dict[str, Any]) -> int:
-    check_outputs([args.output, args.csv], [args.input])
+    # Loading takes a while, so refuse first what can be told without the model.
     check_options(lown.Request("", **options))
-    next(read_entries(args.input, options))
-    ranks, model = Ranks(), lown.load(args.model, **arguments.load_options(args))
-    total, errors = answer_file(model, args.input, args.output, options, budget, ranks)
+    defaults = options if args.prompt is None else {"prompt": args.prompt, **options}
+    file_run = FileRun(args.input, args.output, defaults, args.csv, args.sidecar)
+
+    ranks = Ranks()
+    model = lown.load(args.model, **arguments.load_options(args))
+    errors = file_run.answer(model, budget, ranks)
     if not ranks.is_first:
         return 0
-    if args.csv:
-        rows = (
-            (
-                r["id"],
-                r.get("text"),
-                r.get("error"),
-                *(r.get("cost", {}).get(name) for name in _CSV_COSTS),
-            )
-            for r in sorted(read_records(args.output), key=lambda record: record["line"])
-        )
-        write_csv(args.csv, ["id", "text", "error", *_CSV_COSTS], rows)
-    note(f"{total - len(errors)} of {total} requests are answered in {args.output}")
+    total = len(file_run.entries)
+    note(f"{total - len(errors)} of {total} requests are answered in {args.output or 'sidecars'}")
     if errors:
-        note(f"lown: error: {len(errors)} failed, and have error records. The first: {errors[0]}")
+        records = ", and have error records" if args.output else ""
+        note(f"lown: error: {len(errors)} failed{records}. The first: {errors[0]}")
     return 1 if errors else 0

@@ -67,7 +67,7 @@ def lift_media(request: Request) -> Request:
 def _lift_message(message: Mapping, found: dict[str, list[Any]]) -> Mapping:
     content = message.get("content")
     if isinstance(content, Mapping):
-        content = [content]
+        return {**message, "content": _lift_part(content, found)}
     if not isinstance(content, (list, tuple)):
         return message
     return {**message, "content": [_lift_part(part, found) for part in content]}

@@ -1,25 +1,42 @@
-"""Answering a file of requests into a file of records."""
+"""Answering a file of requests, or a folder of pictures, into records, a CSV and sidecars."""
 
+import json
 import os
-from collections.abc import Mapping
+import tempfile
+import warnings
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from lown.decoding.result import Result
 from lown.devices import dtype_name
-from lown.files.entries import Entry, read_entries
+from lown.engine.media import as_list, media_paths
+from lown.engine.progress import Progress
+from lown.engine.scheduler import DEFAULT_BATCH_SIZE
+from lown.errors import INPUT_ERRORS
+from lown.files.contents import checkpoint_digest, media_digest, refuse_other_media
+from lown.files.entries import Entry, NoPromptError, read_entries
+from lown.files.folders import names_media
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
+from lown.files.records import Record
+from lown.files.sidecars import sidecar_paths, write_sidecar
+from lown.files.tables import write_csv
 from lown.model import Model
+from lown.paths import check_outputs, expanded
 from lown.request import Request, changed_options
+
+_CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "seconds")
 
 
 def run_settings(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
     """What decides the answers, and so must not change when a run resumes."""
-    is_folder = model.name != "demo" and Path(model.name).is_dir()
+    folder = expanded(model.name)
+    is_folder = model.name != "demo" and folder.is_dir()
     return {
-        "model": str(Path(model.name).resolve()) if is_folder else model.name,
+        "model": str(folder.resolve()) if is_folder else model.name,
         "revision": model.revision,
         "family": model.family,
         "dtype": dtype_name(model.dtype),
@@ -27,8 +44,201 @@ def run_settings(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
         "quantize": model.quantize,
         "adapter": model.adapter,
         "image_tokenizer": model.image_tokenizer,
+        "weights": checkpoint_digest(folder) if is_folder else None,
         **changed_options(options),
     }
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    """What a run keeps in memory of a finished record."""
+
+    fingerprint: str
+    media: str | None
+    text: str | None
+    costs: list[float | None]
+
+    @classmethod
+    def from_record(cls, record: Record) -> "_Answer":
+        costs = [record["cost"].get(name) for name in _CSV_COSTS]
+        return cls(record["fingerprint"], record.get("media"), record["text"], costs)
+
+
+class FileRun:
+    """One run over many requests. Making it reads and checks them, before any model is loaded.
+
+    Args:
+        source: a file of requests, a folder or a glob.
+        output: the records. A run that finds some there resumes. With None, the sidecars are the
+            only output, and a picture that has one is skipped.
+        defaults: fields of `Request` for the requests that do not give their own.
+        csv: a table of the answers, in the order of the requests.
+        sidecar: write `name.txt` beside each picture.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike,
+        output: Path | None,
+        defaults: Mapping[str, Any],
+        csv: Path | None = None,
+        sidecar: bool = False,
+    ) -> None:
+        check_outputs([output, csv], [source])
+        self.entries = list(read_entries(source, defaults))
+        self._source = source
+        self._is_folder = names_media(source)
+        if all(isinstance(entry.request, NoPromptError) for entry in self.entries):
+            raise ValueError(f"{source}: {self.entries[0].request}")
+        self._output = output
+        self._defaults = defaults
+        self._csv = csv
+        self._sidecars = sidecar_paths(self.entries) if sidecar else {}
+        if output is None:
+            self._skip_captioned()
+        self._requests: dict[str, tuple[Entry, Request]] = {}  # the readable ones, by id
+        for entry in self.entries:
+            if isinstance(entry.request, Request):
+                self._requests[str(entry.id)] = (entry, entry.request)
+        files = [path for _, request in self._requests.values() for path in media_paths(request)]
+        check_outputs([output, csv], [*files, *self._sidecars.values()])
+
+    def answer(self, model: Model, budget: Mapping[str, Any], ranks: Ranks) -> list[str]:
+        """Every process must call it. The first gets the errors, in the requests' order."""
+        if self._sidecars and model.tokenizer is None:
+            raise ValueError(f"{model.name} has no tokenizer, so it has no text for sidecars")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = self._output or Path(scratch) / "records.jsonl"
+            journal = Journal(path, "answer", self._settings(model), ranks, _Answer.from_record)
+            with journal.resumed(self._refuse_other_requests):
+                own_errors = self._answer_the_rest(model, budget, ranks, journal)
+        errors = dict(sorted(pair for share in ranks.gather(own_errors) for pair in share))
+        if ranks.is_first:
+            if self._csv:
+                header = ["id", "text", "error", *_CSV_COSTS, "images", "video", "metadata"]
+                write_csv(self._csv, header, self._csv_rows(journal.done, errors))
+            self._complete_sidecars(journal.done)
+        return list(errors.values())
+
+    def _skip_captioned(self) -> None:
+        captioned = {key for key, path in self._sidecars.items() if os.path.lexists(path)}
+        if captioned:
+            warnings.warn(f"skipping {len(captioned)} files that have a sidecar", stacklevel=2)
+        self.entries = [entry for entry in self.entries if str(entry.id) not in captioned]
+
+    def _settings(self, model: Model) -> dict[str, Any]:
+        options = dict(self._defaults)
+        prompt = {"prompt": options.pop("prompt")} if "prompt" in options else {}
+        return run_settings(model, options) | prompt
+
+    def _refuse_other_requests(self, done: Mapping[str, _Answer]) -> None:
+        gone = done.keys() - self._requests.keys()
+        # Weeding a folder is harmless. If none of its pictures is left, it is another folder.
+        was_weeded = self._is_folder and 0 < len(gone) < len(done)
+        for key, answer in done.items():
+            if key in gone and was_weeded:
+                continue
+            if key in gone or self._requests[key][0].fingerprint != answer.fingerprint:
+                raise ValueError(
+                    f"{self._output} answers a request (id {key}) that {self._source} has changed "
+                    "or lacks: use another output file"
+                )
+            request = self._requests[key][1]
+            refuse_other_media(answer.media, request, f"{self._output}: the answer with id {key}")
+        if was_weeded:
+            warnings.warn(
+                f"{self._output} keeps its answers about {len(gone)} files that are no longer in "
+                f"{self._source}, such as {min(gone)}",
+                stacklevel=2,
+            )
+
+    def _answer_the_rest(
+        self, model: Model, budget: Mapping[str, Any], ranks: Ranks, journal: Journal
+    ) -> list[tuple[int, str]]:
+        """Write this process's share. Returns each error with the index of its entry."""
+        todo = [
+            index
+            for index, entry in enumerate(self.entries)
+            if isinstance(entry.request, ValueError) or str(entry.id) not in journal.done
+        ]
+        mine = todo[ranks.rank :: ranks.size]
+        skipped = (len(self.entries) - len(todo)) // ranks.size
+        errors = []
+        with (
+            Progress(skipped + len(mine), initial=skipped, enabled=ranks.is_first) as progress,
+            closing(self._outcomes(model, budget, mine)) as outcomes,
+        ):
+            for index, media, outcome in progress.track(outcomes):
+                entry = self.entries[index]
+                record = {"id": entry.id, **entry.labels}
+                if isinstance(outcome, Exception):
+                    record["error"] = self._located(entry, outcome)
+                    errors.append((index, record["error"]))
+                else:
+                    record |= outcome.to_dict()
+                record |= {"line": entry.line, "fingerprint": entry.fingerprint, "media": media}
+                journal.append(record)
+                if self._sidecars and isinstance(outcome, Result):
+                    write_sidecar(self._sidecars[str(entry.id)], outcome.text or "")
+        return errors
+
+    def _outcomes(
+        self, model: Model, budget: Mapping[str, Any], indices: Sequence[int]
+    ) -> Generator[tuple[int, str | None, Result | Exception], None, None]:
+        """For each of these entries as it ends: its index, its media digest and its outcome."""
+        readable = []
+        for index in indices:
+            request = self.entries[index].request
+            if isinstance(request, ValueError):
+                yield index, None, request
+            else:
+                readable.append((index, request))
+        digests: dict[int, str | None] = {}
+
+        def requests() -> Iterator[Request]:
+            """A digest is taken as its request is handed over, so both see the same files."""
+            for index, request in readable:
+                with suppress(*INPUT_ERRORS):  # the engine refuses it for the same cause
+                    digests[index] = media_digest(request)
+                yield request
+
+        # An engine reserves cache for a whole batch, which a few requests would never use.
+        batch_size = min(budget.get("batch_size", DEFAULT_BATCH_SIZE), max(len(readable), 1))
+        stream = model.generate_stream(requests(), **{**budget, "batch_size": batch_size})
+        with closing(stream):
+            for place, outcome in stream:
+                index, _ = readable[place]
+                yield index, digests.pop(index, None), outcome
+
+    def _located(self, entry: Entry, error: object) -> str:
+        if not self._is_folder:
+            return f"{self._source}, line {entry.line}: {error}"
+        return str(error) if str(entry.id) in str(error) else f"{entry.id}: {error}"
+
+    def _csv_rows(
+        self, done: Mapping[str, _Answer], errors: Mapping[int, str]
+    ) -> Iterator[list[object]]:
+        for index, entry in enumerate(self.entries):
+            if index in errors:
+                outcome: list[object] = [None, errors[index], *(None for _ in _CSV_COSTS)]
+            else:
+                answer = done[str(entry.id)]
+                outcome = [answer.text, None, *answer.costs]
+            files = [_files_cell(entry.labels.get(name)) for name in ("images", "video")]
+            yield [entry.id, *outcome, *files, _json_cell(entry.labels.get("metadata"))]
+
+    def _complete_sidecars(self, done: Mapping[str, _Answer]) -> None:
+        """Write those that an earlier run did not, and say which were in the way."""
+        in_the_way = []
+        for key, path in self._sidecars.items():
+            if key in done and not write_sidecar(path, done[key].text or ""):
+                in_the_way.append(path)
+        if in_the_way:
+            warnings.warn(
+                f"{len(in_the_way)} of the sidecars already held other text, and were left as they "
+                f"are. The first: {in_the_way[0]}",
+                stacklevel=2,
+            )
 
 
 def answer_file(
@@ -40,57 +250,17 @@ def answer_file(
     ranks: Ranks,
 ) -> tuple[int, list[str]]:
     """Returns the number of requests and, on the first process, the failed ones' errors."""
-    entries = list(read_entries(source, defaults))
-    asked = {
-        str(entry.id): entry.fingerprint for entry in entries if isinstance(entry.request, Request)
-    }
+    run = FileRun(source, output, defaults)
+    return len(run.entries), run.answer(model, budget, ranks)
 
-    def refuse_other_requests(done: Mapping[str, str]) -> None:
-        for key, answered in done.items():
-            if asked.get(key) != answered:
-                raise ValueError(
-                    f"{output} answers a request (id {key}) that {source} has changed or lacks: "
-                    "use another output file"
-                )
 
-    journal = Journal(
-        output, "answer", run_settings(model, defaults), ranks, lambda record: record["fingerprint"]
-    )
-    errors = []
-    with journal.resumed(refuse_other_requests):
-        todo = [
-            e for e in entries if isinstance(e.request, ValueError) or str(e.id) not in journal.done
-        ]
-        mine = todo[ranks.rank :: ranks.size]
-        skipped = (len(entries) - len(todo)) // ranks.size
-        with tqdm(
-            total=skipped + len(mine), initial=skipped, unit="request", disable=not ranks.is_first
-        ) as bar:
+def _files_cell(names: object) -> object:
+    """As a request file has it: one name as it is, and several as a JSON list."""
+    listed = as_list(names)
+    return _json_cell(listed[0] if len(listed) == 1 else names)
 
-            def write(entry: Entry, outcome: Any) -> None:
-                if isinstance(outcome, Exception):
-                    errors.append(f"{source}, line {entry.line}: {outcome}")
-                content = (
-                    {"error": errors[-1]} if isinstance(outcome, Exception) else outcome.to_dict()
-                )
-                journal.append(
-                    {
-                        "id": entry.id,
-                        **content,
-                        "line": entry.line,
-                        "fingerprint": entry.fingerprint,
-                    }
-                )
-                bar.update()
 
-            for entry in mine:
-                if isinstance(entry.request, ValueError):
-                    write(entry, entry.request)
-            readable = [
-                (entry, entry.request) for entry in mine if isinstance(entry.request, Request)
-            ]
-            for index, outcome in model.generate_stream(
-                [request for _, request in readable], **budget
-            ):
-                write(readable[index][0], outcome)
-    return len(entries), [error for share in ranks.gather(errors) for error in share]
+def _json_cell(value: object) -> object:
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -1,7 +1,8 @@
-"""Digests of a request's pictures, so that a stored answer is never about another one."""
+"""Digests of pictures and weights, so that a stored answer is never taken for one about others."""
 
 import hashlib
 import os
+from pathlib import Path
 from typing import Any
 
 from lown.engine.media import as_list, lift_media
@@ -10,6 +11,11 @@ from lown.paths import existing_file, file_digest
 from lown.request import Request
 from lown.vision.images import copy_image
 from lown.vision.payloads import unwrap
+
+# Of a checkpoint's gigabytes, this much is read at each stride. Training changes nearly all.
+_SAMPLE_BYTES = 4096
+_LONGEST_STRIDE = 2**22
+_FEWEST_SAMPLES = 256
 
 
 def media_digest(request: Request) -> str | None:
@@ -43,6 +49,19 @@ def refuse_other_media(stored: str | None, request: Request, what: str) -> None:
             f"{what} is about another image or video than the one given now: use another output "
             "file, or delete that record to have it answered again"
         )
+
+
+def checkpoint_digest(folder: Path) -> str:
+    """Of samples from a folder's weights: enough to tell that it was trained further."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("[!.]*.safetensors")):
+        size = path.stat().st_size
+        stride = min(max(size // _FEWEST_SAMPLES, _SAMPLE_BYTES), _LONGEST_STRIDE)
+        with path.open("rb") as file:
+            for offset in range(0, size, stride):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def _source_digest(source: Any) -> bytes:

@@ -1,139 +1,183 @@
-"""A request or data file as requests, each with its id and any expected answers."""
+"""A file of requests, or a folder of pictures, as requests with their ids and expected answers."""
 
-import difflib
 import hashlib
 import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lown.errors import suggestion
-from lown.files.tables import read_rows
+from lown.engine.media import as_list, lift_media
+from lown.files.fields import FILE_COLUMNS, PROMPT_COLUMNS, read_answers, read_fields
+from lown.files.folders import has_video_suffix, list_media, names_media
+from lown.files.tables import Row, read_rows
 from lown.paths import existing_file
-from lown.request import FIELDS, Request, read_option, reader_of
-from lown.text import readers
+from lown.request import Request
+from lown.vision.payloads import path_of
 
-_ALIASES = {
-    "question": "prompt",
-    "messages": "prompt",
-    "image": "images",
-    "image_path": "images",
-    "answers": "answer",
-}
-_KNOWN = (*FIELDS, "id", "answer")
-_NUMERIC = (readers.WHOLE_NUMBER, readers.NUMBER)
+_HOW_TO_GIVE_A_PROMPT = 'as in: lown generate "Describe the image." --input ...'
+
+
+class NoPromptError(ValueError):
+    """A row has no prompt, and none was given for all rows."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    id: str | int  # as given, or the entry's number from 0
-    line: int
+    """One row of a file, or one picture of a folder."""
+
+    id: str | int
+    line: int  # for a folder, the picture's place in the sorted list, from 1
     request: Request | ValueError
     answers: tuple[str, ...] = ()
     fingerprint: str = ""  # of what the row asks, so that a resumed run can tell an edit
+    # What its record carries along: `images` or `video` as the row names them, and `metadata`.
+    labels: Mapping[str, Any] = field(default_factory=dict)
 
 
 def fingerprint(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
-        :16
-    ]
+    text = json.dumps(content, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def read_entries(
     name: str | os.PathLike, defaults: Mapping[str, Any], is_data_set: bool = False
 ) -> Iterator[Entry]:
-    """A row's own options override `defaults`. Its paths are relative to the file.
+    """A row's own fields override `defaults`, which may hold a prompt. Paths start at its file.
 
     A data set may have other fields, which get a warning unless they look like typos.
     """
-    skipped: set[str] | None = set() if is_data_set else None
-    path, number = existing_file(name), -1
-    first_line: dict[str, int] = {}
-    for number, row in enumerate(read_rows(path, ("prompt", "question"))):
-        key: str | int = number
-        try:
-            if isinstance(row.fields, ValueError):
-                raise row.fields
-            given = row.fields.get("id")
-            if given is not None and (isinstance(given, bool) or not isinstance(given, (str, int))):
-                raise ValueError("id must be text or a whole number")
-            key = number if given is None else given
-            if str(key) in first_line:
-                raise ValueError(f"the id {key!r} is already that of line {first_line[str(key)]}")
-            first_line[str(key)] = row.line
-            options = _read_fields(row.fields, row.is_text, skipped)
-            answers = _answers(options.pop("answer", []))
-            request = Request(**_applicable(defaults, options) | _located(options, path.parent))
-            yield Entry(key, row.line, request, answers, fingerprint(options))
-        except ValueError as error:
-            yield Entry(key, row.line, error)
-    if number < 0:
+    if names_media(name):
+        return _folder_entries(name, defaults)
+    return _file_entries(existing_file(name), defaults, is_data_set)
+
+
+def _folder_entries(source: str | os.PathLike, defaults: Mapping[str, Any]) -> Iterator[Entry]:
+    listing = list_media(source)
+    if "prompt" not in defaults:
+        raise ValueError(f"{source}: pictures need a prompt, {_HOW_TO_GIVE_A_PROMPT}")
+    for line, name in enumerate(listing.names, 1):
+        path = listing.folder / name
+        if has_video_suffix(name):
+            labels: dict[str, Any] = {"video": name}
+            request = Request(**_applicable(defaults, name), video=path)
+        else:
+            labels = {"images": [name]}
+            request = Request(**_applicable(defaults, None), images=[path])
+        yield Entry(name, line, request, (), fingerprint(labels), labels)
+
+
+def _file_entries(path: Path, defaults: Mapping[str, Any], is_data_set: bool) -> Iterator[Entry]:
+    reader = _RowReader(path.parent, defaults, is_data_set)
+    entry = None
+    for number, row in enumerate(read_rows(path, PROMPT_COLUMNS, FILE_COLUMNS)):
+        entry = reader.read(number, row)
+        yield entry
+    if entry is None:
         raise ValueError(f"{path}: the file has no requests")
+    if "prompt" in defaults and not reader.took_default_prompt:
+        warnings.warn(f"the prompt is not used, since the rows of {path} have theirs", stacklevel=2)
 
 
-def _read_fields(
-    fields: Mapping[str, Any], is_text: bool, skipped: set[str] | None
-) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for given, value in fields.items():
-        name = _ALIASES.get(given, given)
-        if name in ("id", "metadata") or name.startswith("_") or value is None:
-            continue
-        if name not in _KNOWN:
-            if skipped is None or difflib.get_close_matches(
-                name[:50], [*_KNOWN, *_ALIASES], cutoff=0.8
-            ):
-                raise ValueError(
-                    f"unknown field {given[:50]!r} (start its name with _ to have it skipped): "
-                    f"{suggestion(name, [*_KNOWN, 'image'])}"
+class _RowReader:
+    """Turns one file's rows into entries. It remembers their ids, so that none is used twice."""
+
+    def __init__(self, folder: Path, defaults: Mapping[str, Any], is_data_set: bool) -> None:
+        self.took_default_prompt = False
+        self._folder = folder
+        self._defaults = defaults
+        self._skipped: set[str] | None = set() if is_data_set else None
+        self._first_lines: dict[str, int] = {}
+
+    def read(self, number: int, row: Row) -> Entry:
+        if isinstance(row.fields, ValueError):
+            return Entry(number, row.line, row.fields)
+        key: str | int = number
+        labels = {}
+        if row.fields.get("metadata") is not None:
+            labels["metadata"] = row.fields["metadata"]
+        try:
+            given_id = _checked_id(row.fields.get("id"))
+            key = number if given_id is None else given_id
+            options = read_fields(row.fields, row.is_text, self._skipped)
+            answers = read_answers(options.pop("answer", []))
+            written = self._as_written(options)
+            labels = _file_names(written) | labels
+            if given_id is None and "prompt" not in options:
+                key = self._id_from_file(labels) or number
+            self._claim(key, row.line)
+            request = replace(
+                written,
+                images=_located(written.images, self._folder),
+                video=_located(written.video, self._folder),
+            )
+            return Entry(key, row.line, request, answers, fingerprint(options), labels)
+        except ValueError as error:
+            self._first_lines.setdefault(str(key), row.line)
+            return Entry(key, row.line, error, labels=labels)
+
+    def _as_written(self, options: Mapping[str, Any]) -> Request:
+        """With the defaults filled in, and with its paths as the row spells them."""
+        if "prompt" not in options:
+            if "prompt" not in self._defaults:
+                raise NoPromptError(
+                    "there is no prompt: add that field, or give one for all rows, "
+                    f"{_HOW_TO_GIVE_A_PROMPT}"
                 )
-            if name not in skipped:
-                skipped.add(name)
-                warnings.warn(f"the data's field {given[:50]!r} is not used", stacklevel=2)
-            continue
-        if name in options:
-            raise ValueError(f"{given!r} gives {name} a second time")
-        if name == "answer":
-            value = readers.text_or_list(value) if is_text else value
-        elif is_text or (reader_of(name) in _NUMERIC and isinstance(value, (str, float))):
-            value = read_option(name, str(value))  # data frames write 16 as 16.0 in JSON too
-        options[name] = value
-    if "prompt" not in options:
-        raise ValueError("there is no prompt")
-    return options
+            self.took_default_prompt = True
+            if not options.get("images") and not options.get("video"):
+                raise ValueError("there is no prompt, image or video")
+        own = lift_media(Request(**{"prompt": self._defaults.get("prompt"), **options}))
+        applicable = _applicable(self._defaults, own.video)
+        return replace(own, **{name: applicable[name] for name in applicable.keys() - options})
+
+    def _id_from_file(self, labels: Mapping[str, Any]) -> str | None:
+        """In a list of files, a row is known by its file, unless an earlier row is."""
+        names = as_list(labels.get("images")) + as_list(labels.get("video"))
+        return names[0] if len(names) == 1 and names[0] not in self._first_lines else None
+
+    def _claim(self, key: str | int, line: int) -> None:
+        if str(key) in self._first_lines:
+            first_line = self._first_lines[str(key)]
+            raise ValueError(f"the id {key!r} is already that of line {first_line}")
+        self._first_lines[str(key)] = line
 
 
-def _applicable(defaults: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
-    """In a file of both images and videos, each row takes only the defaults for its kind."""
-    others = ["image_mode"] if "video" in row else []
-    if not isinstance(row.get("video"), str):
+def _checked_id(given: object) -> str | int | None:
+    if given is None or (isinstance(given, (str, int)) and not isinstance(given, bool)):
+        return given
+    raise ValueError("id must be text or a whole number")
+
+
+def _applicable(defaults: Mapping[str, Any], video: object) -> dict[str, Any]:
+    """Among both images and videos, each request takes only the defaults for its kind."""
+    others = [] if video is None else ["image_mode"]
+    if not isinstance(video, str):
         others += ["max_frames", "fps", "time_instruction"]
     return {name: value for name, value in defaults.items() if name not in others}
 
 
-def _answers(given: Any) -> tuple[str, ...]:
-    listed = given if isinstance(given, list) else [given]
-    if not all(isinstance(answer, (str, int, float)) and answer == answer for answer in listed):
-        raise ValueError("answer must be text, a number, or a list of them")
-    return tuple(str(answer) for answer in listed if answer != "")
+def _file_names(request: Request) -> dict[str, Any]:
+    """A picture that the row holds itself, as a data URI, has None for a name."""
+    names: dict[str, Any] = {}
+    if images := as_list(request.images):
+        names["images"] = [path_of(image) for image in images]
+    if isinstance(request.video, list):
+        names["video"] = [path_of(frame) for frame in request.video]
+    elif request.video is not None:
+        names["video"] = path_of(request.video)
+    return names
 
 
-def _located(options: dict[str, Any], folder: Path) -> dict[str, Any]:
-    def locate(name: Any) -> Any:
-        if isinstance(name, list):
-            return [locate(each) if isinstance(each, str) else each for each in name]
-        if not isinstance(name, str) or "://" in name or name.startswith("~/"):
-            return name
-        # Windows writes backslashes, which elsewhere could also be part of a name.
-        as_given = folder / name
-        return (
-            as_given if "\\" not in name or as_given.exists() else folder / name.replace("\\", "/")
-        )
-
-    return {
-        name: locate(value) if name in ("images", "video") else value
-        for name, value in options.items()
-    }
+def _located(media: Any, folder: Path) -> Any:
+    if isinstance(media, list):
+        return [each if isinstance(each, list) else _located(each, folder) for each in media]
+    name = path_of(media)
+    if not isinstance(name, str) or "://" in name or name.startswith("~/"):
+        return media
+    # Windows writes backslashes, which elsewhere could also be part of a name.
+    if "\\" in name and not os.path.lexists(folder / name):
+        name = name.replace("\\", "/")
+    return folder / name

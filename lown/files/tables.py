@@ -1,14 +1,15 @@
-"""JSON Lines, a JSON array or CSV, as rows of named fields."""
+"""JSON Lines, a JSON array, CSV or a plain list of files, as rows of named fields."""
 
 import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lown.files.folders import has_media_suffix
 from lown.files.text import MAX_LINE, check_decoded, read_lines
 from lown.paths import naming_failures
 
@@ -19,6 +20,8 @@ _GAP = re.compile(r"\s*")
 
 @dataclass(frozen=True)
 class Row:
+    """One object of a JSON file, or one row of a table."""
+
     line: int
     fields: dict[str, Any] | ValueError  # one bad row does not spoil the rest
     is_text: bool = False  # every value is a CSV cell
@@ -28,15 +31,34 @@ def field_name(header: str) -> str:
     return re.sub(r"[\s-]+", "_", header.strip().lower())
 
 
-def read_rows(path: Path, header_has: Collection[str]) -> Iterator[Row]:
-    """The content tells the format. A CSV's header is the first row with one of `header_has`."""
+def read_rows(
+    path: Path, prompt_columns: Sequence[str], file_columns: Sequence[str]
+) -> Iterator[Row]:
+    """The content tells the format.
+
+    A CSV's header is the first row with a prompt column, or else the first with a file column.
+    """
     lines = filter(None, map(str.strip, read_lines(path)))
     first, second = next(lines, ""), next(lines, "")
     if re.match(r"\[\s*(\{|\]?$)", first) or (first == "{" and not second.startswith("{")):
         return _json_document(path)
     if first.startswith("{") or second.startswith('{"'):
         return _json_lines(path)
-    return _csv(path, header_has)
+    if header := _find_header(path, prompt_columns) or _find_header(path, file_columns):
+        return _csv(path, *header)
+    if has_media_suffix(first.strip('"')) or has_media_suffix(second.strip('"')):
+        return _plain_list(path)
+    raise ValueError(
+        f"{path}: neither JSON Lines, a JSON array, a list of pictures, nor CSV with a "
+        f"{prompt_columns[0]!r} column or an {file_columns[0]!r} column"
+    )
+
+
+def _plain_list(path: Path) -> Iterator[Row]:
+    """One file's name on each line. Windows copies them with quotes."""
+    for number, line in enumerate(read_lines(path), 1):
+        if name := line.strip().strip('"'):
+            yield Row(number, _csv_fields(["file_name"], [name], "\n"))
 
 
 def _no_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -101,7 +123,8 @@ def _json_document(path: Path) -> Iterator[Row]:
         at = skip(at + text.startswith(",", at))
 
 
-def _find_header(path: Path, header_has: Collection[str]) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, header_has: Collection[str]) -> tuple[int, str, list[str]] | None:
+    """Its line, its delimiter and its columns' names."""
     for number, line in enumerate(itertools.islice(read_lines(path), _LINES_BEFORE_HEADER), 1):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             cells = next(
@@ -113,14 +136,11 @@ def _find_header(path: Path, header_has: Collection[str]) -> tuple[int, str, lis
             names = [field_name(cell) for cell in cells]
             if any(name in header_has for name in names):
                 return number, delimiter, names
-    raise ValueError(
-        f"{path}: neither JSON Lines, a JSON array, nor CSV with a {min(header_has)!r} column"
-    )
+    return None
 
 
-def _csv(path: Path, header_has: Collection[str]) -> Iterator[Row]:
+def _csv(path: Path, header_line: int, delimiter: str, names: list[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    header_line, delimiter, names = _find_header(path, header_has)
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path}, line {header_line}: two columns are named {repeated[0]!r}")
     body = itertools.islice(read_lines(path), header_line, None)

@@ -1,15 +1,31 @@
+import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
 import pytest
+from safetensors.torch import load_file, save_file
 
+import lown
+from lown.evaluation import compare, demo_samples
 from lown.files.records import read_records
-from tests.helpers import answer, demo_request, read_jsonl, torchrun, write_jsonl, write_requests
+from tests.files.helpers import read_csv
+from tests.helpers import (
+    answer,
+    demo_request,
+    python,
+    read_jsonl,
+    scene,
+    torchrun,
+    write_jsonl,
+    write_requests,
+)
 
 STORED = Path(__file__).parent / "format_1"
 
@@ -142,3 +158,161 @@ def test_records_of_format_1_still_open_and_resume(cli, tmp_path):
     )
     for name in ("answers.jsonl", "evaluation.jsonl"):
         assert (folder / name).read_bytes() == (STORED / name).read_bytes()
+
+
+def test_another_folders_pictures_are_refused_and_a_moved_folder_is_not(cli, tmp_path):
+    for index, name in enumerate(["val", "test"]):
+        (tmp_path / name).mkdir()
+        write_requests(tmp_path / name, 1)
+        scene(index).save(tmp_path / name / "0.png")
+    output = tmp_path / "answers.jsonl"
+
+    def run(name):
+        return cli(*command(tmp_path, "--input", tmp_path / name / "requests.jsonl"))
+
+    assert run("val")[0] == 0
+    before = output.read_bytes()
+    status, _, err = run("test")
+    assert status == 2 and "id 0 is about another image" in err
+    (tmp_path / "test" / "0.png").unlink()
+    status, _, err = run("test")
+    assert status == 2 and "cannot be read now" in err
+    shutil.copytree(tmp_path / "val", tmp_path / "moved", copy_function=shutil.copyfile)
+    assert run("moved")[0] == 0 and output.read_bytes() == before
+
+
+def test_a_record_from_before_the_digests_resumes(cli, demo_copy, tmp_path):
+    write_requests(tmp_path, 1)
+    cli(*command(tmp_path, "--model", demo_copy))
+    (record,) = read_jsonl(tmp_path / "answers.jsonl")
+    for name in ("media", "images"):
+        del record[name]
+    for name in ("weights", "adapter", "quantize", "image_tokenizer"):
+        del record["settings"][name]
+    write_jsonl(tmp_path / "answers.jsonl", [record])
+    write_requests(tmp_path, 2)
+    assert cli(*command(tmp_path, "--model", demo_copy))[0] == 0
+    old, new = read_jsonl(tmp_path / "answers.jsonl")
+    assert old == record and new["id"] == 1
+
+
+def test_a_checkpoint_that_was_trained_further_is_refused(cli, demo_copy, tmp_path):
+    write_requests(tmp_path, 1)
+    cli(*command(tmp_path, "--model", demo_copy))
+    tensors = load_file(demo_copy / "model.safetensors")
+    tensors["model.mm_projector.2.weight"] = tensors["model.mm_projector.2.weight"] * 1.1
+    save_file(tensors, tmp_path / "new.safetensors")
+    (tmp_path / "new.safetensors").replace(demo_copy / "model.safetensors")
+    status, _, err = cli(*command(tmp_path, "--model", demo_copy))
+    assert status == 2 and "weights was" in err
+
+
+@pytest.mark.parametrize(("name", "value"), [("adapter", "sha256:1f0c"), ("quantize", "int8")])
+def test_records_carry_the_adapter_and_the_quantisation(cli, tmp_path, monkeypatch, name, value):
+    write_requests(tmp_path, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(lown.Model, name, property(lambda _: value, lambda *_: None), raising=False)
+        cli(*command(tmp_path))
+    assert read_jsonl(tmp_path / "answers.jsonl")[0]["settings"][name] == value
+    status, _, err = cli(*command(tmp_path))
+    assert status == 2 and f"{name} was {value!r}" in err
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda a, b, c: a + b + bytes(4096),
+        lambda a, b, c: a + b[:100] + bytes(4096),
+        lambda a, b, c: a + b[:-1] + bytes(4096),
+        lambda a, b, c: a + bytes(100) + b[100:] + c,
+        lambda a, b, c: bytes(4096),
+    ],
+    ids=["after a line", "inside a line", "for a newline", "in the middle", "nothing else"],
+)
+def test_zeros_after_a_power_cut_are_dropped(cli, demo, tmp_path, damage):
+    write_requests(tmp_path, 3)
+    cli(*command(tmp_path))
+    output = tmp_path / "answers.jsonl"
+    output.write_bytes(damage(*output.read_bytes().splitlines(keepends=True)))
+    assert cli(*command(tmp_path))[0] == 0
+    assert texts(tmp_path) == expected(demo, 3)
+
+
+def test_a_binary_file_is_not_taken_for_damaged_records(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(b"\0\0\0\x18ftypisom" + bytes(100))
+    with pytest.raises(ValueError, match="not one of lown's records"):
+        list(read_records(tmp_path / "a.mp4"))
+
+
+def test_records_into_a_pipe_and_a_csv(demo, tmp_path):
+    write_requests(tmp_path, 2)
+    flags = ("--output", "/dev/stdout", "--csv", tmp_path / "a.csv")
+    done = python("-m", "lown", *command(tmp_path, *flags))
+    assert done.returncode == 0, done.stderr
+    records = map(json.loads, done.stdout.splitlines())
+    assert sorted((record["id"], record["text"]) for record in records) == expected(demo, 2)
+    rows = read_csv(tmp_path / "a.csv")
+    assert [(int(row["id"]), row["text"]) for row in rows] == expected(demo, 2)
+
+
+def test_a_comparison_into_a_named_pipe(demo, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with ThreadPoolExecutor(1) as pool:
+        received = pool.submit((tmp_path / "pipe").read_text)
+        comparison = compare(demo, demo_samples(2, steps=2), output=tmp_path / "pipe")
+    assert len(received.result().splitlines()) == 4 and len(comparison.rows) == 2
+
+
+@pytest.mark.parametrize("flag", ["--csv", "--output"])
+@pytest.mark.parametrize("name", ["1.png", "hard", "soft"])
+def test_an_output_may_not_name_an_input_image(cli, tmp_path, flag, name):
+    write_requests(tmp_path, 2)
+    before = (tmp_path / "1.png").read_bytes()
+    (tmp_path / "hard").hardlink_to(tmp_path / "1.png")
+    (tmp_path / "soft").symlink_to("1.png")
+    status, _, err = cli(*command(tmp_path, flag, tmp_path / name, "--model", "./absent"))
+    assert status == 2 and "would be overwritten" in err
+    assert (tmp_path / "1.png").read_bytes() == before
+
+
+def test_the_csv_follows_the_input_and_carries_its_labels(cli, tmp_path):
+    write_requests(tmp_path, 2)
+    first = {"id": "c", "prompt": "?", "image": "0.png", "metadata": {"place": "é", "n": [1]}}
+    second = {"id": "a", "prompt": "?", "images": ["0.png", "1.png"], "metadata": "=1+1"}
+    inserted = [{"id": "z", "prompt": "?"}, {"id": "y", "prompt": "?", "image": "absent.png"}]
+    for rows in ([first, second], [*inserted, second, first]):
+        write_jsonl(tmp_path / "requests.jsonl", rows)
+        cli(*command(tmp_path, "--csv", tmp_path / "a.csv"))
+    assert [(r["id"], r["images"], r["metadata"]) for r in read_csv(tmp_path / "a.csv")] == [
+        ("z", "", ""),
+        ("y", "absent.png", ""),
+        ("a", '["0.png", "1.png"]', "'=1+1"),
+        ("c", "0.png", '{"place": "é", "n": [1]}'),
+    ]
+    records = {record["id"]: record for record in read_records(tmp_path / "answers.jsonl")}
+    assert (records["c"]["images"], records["c"]["metadata"]) == (["0.png"], first["metadata"])
+    assert records["y"]["images"] == ["absent.png"] and "no such file" in records["y"]["error"]
+
+
+@pytest.mark.parametrize("variables", [{}, {"WORLD_SIZE": "1", "LOCAL_RANK": "1"}])
+def test_a_rank_with_no_others_does_everything(cli, demo, tmp_path, monkeypatch, variables):
+    write_requests(tmp_path, 2)
+    cli(*command(tmp_path))
+    left = (tmp_path / "answers.jsonl").rename(tmp_path / "answers.jsonl.rank1").read_text()
+    for name, value in {"RANK": "1", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert "2 of 2 requests" in cli(*command(tmp_path))[2]
+    assert (tmp_path / "answers.jsonl").read_text() == left
+    status, out, _ = cli("evaluate", "--model", "demo", "--steps", 2, "--limit", 1)
+    assert status == 0 and "baseline" in out
+
+
+@pytest.mark.parametrize("many", [False, True])
+@pytest.mark.parametrize(
+    "option",
+    ["temperature=-1", "seed=-1", "steps=0", "block-length=0", "max-frames=0", "fps=-1"],
+)
+def test_a_bad_option_is_refused_before_the_model_loads(cli, tmp_path, option, many):
+    files = ("--input", write_requests(tmp_path, 1), "--output", tmp_path / "a.jsonl")
+    status, _, err = cli("generate", "Hi", "--model", "./absent", f"--{option}", *files * many)
+    assert status == 2 and option.partition("=")[0].replace("-", "_") + " must be" in err

@@ -162,3 +162,63 @@ def test_a_data_set_may_have_other_fields_but_no_typos(tmp_path):
         first, _, third = read_entries(tmp_path / "a.csv", {}, is_data_set=True)
     assert len(warned) == 1 and first.request.prompt == "a"
     assert "did you mean 'answer'" in str(third.request)
+
+
+@pytest.mark.parametrize("column", ["file_name", "Filename", "img", "path"])
+@pytest.mark.filterwarnings("error")
+def test_the_usual_names_for_a_file_are_read(tmp_path, column):
+    (tmp_path / "a.csv").write_text(f"{column},question\na.png,What?\nb.MP4,What?\n")
+    picture, clip = (e.request for e in read_entries(tmp_path / "a.csv", {}, is_data_set=True))
+    assert (picture.images, picture.video) == (tmp_path / "a.png", None)
+    assert (clip.images, clip.video) == (None, tmp_path / "b.MP4")
+
+
+def test_beside_an_image_a_file_name_is_only_a_label(tmp_path):
+    (tmp_path / "a.csv").write_text("file_name,image,question\nold.png,a.png,What?\n")
+    with pytest.warns(UserWarning, match="'file_name' is not used"):
+        (entry,) = read_entries(tmp_path / "a.csv", {}, is_data_set=True)
+    assert entry.request.images == tmp_path / "a.png"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "in/a b.png\nc, d.mp4\nin/a b.png\n",
+        '"in/a b.png"\r\n\r\n"c, d.mp4"\r\n"in/a b.png"',
+        'Holiday\nfile_name\nin/a b.png\n"c, d.mp4"\nin/a b.png\n',
+        "image;video\nin/a b.png;\n;c, d.mp4\nin/a b.png;\n",
+        '{"image": "in/a b.png"}\n{"video": "c, d.mp4"}\n{"images": ["in/a b.png"]}\n',
+    ],
+)
+def test_a_list_with_no_prompt_column(tmp_path, content):
+    (tmp_path / "list.txt").write_text(content)
+    read = list(read_entries(tmp_path / "list.txt", {"prompt": "What?"}))
+    assert [(entry.id, entry.request.prompt) for entry in read] == [
+        ("in/a b.png", "What?"),
+        ("c, d.mp4", "What?"),
+        (2, "What?"),
+    ]
+    assert read[0].request.images == tmp_path / "in/a b.png"
+    assert read[1].request.video == tmp_path / "c, d.mp4"
+
+
+def test_a_rows_own_prompt_comes_first(tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt,image\nx,Why?,a.png\ny,,b.png\nz,,\n")
+    own, default, empty = read_entries(tmp_path / "a.csv", {"prompt": "What?"})
+    assert (own.request.prompt, default.request.prompt, default.id) == ("Why?", "What?", "y")
+    assert "no prompt, image or video" in str(empty.request)
+    (tmp_path / "a.csv").write_text("prompt,image\nWhy?,a.png\n")
+    with pytest.warns(UserWarning, match="the prompt is not used"):
+        list(read_entries(tmp_path / "a.csv", {"prompt": "What?"}))
+
+
+def test_pictures_in_messages_and_cells_start_at_the_file(tmp_path):
+    uri = "data:image/png;base64,AAAA"
+    parts = [{"type": "image", "path": "a.png"}, {"type": "image_url", "image_url": {"url": uri}}]
+    rows = [
+        {"messages": [{"role": "user", "content": parts}]},
+        {"prompt": "?", "images": [{"bytes": None, "path": "a.png"}, uri]},
+    ]
+    for entry in entries(tmp_path, json.dumps(rows)):
+        assert entry.request.images == [tmp_path / "a.png", uri]
+        assert entry.labels == {"images": ["a.png", None]}
