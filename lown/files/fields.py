@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from lown.errors import suggestion
 from lown.files.folders import has_video_suffix
-from lown.request import FIELDS, read_option, reader_of
+from lown.request import FIELDS, check_option_name, read_option, reader_of
 from lown.text import readers
 
 _ALIASES = {
@@ -78,10 +77,13 @@ def _with_file_column(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 def _skip_or_refuse(name: str, skipped: set[str] | None) -> None:
     looks_like_typo = difflib.get_close_matches(name, [*_KNOWN, *_ALIASES], cutoff=0.8)
     if skipped is None or looks_like_typo:
-        raise ValueError(
-            f"unknown field {name!r} (start its name with _ to have it skipped): "
-            f"{suggestion(name, [*_KNOWN, 'image'])}"
-        )
+        try:
+            check_option_name(name, [*_KNOWN, "image"])
+        except ValueError as error:
+            advice = str(error).rpartition(": ")[2]
+            raise ValueError(
+                f"unknown field {name!r} (start its name with _ to have it skipped): {advice}"
+            ) from None
     if name not in skipped:
         skipped.add(name)
         warnings.warn(f"the data's field {name!r} is not used", stacklevel=2)

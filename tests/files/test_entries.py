@@ -73,6 +73,7 @@ def test_ordinary_files_give_the_clean_result(tmp_path, layout, saving):
         (b'{"prompt": "a"', "not valid JSON"),
         (b"[1]", "expected a JSON object"),
         (b'{"promt": "a"}', "did you mean 'prompt'"),
+        (b'{"prompt": "a", "max_tokens": 9}', "called 'gen_length'"),
         (b'{"prompt": "a", "prompt": "b"}', "given twice"),
         (b'{"prompt": "a", "question": "b"}', "a second time"),
         (b'{"prompt": "a", "id": 0}', "already that of line 1"),
