@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
+from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, Tiles
 from lown.models.loaded import LoadedModel
 from lown.text.chat import PLACEHOLDER
@@ -58,8 +59,9 @@ def encode_prompt(parts: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[Encoded
 
     zoo = plan.pruning if plan.pruning and plan.pruning.method == "zoo" else None
     sensitivity = parts.vision.sensitivity() if zoo else None
+    cache = picture_cache(parts)
     encoded = [
-        parts.vision.encode(visual, its_tiles, sensitivity)
+        cache.encode(parts.vision, visual, its_tiles, sensitivity)
         for visual, its_tiles in zip(plan.visuals, tiles, strict=True)
     ]
     width = parts.transformer.config.width
