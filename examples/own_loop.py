@@ -1,11 +1,11 @@
-"""A plain masked-diffusion loop, and the same loop turned into LOWN with the two ops."""
+"""A plain masked-diffusion loop, and the same loop turned into LOWN with one more op."""
 
 from collections.abc import Callable
 
 import torch
 from own_model import ToyModel
 
-from lown_kernels import certify_and_select, predict
+from lown_kernels import certify_and_select, predict, select_top
 
 Forward = Callable[[torch.Tensor, bool], torch.Tensor]  # (response ids, with the image) to logits
 
@@ -14,8 +14,7 @@ def plain(forward: Forward, mask_id: int, length: int, k: int) -> list[int]:
     response = torch.full((1, length), mask_id)
     while (masked := response == mask_id).any():
         tokens, confidence = predict(forward(response[0], True)[None], banned=[mask_id])
-        best = confidence.masked_fill(~masked, -torch.inf).topk(min(k, int(masked.sum()))).indices
-        response.scatter_(1, best, tokens.gather(1, best))
+        response = torch.where(select_top(confidence, masked, k), tokens, response)
     return response[0].tolist()
 
 

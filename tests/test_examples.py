@@ -20,3 +20,17 @@ def test_a_cached_step_of_ones_own_matches_the_whole_forward(pytestconfig):
     done = python(pytestconfig.rootpath / "examples" / "own_cache.py")
     assert done.stdout.startswith("32 rows ran instead of 330"), done.stderr
     assert float(done.stdout.split()[-1]) < 1e-5
+
+
+def test_a_policy_of_ones_own_is_lown_until_its_cap(pytestconfig):
+    done = python(pytestconfig.rootpath / "examples" / "own_policy.py")
+    lown, uncapped, *capped = re.findall(r"(\d+) FULL forwards, (.*)", done.stdout)
+    assert uncapped == lown, done.stderr
+    assert [int(looks) for looks, _ in capped] == [3, 1] and int(lown[0]) > 3
+
+
+def test_only_the_kept_positions_give_the_text_only_view(pytestconfig):
+    done = python(pytestconfig.rootpath / "examples" / "own_positions.py")
+    assert done.returncode == 0 and "identical" not in done.stderr, done.stderr
+    kept, renumbered = map(float, re.findall(r"\d\.\de[-+]\d+", done.stdout))
+    assert kept < 1e-5 and renumbered > 1e-2
