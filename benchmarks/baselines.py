@@ -54,3 +54,13 @@ def log_softmax_max(logits: Tensor) -> tuple[Tensor, Tensor]:
 def max_less_logsumexp(logits: Tensor) -> tuple[Tensor, Tensor]:
     top, tokens = (logits := logits.float()).max(-1)
     return tokens, -(logits - top[:, None]).exp_().sum(-1).log()
+
+
+def softmax_and_sort(logits: Tensor, score: str) -> tuple[Tensor, Tensor]:
+    """Dream's way to these scores: a whole softmax, and for the margin a whole sort of it."""
+    probabilities = logits.softmax(-1)
+    tokens = probabilities.argmax(-1)
+    if score == "margin":
+        falling = probabilities.sort(descending=True).values
+        return tokens, falling[:, 0] - falling[:, 1]
+    return tokens, (probabilities * (probabilities + 1e-10).log()).sum(-1)

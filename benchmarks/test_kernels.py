@@ -14,6 +14,8 @@ from tests.kernels.walk import walk
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 126349
+DREAM_VOCAB = 152064
+SCORED = ("margin", "entropy")
 OURS = ["triton"] if DEVICE == "cuda" else ["cpp", "cpp, 2 threads"]
 COMMON = [*OURS, "reference", "eager", "torch.compile", "published recipe", "memory read"]
 OLDER_PROCESSORS = (
@@ -129,3 +131,20 @@ def test_predict(benchmark, rows, dtype, name):
     log_confidence = scores.log() if name == "published recipe" else scores.double()
     assert torch.equal(exact.gather(1, tokens[:, None])[:, 0], exact.amax(-1))
     torch.testing.assert_close(log_confidence, exact.log_softmax(-1).amax(-1), rtol=1e-4, atol=0)
+
+
+@target
+@pytest.mark.parametrize("name", [OURS[0], *SCORED, *(f"{s} by softmax" for s in SCORED)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_scores(benchmark, dtype, name):
+    torch.manual_seed(0)
+    logits = (2 * torch.randn(32, DREAM_VOCAB, device=DEVICE)).to(getattr(torch, dtype))
+    functions = {OURS[0]: partial(predict, logits)}
+    for score in SCORED:
+        functions[score] = partial(predict, logits, score=score)
+        functions[f"{score} by softmax"] = partial(baselines.softmax_and_sort, logits, score)
+    benchmark.group = f"predict's scores, 32 x {DREAM_VOCAB}, {dtype}"
+    _, scores = run(benchmark, name, functions)
+    if name in SCORED:
+        exact = baselines.softmax_and_sort(logits.double(), name)[1]
+        torch.testing.assert_close(scores.double(), exact, rtol=1e-4, atol=0)
