@@ -27,7 +27,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Check = Callable[[str, Any], Any]
 
 # What other libraries call our options.
-_OTHER_NAMES = {
+OTHER_NAMES = {
     "max_tokens": "gen_length",
     "max_new_tokens": "gen_length",
     "max_completion_tokens": "gen_length",
@@ -292,8 +292,8 @@ Request.__doc__ = (Request.__doc__ or "").rstrip() + "".join(
 
 
 def check_option_name(name: str, known: Sequence[str] = FIELDS) -> str:
-    if name in _OTHER_NAMES and name not in known:
-        raise ValueError(f"unknown option {name!r}: here it is called {_OTHER_NAMES[name]!r}")
+    if name in OTHER_NAMES and name not in known:
+        raise ValueError(f"unknown option {name!r}: here it is called {OTHER_NAMES[name]!r}")
     return check_choice("option", name, known)
 
 

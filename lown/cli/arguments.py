@@ -10,7 +10,7 @@ from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
 from lown.model import LOAD_OPTIONS
 from lown.models.loading import FAMILIES
-from lown.request import _OTHER_NAMES, OPTIONS, read_option
+from lown.request import OPTIONS, OTHER_NAMES, read_option
 from lown.text import readers
 
 # The options of `lown.load` that say which model it is, and not how it runs.
@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
             )
 
     def _advice(self, flag: str) -> str:
-        our_name = _OTHER_NAMES.get(flag.lstrip("-").replace("-", "_"))
+        our_name = OTHER_NAMES.get(flag.lstrip("-").replace("-", "_"))
         if our_name and _flag(our_name) in self._option_string_actions:
             return f"here it is called {_flag(our_name)}"
         return suggestion(flag, self._option_string_actions)
