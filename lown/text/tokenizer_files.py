@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lown.checkpoints.checkpoint import read_json_object
+from lown.checkpoints.files import read_json_object
+from lown.errors import check_integer
 from lown.paths import existing_file
 
 Json = dict[str, Any]
@@ -57,8 +58,7 @@ def read_tokenizer_files(
         named_tokens = _named_tokens(config)
         special = {*control_tokens, *named_tokens.values(), *_other_special_tokens(config)}
         chat_template = _chat_template(folder, config)
-    numbered = _optional_json(folder / "added_tokens.json")
-    listed += [_added_token(name, index) for name, index in numbered.items()]
+    listed += _numbered_tokens(folder / "added_tokens.json")
     with explain_unreadable(path):
         _spell_merges_as_strings(description["model"])
         _add_tokens(description, listed, special, usual_ids)
@@ -133,6 +133,13 @@ def _added_token(content: str, index: int, stated: Mapping[str, Any] | None = No
 def _listed_tokens(config: Json) -> list[Json]:
     listed = config.get("added_tokens_decoder") or {}
     return [_added_token(token["content"], int(index), token) for index, token in listed.items()]
+
+
+def _numbered_tokens(path: Path) -> list[Json]:
+    return [
+        _added_token(name, check_integer(f"{path}: the id of {name}", index, 0))
+        for name, index in _optional_json(path).items()
+    ]
 
 
 def _content(token: Any) -> Any:

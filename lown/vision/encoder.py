@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -102,7 +102,7 @@ class VisionEncoder(nn.Module, ABC):
             source.copy_into(name, target)
 
     @abstractmethod
-    def size_images(self, images: Sequence[HeldImage], options: Any) -> list[Visual]:
+    def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
         """One request's images. Raises for an option that does not apply."""
 
     def size_video(self, video: HeldVideo) -> Visual:

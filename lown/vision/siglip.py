@@ -93,8 +93,6 @@ class SiglipEncoder(VisionEncoder):
         self.embeddings.position_ids = torch.arange(self.config.side**2, device=device)[None]
 
     def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
-        if not isinstance(options, ImageOptions):
-            options = ImageOptions(options)
         options.refuse_other_modes(("anyres", "pad"))
         options.refuse_pixel_limits()
         mode = options.mode
