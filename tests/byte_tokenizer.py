@@ -4,6 +4,7 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from lown.models import dream_vl
 from lown.models.llada import CHAT, RELEASED_IDS
 from lown.text.tokenizer import Tokenizer as LoadedTokenizer
 
@@ -26,3 +27,29 @@ def write_byte_tokenizer(folder, size=None):
 
 def load_byte_tokenizer(folder):
     return LoadedTokenizer(write_byte_tokenizer(folder), RELEASED_IDS, CHAT)
+
+
+def write_bare_vocabulary(folder, added=None, size=0):
+    """vocab.json and merges.txt, padded to `size` tokens, and Dream-VL's control tokens.
+
+    As in the release, the end of a turn is not flagged as special.
+    """
+    merges = ("Ġ a", "1 2", "Ċ Ċ", "s e")
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(m.replace(" ", "") for m in merges)]
+    names += [f"Ġw{index}" for index in range(len(names), size)]
+    added = dream_vl.RELEASED_IDS | (added or {})
+    listed = {
+        index: {"content": name, "special": name != dream_vl.END_OF_TURN}
+        for name, index in added.items()
+    }
+    files = {
+        "vocab.json": json.dumps({name: index for index, name in enumerate(names)}),
+        "merges.txt": "\n".join(["#version: 0.2", *merges, ""]),
+        "added_tokens.json": json.dumps(added),
+        "tokenizer_config.json": json.dumps(
+            {"tokenizer_class": "DreamTokenizer", "added_tokens_decoder": listed}
+        ),
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder

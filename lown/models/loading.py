@@ -16,15 +16,17 @@ from lown.errors import check_choice
 from lown.layers.fused import checked_kernels
 from lown.layers.quantized import quiet_torchao
 from lown.layers.transformer import Transformer, TransformerConfig
+from lown.models.dream_vl import DREAM_VL
 from lown.models.family import Family
 from lown.models.lavida import LAVIDA
 from lown.models.llada_v import LLADA_V
 from lown.models.loaded import LoadedModel
+from lown.models.mmada import MMADA
 from lown.models.vidlada import VIDLADA
 from lown.text.tokenizer import Tokenizer
 
 # The first that recognises a checkpoint takes it.
-FAMILIES = {family.name: family for family in (LAVIDA, VIDLADA, LLADA_V)}
+FAMILIES = {family.name: family for family in (DREAM_VL, MMADA, LAVIDA, VIDLADA, LLADA_V)}
 MAX_PROMPT_TOKENS = 2**17
 
 

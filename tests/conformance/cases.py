@@ -7,7 +7,7 @@ import pytest
 import lown
 from tests.checkpoints import DATA, read
 
-FAMILIES = ("llada-v", "lavida", "vidlada")
+FAMILIES = ("llada-v", "lavida", "vidlada", "dream-vl", "mmada")
 
 
 def params(*families, file="cases"):
@@ -23,6 +23,9 @@ def named(family, name):
 
 
 def request(family, case, **changes):
+    if "options" in case:  # they are already `generate`'s arguments
+        files = [DATA / family / name for name in case["options"].get("images", [])]
+        return lown.Request(case["input_ids"], **case["options"] | {"images": files} | changes)
     given = case["generation"]
     files = [DATA / family / name for name in case.get("images", case.get("frames"))]
     mode = case.get("visual_mode", "video" if family == "vidlada" else "anyres")

@@ -52,6 +52,13 @@ def test_lavida_schedules():
         assert Schedule.parse(spec).counts(row["masks"], row["steps"]) == steps_that_run, row
 
 
+def test_dream_schedules():
+    for case in read("dream-vl", "cases"):
+        written = [count for count in case["expected"]["upstream_counts"] if count]
+        counts = Schedule.parse("dream").counts(sum(written), case["options"]["steps"])
+        assert counts == written == case["expected"]["schedule"][0], case["name"]
+
+
 def test_cost_formula_gives_the_authors_counts():
     """From their run of LLaDA-V on COCO image 285 (hyeon9698/LOWN, assets/bear.json)."""
     flops = FlopModel(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)

@@ -11,8 +11,9 @@ from lown.engine.planning import make_plan
 from lown.engine.runner import predict_view
 from lown.models.llada import CHAT
 from lown.text.chat import PLACEHOLDER, make_turns
+from lown.vision.pixels import normalise
+from lown.vision.qwen2_vl import Preprocessing
 from lown.vision.sampling import FrameSampling, time_instruction
-from lown.vision.siglip import normalise
 from tests.byte_tokenizer import load_byte_tokenizer
 from tests.checkpoints import read
 from tests.conformance import cases
@@ -109,10 +110,81 @@ def test_probes(tiny, family, case):
     torch.testing.assert_close(projected, torch.tensor(probes["projector"]), atol=1e-6, rtol=0)
     job = job_of(parts, cases.request(family, case))
     prompt = embedded_prompt(job)
-    assert len(prompt) == expected["full_prompt_length"]
-    assert len(job.prompt.text_ids) == expected["text_only_prompt_length"]
+    assert_prompt_lengths(job, expected)
     for row, values in probes["prompt_rows"].items():
         assert prompt[int(row), :4].tolist() == approx(values, abs=1e-6)
+
+
+def assert_prompt_lengths(job, expected):
+    assert job.prompt.length == expected["full_prompt_length"]
+    # With no image there is one view, and a case may leave the other's length out.
+    text_length = expected["text_only_prompt_length"] or expected["full_prompt_length"]
+    assert len(job.prompt.text_ids) == text_length
+
+
+@pytest.mark.parametrize(
+    ("size", "by_the_file", "by_the_evaluation"),
+    [
+        ((1, 1), (56, 56), (448, 448)),
+        ((154, 126), (168, 112), (504, 420)),
+        ((300, 17), (504, 28), (1904, 112)),
+        ((640, 480), (644, 476), (644, 476)),
+        ((1024, 1024), (1036, 1036), (1036, 1036)),
+        ((4000, 3000), (2044, 1540), (4004, 2996)),
+        ((10000, 10), (28000, 28), (28000, 28)),
+    ],
+)
+def test_dream_vl_geometry(size, by_the_file, by_the_evaluation):
+    for limits, expected in (((None, None), by_the_file), ((200704, 12845056), by_the_evaluation)):
+        grid = Preprocessing().with_limits(*limits).grid(size, 28)
+        assert (28 * grid.columns, 28 * grid.rows) == expected
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params("dream-vl"))
+@same_pillow
+def test_dream_vl_probes(tiny, family, case):
+    parts, expected = tiny(family).parts, case["expected"]
+    probes, vision = expected["probes"], parts.vision
+    job = job_of(parts, cases.request(family, case))
+    grids = [[visual.layout.rows, visual.layout.columns] for visual in job.plan.visuals]
+    assert grids == expected["grids"]
+    for index, (image,) in enumerate(job.plan.read_tiles()):
+        pixels = vision.normalise(image)
+        rms = pixels.double().square().mean().sqrt()
+        assert pixels.double().mean().item() == approx(probes["pixel_mean"][index], abs=2e-5)
+        assert rms.item() == approx(probes["pixel_rms"][index], abs=2e-5)
+        patch = vision.patches(pixels)[6, [0, 15, 196, 500, 1175]]
+        assert patch.tolist() == approx(probes["patch"][index], abs=2e-5)
+        features = vision.tower(pixels)
+        middle = features[len(features) // 2]
+        assert middle[:4].tolist() == approx(probes["tower"][index], abs=1e-4)
+        assert vision.project(middle)[:4].tolist() == approx(probes["projector"][index], abs=1e-6)
+    assert_prompt_lengths(job, expected)
+    prompt = embedded_prompt(job)
+    for row, values in probes["prompt_rows"].items():
+        assert prompt[int(row), :4].tolist() == approx(values, abs=1e-6)
+    for view in ("full", "text"):
+        job.state.view = view
+        forward = job.plan_forward()
+        assert forward.positions[forward.prompt_length] == expected["response_position"]
+
+
+@pytest.mark.parametrize(("family", "case"), cases.params("mmada"))
+@same_pillow
+def test_mmada_probes(tiny, family, case):
+    parts, expected = tiny(family).parts, case["expected"]
+    probes, job = expected["probes"], job_of(parts, cases.request(family, case))
+    assert_prompt_lengths(job, expected)
+    for (image,) in job.plan.read_tiles():
+        pixels = normalise([image], parts.device).double()
+        assert pixels.mean().item() == approx(probes["pixel_mean"], abs=1e-5)
+        assert pixels.square().mean().sqrt().item() == approx(probes["pixel_rms"], abs=1e-5)
+        latent = parts.vision.latent(image)
+        for cell, values in probes["latent"].items():
+            assert latent[int(cell)].tolist() == approx(values, abs=1e-4)
+        assert parts.vision.token_ids(latent).tolist() == probes["image_ids"]
+        rows = parts.transformer.embedding.weight[probes["image_ids"]]
+        assert torch.equal(job.prompt.visual_embeddings, rows)
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
@@ -120,7 +192,7 @@ def test_first_forward(tiny, family, case):
     parts = tiny(family).parts
     whole = cases.request(family, case, block_length=None)
     for view, key in (("full", "full"), ("text", "text_only")):
-        if (expected := case["expected"]["first_forward"][key]) is None:
+        if (expected := case["expected"]["first_forward"].get(key)) is None:
             continue
         job, hidden = job_of(parts, whole), []
         with parts.transformer.register_forward_hook(
@@ -128,7 +200,9 @@ def test_first_forward(tiny, family, case):
         ):
             tokens, scores = predict_view(parts, job, view)
         assert tokens.tolist() == expected.get("tokens", expected.get("predictions"))
-        assert np.exp(scores).tolist() == approx(expected["confidences"], abs=1e-3)
+        # The engine ranks by the logarithm of a probability or a margin.
+        ranked = scores if whole.confidence == "entropy" else np.exp(scores)
+        assert ranked.tolist() == approx(expected.get("scores", expected["confidences"]), abs=1e-3)
         if "probes" in case["expected"]:
             assert job.state.candidates.tolist() == expected["positions"]
             assert hidden[0][0, :4].tolist() == approx(
