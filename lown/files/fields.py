@@ -76,14 +76,15 @@ def _with_file_column(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _skip_or_refuse(name: str, skipped: set[str] | None) -> None:
     looks_like_typo = difflib.get_close_matches(name, [*_KNOWN, *_ALIASES], cutoff=0.8)
-    if skipped is None or looks_like_typo:
-        try:
-            check_option_name(name, [*_KNOWN, "image"])
-        except ValueError as error:
-            advice = str(error).rpartition(": ")[2]
-            raise ValueError(
-                f"unknown field {name!r} (start its name with _ to have it skipped): {advice}"
-            ) from None
-    if name not in skipped:
-        skipped.add(name)
-        warnings.warn(f"the data's field {name!r} is not used", stacklevel=2)
+    if skipped is not None and not looks_like_typo:
+        if name not in skipped:
+            skipped.add(name)
+            warnings.warn(f"the data's field {name!r} is not used", stacklevel=2)
+        return
+    try:
+        check_option_name(name, [*_KNOWN, "image"])
+    except ValueError as error:
+        advice = str(error).rpartition(": ")[2]
+        raise ValueError(
+            f"unknown field {name!r} (start its name with _ to have it skipped): {advice}"
+        ) from None
