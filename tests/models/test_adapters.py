@@ -19,7 +19,7 @@ from lown.vision.siglip import TOWER
 from tests import checkpoints
 from tests.checkpoints import load_tiny
 from tests.helpers import answer, demo_request, read_jsonl, write_requests
-from tests.models.weights import logits, weights
+from tests.models.weights import TOKEN_IDS, logits, weights
 
 UP = "model.layers.1.mlp.up_proj"
 PROJECTOR = "model.mm_projector.2.weight"
@@ -302,3 +302,26 @@ def test_a_resume_needs_the_same_adapter_and_quantisation(cli, tmp_path, adapter
     status, _, errors = cli(*command, "--adapter", moved)
     assert status == 2 and "quantize" in errors
     assert read_jsonl(output) == [record]
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_the_logits_are_those_of_transformers_llama_under_peft(tmp_path):
+    """Here the forward is not ours either, and peft also saves the embeddings that it wrapped."""
+    import peft
+    import transformers
+
+    config = json.loads((CHECKPOINT / "config.json").read_text())
+    stored = load_file(CHECKPOINT / "model.safetensors")
+    keys = [*vars(FAMILIES["llada-v"].config_keys).values(), "rope_theta", "rms_norm_eps"]
+    sizes = {key: config[key] for key in keys} | {"vocab_size": len(stored["lm_head.weight"])}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    llama.load_state_dict({name: stored[name] for name in llama.state_dict()})
+    torch.manual_seed(0)
+    targets = ["k_proj", "gate_proj", "embed_tokens"]
+    lora = peft.LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)
+    wrapped = peft.get_peft_model(llama, lora)
+    wrapped.save_pretrained(tmp_path)
+    no_mask = torch.zeros(1, 1, len(TOKEN_IDS), len(TOKEN_IDS))
+    expected = wrapped.merge_and_unload()(TOKEN_IDS[None], attention_mask=no_mask).logits[0]
+    actual = logits(lown.load("demo", "cpu", adapter=tmp_path))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)

@@ -2,6 +2,8 @@
 
 import torch
 
+TOKEN_IDS = torch.arange(1, 37, 3)
+
 
 class Stored:
     """Stands in for a checkpoint."""
@@ -17,9 +19,10 @@ class Stored:
 def logits(model):
     """Of a short text, at every position."""
     transformer = model.parts.transformer
-    positions = torch.arange(12, device=model.device)
-    hidden = transformer.embed(3 * positions + 1)
-    return transformer.logits(transformer.run_sequences(hidden, [12], positions, positions))
+    positions = torch.arange(len(TOKEN_IDS), device=model.device)
+    hidden = transformer.embed(TOKEN_IDS.to(model.device))
+    states = transformer.run_sequences(hidden, [len(hidden)], positions, positions)
+    return transformer.logits(states)
 
 
 def weights(model):
