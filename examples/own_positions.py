@@ -42,12 +42,11 @@ class Decoder(nn.Module):
         self.head = nn.Linear(WIDTH, VOCAB)
 
     def forward(self, hidden: Tensor, visible: Tensor | None = None) -> Tensor:
-        queries, keys, values = (
-            self.qkv(3 * hidden).unflatten(1, (3, HEADS, -1)).permute(1, 2, 0, 3)
-        )
-        mixed = scaled_dot_product_attention(
-            self.rotary(queries), self.rotary(keys), values, visible
-        )
+        projected = self.qkv(3 * hidden).unflatten(1, (3, HEADS, -1))
+        queries, keys, values = projected.permute(1, 2, 0, 3)
+        queries = self.rotary(queries)
+        keys = self.rotary(keys)
+        mixed = scaled_dot_product_attention(queries, keys, values, attn_mask=visible)
         return self.head(hidden + mixed.transpose(0, 1).flatten(1))
 
 

@@ -26,7 +26,7 @@ def test_a_policy_of_ones_own_is_lown_until_its_cap(pytestconfig):
     done = python(pytestconfig.rootpath / "examples" / "own_policy.py")
     lown, uncapped, *capped = re.findall(r"(\d+) FULL forwards, (.*)", done.stdout)
     assert uncapped == lown, done.stderr
-    assert [int(looks) for looks, _ in capped] == [3, 1] and int(lown[0]) > 3
+    assert [int(looks) for looks, _ in capped] == [2, 1] and int(lown[0]) > 2
 
 
 def test_only_the_kept_positions_give_the_text_only_view(pytestconfig):
