@@ -5,6 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+NOTE_OPENING = "lown: note: "
+
+
+def notes(log: str) -> list[str]:
+    """What the plugin told the user, such as how many samples failed."""
+    return re.findall(f"{NOTE_OPENING}.*", log)
+
 
 def read_results(folder: Path) -> dict[str, Any] | None:
     """Each task's metrics, or None if the run wrote none."""

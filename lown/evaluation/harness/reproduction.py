@@ -14,21 +14,23 @@ import torch
 
 import lown
 from lown.evaluation.harness import paper
-from lown.evaluation.harness.output import judge_failure, last_error, read_results
+from lown.evaluation.harness.output import judge_failure, last_error, notes, read_results
 from lown.evaluation.harness.paper import Benchmark
 from lown.evaluation.harness.paper_table import Outcome
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.files.answering import answer_file
+from lown.files.folders import PICTURE_SUFFIXES
 from lown.files.ranks import Ranks
 from lown.files.records import read_records
 from lown.paths import write_text
 
 POLICIES = ("baseline", "lown")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
 @dataclass(frozen=True)
 class Reproduction:
+    """One run of `lown reproduce`, whose records and logs go into `folder`."""
+
     model: str
     folder: Path
     load_options: Mapping[str, object]
@@ -102,11 +104,12 @@ class Reproduction:
             )
         return benchmark.scale * sum(figures[name] for name in names)
 
-    def _run_harness(self, task: str, policy: str, judge: bool) -> dict:
+    def _command(self, task: str, policy: str, judge: bool, results_folder: Path) -> list[str]:
         arguments = {
             "pretrained": self.model,
             "policy": policy,
             "records": self._records(task, policy),
+            "retry_errors": not judge,  # so that scoring needs no model
             **self.load_options,
         }
         if find_preset(self.preset, task) or not self.include_path:
@@ -116,39 +119,34 @@ class Reproduction:
                 "lmms-eval cannot take a comma in the model's or the output folder's path"
             )
         device = arguments.pop("device", None)
+        flags = {
+            "--model": "lown",
+            "--model_args": ",".join(f"{name}={value}" for name, value in arguments.items()),
+            "--tasks": task,
+            "--batch_size": self.batch_size,
+            "--output_path": results_folder,
+            "--device": device,
+            "--limit": self.limit,
+            "--include_path": self.include_path,
+        }
+        command = [sys.executable, "-m"]
+        if self.processes > 1 and not judge:
+            command += ["torch.distributed.run", "--standalone"]
+            command += [f"--nproc_per_node={self.processes}", "-m"]
+        command += ["lmms_eval", "--log_samples"]
+        for flag, value in flags.items():
+            if value:
+                command += [flag, str(value)]
+        return command if judge else [*command, "--predict_only"]
+
+    def _run_harness(self, task: str, policy: str, judge: bool) -> dict:
         stem = f"{task}.{policy}.{'score' if judge else 'decode'}"
         log = self.folder / f"{stem}.log"
-        results_folder = Path(
-            tempfile.mkdtemp(prefix=f"{stem}.", dir=self.folder)
-        )  # no stale results
-        launcher = [
-            "torch.distributed.run",
-            "--standalone",
-            f"--nproc_per_node={self.processes}",
-            "-m",
-        ]
-        command = [
-            *(sys.executable, "-m", *(launcher if self.processes > 1 and not judge else [])),
-            *(
-                "lmms_eval",
-                "--model",
-                "lown",
-                "--tasks",
-                task,
-                "--batch_size",
-                str(self.batch_size),
-            ),
-            *("--model_args", ",".join(f"{name}={value}" for name, value in arguments.items())),
-            *("--output_path", str(results_folder), "--log_samples"),
-            *([] if judge else ["--predict_only"]),
-            *(["--device", str(device)] if device else []),
-            *(["--limit", str(self.limit)] if self.limit else []),
-            *(["--include_path", str(self.include_path)] if self.include_path else []),
-        ]
-        print(
-            f"{task}, {policy}: {'scoring' if judge else 'decoding'}; the log is {log}",
-            file=sys.stderr,
-        )
+        # A new folder, so that no stale results are read.
+        results_folder = Path(tempfile.mkdtemp(prefix=f"{stem}.", dir=self.folder))
+        command = self._command(task, policy, judge, results_folder)
+        activity = "scoring" if judge else "decoding"
+        print(f"{task}, {policy}: {activity}; the log is {log}", file=sys.stderr)
         with log.open("wb") as file:
             status = subprocess.run(
                 command,
@@ -157,7 +155,10 @@ class Reproduction:
                 stdout=file,
                 stderr=subprocess.STDOUT,
             ).returncode
-        output, results = log.read_text(errors="replace"), read_results(results_folder)
+        output = log.read_text(errors="replace")
+        for note in notes(output):
+            print(note, file=sys.stderr)
+        results = read_results(results_folder)
         error = last_error(output)
         misjudged = (error or judge_failure(output, results_folder)) if judge else None
         if status or results is None or misjudged:
@@ -167,9 +168,8 @@ class Reproduction:
 
     def _export_captions(self, task: str, images: Path) -> None:
         """Writes {file name: caption} for each policy."""
-        files = sorted(
-            p.absolute() for p in images.iterdir() if p.suffix.lower() in _IMAGE_SUFFIXES
-        )[: self.limit]
+        pictures = [path for path in images.iterdir() if path.suffix.lower() in PICTURE_SUFFIXES]
+        files = sorted(path.absolute() for path in pictures)[: self.limit]
         if not files:
             raise ValueError(f"{images}: the folder holds no images")
         requests = self.folder / f"{task}.requests.jsonl"
@@ -179,10 +179,8 @@ class Reproduction:
         write_text(requests, "".join(json.dumps(row) + "\n" for row in rows))
         model = lown.load(self.model, **self.load_options)  # type: ignore[arg-type]
         for policy in POLICIES:
-            options, records = (
-                {**PRESETS["paper"][task].options, "policy": policy},
-                self._records(task, policy),
-            )
+            options = {**PRESETS["paper"][task].options, "policy": policy}
+            records = self._records(task, policy)
             _, errors = answer_file(
                 model, requests, records, options, {"batch_size": self.batch_size}, Ranks()
             )

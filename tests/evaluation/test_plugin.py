@@ -1,0 +1,98 @@
+"""The plugin in this process, on requests shaped as those of lmms-eval's own tasks."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from lown.demo import PROMPT
+from lown.evaluation.harness.presets import PRESETS, find_preset
+from lown.evaluation.harness.questions import Question
+from lown.files.entries import fingerprint
+from tests.helpers import read_jsonl, scene
+
+plugin = pytest.importorskip("lown.evaluation.harness.plugin", reason="needs lmms-eval")
+
+
+def ask(documents, gen_kwargs, repeats=1, **model_args):
+    """A document is its list of images."""
+    model = plugin.LownModel(**{"pretrained": "demo", "device": "cpu", **model_args})
+    model.task_dict = {"scenes": {"test": documents}}
+    requests = []
+    for doc_id in range(len(documents)):
+        arguments = (PROMPT, gen_kwargs, list, doc_id, "scenes", "test")
+        requests += [SimpleNamespace(args=arguments, metadata={})] * repeats
+    return model.generate_until(requests)
+
+
+def test_a_sample_that_fails_gets_an_empty_answer_and_is_counted(tmp_path, capsys, demo_copy):
+    documents = [[scene(0)], [scene(0)] * 70, [scene(1), "clip.mp4"], [scene(1)]]
+    arguments = {"records": tmp_path / "records.jsonl", "pretrained": demo_copy, "batch_size": 2}
+    for retry_errors in (True, True, False):
+        if not retry_errors:
+            (demo_copy / "model.safetensors").unlink()
+        answers = ask(documents, {"max_new_tokens": 8}, retry_errors=retry_errors, **arguments)
+        assert [bool(answer) for answer in answers] == [True, False, False, True]
+        assert "2 samples failed" in capsys.readouterr().err
+        errors = {r["id"]: r.get("error") for r in read_jsonl(arguments["records"])}
+        assert len(errors) == 4 and "fewer images" in errors["scenes/1"]
+
+
+def test_a_tasks_settings_are_honoured_or_named_once(capsys):
+    documents = [[scene(0)], [scene(1)]]
+    whole = ask(documents, {"repetition_penalty": 1.0, "num_beams": 1, "top_p": 1.0})
+    assert "do not apply" not in capsys.readouterr().err
+    generic = {"stop_sequences": [" a "], "repetition_penalty": 1.2, "skip_special_tokens": False}
+    assert ask(documents, generic) == [text.partition(" a ")[0] for text in whole] != whole
+    notes = capsys.readouterr().err
+    assert notes.count("repetition_penalty=1.2, skip_special_tokens=False") == 1
+
+
+def test_a_tasks_top_p_applies_when_it_samples():
+    sampled = Question.read("Why?", {"temperature": 1, "top_p": 0.9}, None, {})
+    assert sampled.options == {"temperature": 1.0, "top_p": 0.9}
+    assert sampled.was_asked_as(fingerprint(["Why?", {"temperature": 1.0}]))
+    assert not sampled.was_asked_as(fingerprint(["Why?", {"temperature": 1.0, "top_p": 0.5}]))
+    greedy = Question.read("Why?", {"top_k": 1}, None, {})
+    assert "top_k" not in greedy.options and greedy.ignored == ("top_k=1",)
+
+
+@pytest.mark.parametrize(
+    ("gen_kwargs", "message"),
+    [
+        ({"max_new_tokens": 16384}, "scenes: .*16384 tokens.*preset, or gen_length"),
+        ({"max_new_tokens": 16, "block_length": 5}, "must divide"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_model_loads(gen_kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        ask([[]], gen_kwargs, pretrained="/no/such/model")
+
+
+def test_gen_length_replaces_a_tasks_length():
+    assert ask([[scene(0)]], {"max_new_tokens": 16384}, gen_length=8)[0]
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_each_repeat_has_its_own_seed_and_resumes(tmp_path, seed):
+    arguments = {"repeats": 4, "records": tmp_path / "records.jsonl", "seed": seed}
+    gen_kwargs = {"temperature": 2, "do_sample": True, "max_new_tokens": 12}
+    answers = ask([[scene(0)]], gen_kwargs, **arguments)
+    assert len(set(answers)) == 4
+    assert ask([[scene(0)]], gen_kwargs, **arguments) == answers
+    assert len({record["seed"] for record in read_jsonl(arguments["records"])}) == 4
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_covers_only_the_tasks_that_it_means(name):
+    for task in ("mme_cot_reason", "mme_sci", "chartqa_reasoning", "mmmu_pro_vision_cot"):
+        assert find_preset(name, task) is None
+    assert find_preset(name, "mmbench_en_dev") is find_preset(name, "mmbench_of_my_own") is not None
+
+
+def test_dream_vls_preset_asks_as_its_own_evaluation_does():
+    preset = find_preset("dream-vl", "mmmu_val")
+    question = Question.read("Is <image> <image>?", {"until": ["Q:"]}, preset, {})
+    request = question.request(["a.png", "b.png"], None)
+    assert (request.prompt, request.images) == ("Is  ?", ["a.png"])
+    assert (request.gen_length, request.steps, request.min_pixels) == (3, 1, 200704)
+    assert question.answer("Yes.Q: No") == "Yes."
