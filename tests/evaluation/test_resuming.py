@@ -1,0 +1,108 @@
+"""A resumed evaluation must not take stored answers or times for what they are not."""
+
+import json
+import shutil
+import warnings
+from dataclasses import replace
+
+import pytest
+
+import lown
+from lown.demo import PROMPT
+from lown.evaluation import Sample, compare, demo_samples
+from tests.helpers import read_jsonl, scene, write_jsonl, write_requests
+
+EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 2)
+
+
+def in_images(picture):
+    return lown.Request(PROMPT, [picture], steps=2)
+
+
+def in_a_message(picture):
+    content = [{"type": "image", "image": picture}, {"type": "text", "text": PROMPT}]
+    return lown.Request([{"role": "user", "content": content}], steps=2)
+
+
+@pytest.mark.parametrize("request_for", [in_images, in_a_message])
+def test_samples_that_differ_only_in_the_image_are_refused(demo, tmp_path, request_for):
+    output = tmp_path / "records.jsonl"
+    first = compare(demo, [Sample(0, request_for(scene(0)))], output=output)
+    stored = output.read_bytes()
+    again = compare(demo, [Sample(0, request_for(scene(0)))], output=output)
+    assert again.answers == first.answers
+    with pytest.raises(ValueError, match="sample 0 is about another image"):
+        compare(demo, [Sample(0, request_for(scene(1)))], output=output)
+    assert output.read_bytes() == stored
+
+
+def test_another_folder_with_the_same_names_is_refused_but_a_moved_one_resumes(cli, tmp_path):
+    (tmp_path / "val").mkdir()
+    write_requests(tmp_path / "val", 1)
+    output = tmp_path / "records.jsonl"
+
+    def evaluate(folder):
+        return cli(*EVALUATE, "--data", tmp_path / folder / "requests.jsonl", "--output", output)
+
+    assert evaluate("val")[0] == 0
+    stored = output.read_bytes()
+    shutil.move(tmp_path / "val", tmp_path / "test")
+    assert evaluate("test")[0] == 0
+    scene(5).save(tmp_path / "test/0.png")
+    status, out, err = evaluate("test")
+    assert (status, out) == (2, "") and "another image" in err
+    assert output.read_bytes() == stored
+
+
+def test_an_output_may_not_overwrite_a_picture(cli, tmp_path):
+    data = write_requests(tmp_path, 1)
+    status, _, err = cli(*EVALUATE, "--data", data, "--csv", tmp_path / "0.png")
+    assert status == 2 and "would be overwritten" in err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(("--batch-size", 1), "batch_size was 8, now 1"), (("--backend", "reference"), "backend was")],
+)
+def test_unlike_times_are_not_divided(cli, tmp_path, change, message):
+    flags = (*EVALUATE, "--limit", 1, "--output", tmp_path / "records.jsonl", "--policy", "lown")
+    assert "warning" not in cli(*flags)[2]
+    status, out, err = cli(*flags, "--policy", "routing", *change, "--json")
+    earlier, later = json.loads(out)["rows"]
+    assert status == 0 and message in err
+    assert earlier["relative_time"] > 0 and later["relative_time"] is None
+    assert "| - " in cli(*flags, "--policy", "routing")[1]
+
+
+def test_records_that_do_not_say_how_they_were_timed_get_a_warning(demo, tmp_path):
+    output = tmp_path / "records.jsonl"
+    samples = demo_samples(1, steps=2)
+    compare(demo, samples, ["baseline"], output=output)
+    (record,) = read_jsonl(output)
+    del record["conditions"]
+    write_jsonl(output, [record])
+    with pytest.warns(UserWarning, match="may divide unlike things"):
+        compare(demo, samples, ["lown"], output=output)
+
+
+def test_the_peak_memory_is_that_of_the_run_that_decoded(cli, tmp_path):
+    output = tmp_path / "records.jsonl"
+    flags = (*EVALUATE, "--limit", 1, "--output", output)
+    ballast = b"x" * 100_000_000
+    assert len(ballast) < json.loads(cli(*flags, "--json")[1])["peak_memory_bytes"] < 100e9
+    first, second = read_jsonl(output)
+    write_jsonl(output, [first | {"peak_memory_bytes": 10**9}, second | {"peak_memory_bytes": 3e9}])
+    assert "The peak memory was 3.00 GB (cpu)" in cli(*flags)[1]
+
+
+def test_data_without_any_image_gets_a_loud_warning(cli, demo, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", [{"prompt": PROMPT, "_picture": "0.png"}])
+    assert "NO SAMPLE HAS AN IMAGE" in cli(*EVALUATE, "--data", data)[2]
+    assert (
+        "NO SAMPLE HAS AN IMAGE" in cli("measure", "reliability", *EVALUATE[1:], "--data", data)[2]
+    )
+    with_image = in_images(scene(0))
+    samples = [Sample(0, with_image), Sample(1, replace(with_image, images=None))]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        compare(demo, samples)
