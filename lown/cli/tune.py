@@ -28,7 +28,7 @@ _DEMO_SCENES = 120  # enough for the default tolerance
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_data_arguments(parser)
+    arguments.add_data_arguments(parser, _DEMO_SCENES)
     parser.add_argument(
         "--tolerance",
         default=str(DEFAULT_TOLERANCE),
@@ -63,8 +63,6 @@ def run(args: argparse.Namespace) -> int:
     budget = arguments.budget_options(args)
     for label in args.policies or ():
         Variant.parse(label)
-    if args.data is None and args.limit is None:
-        args.limit = _DEMO_SCENES
     samples = arguments.load_samples(args)
     check_outputs([args.output], [args.data, *files_of(samples)])
     check_sample_count(samples)
