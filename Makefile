@@ -74,6 +74,7 @@ gpu-dry-run: $(DRY_VENV)/.installed
 
 dry-run-counts: $(DRY_VENV)/.installed
 	tests/dry_run/run $(DRY_VENV)/bin/python -m benchmarks.launches
+	tests/dry_run/run $(DRY_VENV)/bin/python -m benchmarks.memory
 
 # Needs GCC. Leak checks are off, since Python itself frees little at exit.
 sanitize: $(VENV)/.dev
@@ -116,5 +117,5 @@ $(VENV)/.dev: $(VENV)/.installed
 
 $(DRY_VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(DRY_VENV)/bin/python || $(PYTHON) -m venv $(DRY_VENV)
-	$(DRY_VENV)/bin/python -m pip install -q "$(DRY_TORCH)" pytest pytest-xdist -e ".[video]"
+	$(DRY_VENV)/bin/python -m pip install -q "$(DRY_TORCH)" pytest pytest-xdist -e ".[video,quantize]"
 	touch $@
