@@ -5,12 +5,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
-
-import torch
 
 from lown.decoding.loop import iterate
 from lown.decoding.result import Result, Step
@@ -19,15 +17,15 @@ from lown.engine.cache import bytes_a_token
 from lown.engine.graphs import StepGraphs
 from lown.engine.job import ForwardPlan, Job
 from lown.engine.planning import Plan, Tiles, make_plan
-from lown.engine.runner import PackedForward, group_into_passes
+from lown.engine.runner import PackedForward, decoding_mode, group_into_passes
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, Scheduler, Ticket
 from lown.errors import OutOfMemoryError, explain_out_of_memory
 from lown.models.loaded import LoadedModel
 from lown.request import Request
 
 _WHAT_TO_LOWER = (
-    "lower batch_size, max_batch_tokens, max_cache_bytes, gen_length or max_frames, or use "
-    "image_mode 'pad'"
+    "lower batch_size, max_batch_tokens, max_cache_bytes, gen_length, max_frames or max_pixels, "
+    "or use image_mode 'pad'"
 )
 
 
@@ -150,7 +148,7 @@ class Engine:
 
         A request whose TEXT-ONLY forward certified too little unmasks nothing, and has no event.
         """
-        with self._exclusive(), torch.inference_mode(), _without_autocast(self._parts.device):
+        with self._exclusive(), decoding_mode(self._parts):
             self._admit_waiting()
             self._run_forwards(self._scheduler.runnable())
             events, self._events = self._events, []
@@ -272,13 +270,6 @@ class Engine:
         del self._tickets[ticket.request_id]
         # With one request fewer, a larger pass may fit again.
         self._most_in_a_pass = min(2 * self._most_in_a_pass, self._budget.batch_size)
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager:
-    """The model runs in its own dtype, whatever the caller has switched on."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def _attempt(work: Callable[[], object]) -> Exception | None:
