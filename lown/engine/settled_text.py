@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lown.decoding.settings import Settings
-from lown.engine.answer_text import text_pieces
+from lown.engine.answer_text import shown_text
 from lown.engine.engine import Event
 from lown.models.loaded import LoadedModel
 
@@ -44,7 +44,11 @@ class SettledText:
         if len(tokens) == self._settled_tokens:
             return self._given
         self._settled_tokens = len(tokens)
-        return "".join(text_pieces(self._parts, tokens)).rstrip(_PART_OF_A_CHARACTER)
+        text = shown_text(self._parts, tokens).rstrip(_PART_OF_A_CHARACTER)
+        if stops := self._settings.text_stops:
+            text = text[: stops.first_character(text)]
+            text = text[: _first_possible_stop(text, stops.strings)]
+        return text
 
 
 def _first_possible_stop(written: Sequence, stops: Sequence[Sequence]) -> int:
@@ -52,7 +56,7 @@ def _first_possible_stop(written: Sequence, stops: Sequence[Sequence]) -> int:
     first = len(written)
     for stop in stops:
         for start in range(max(len(written) - len(stop), 0), first):
-            if written[start:] == stop[: len(written) - start]:
+            if written[start] == stop[0] and written[start:] == stop[: len(written) - start]:
                 first = start
                 break
     return first

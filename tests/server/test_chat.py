@@ -40,10 +40,11 @@ def test_a_whole_reply(server, demo):
     [
         ({"max_tokens": 5}, {"gen_length": 5}),
         ({"max_completion_tokens": 6}, {"gen_length": 6}),
-        ({"temperature": 3, "seed": 7}, {"temperature": 3, "seed": 7}),
+        ({"temperature": 3, "seed": 7, "top_p": 0.9}, {"temperature": 3, "seed": 7, "top_p": 0.9}),
         ({"own": {"policy": "baseline", "steps": 6}}, {"policy": "baseline", "steps": 6}),
         ({"own": {"gen_length": 8, "cache": "dual"}}, {"gen_length": 8, "cache": "dual"}),
         ({"own": {"gen_length": 8, "suffix": "corner"}}, {"gen_length": 8, "suffix": "corner"}),
+        ({"own": {"schedule": [40, 8], "top_k": 2}}, {"schedule": [40, 8], "top_k": 2}),
         ({"stop": "corner"}, {"stop": ["corner"]}),
         ({"stop": ["it is near", "yellow"]}, {"stop": ["it is near", "yellow"]}),
         ({"stop": "it is near the bottom"}, {"stop": "it is near the bottom"}),
