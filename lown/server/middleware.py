@@ -8,7 +8,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lown.server.config import ServerConfig
+from lown.server.config import MAX_JSON_VALUES, ServerConfig
 from lown.server.errors import ApiError
 from lown.server.metrics import Metrics, outcome_of
 
@@ -111,7 +111,15 @@ class Guard:
             body += message.get("body", b"")
             self._check_size(len(body))
             if not message.get("more_body"):
+                _check_values(body)
                 return bytes(body)
+
+
+def _check_values(body: bytearray) -> None:
+    """Millions of tiny values would take gigabytes to parse, and hold up every other client."""
+    # Each JSON value but the first follows one of these signs, and base64 has none of them.
+    if sum(body.count(sign) for sign in b",[{") > MAX_JSON_VALUES:
+        raise ApiError(400, f"the body has over {MAX_JSON_VALUES:,} commas and opening brackets")
 
 
 async def _refuse(error: ApiError, receive: Receive, send: Send) -> None:

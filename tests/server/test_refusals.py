@@ -75,7 +75,7 @@ def test_bad_fields_get_400_whole_or_streamed(server):
 
 def test_neutral_values_are_accepted(server):
     neutral = {"tools": [], "logprobs": False, "frequency_penalty": 0.0, "logit_bias": None}
-    neutral |= {"response_format": {"type": "text"}, "user": "someone", "stop": None}
+    neutral |= {"response_format": {"type": "text"}, "user": "someone", "top_p": 1, "stop": None}
     replies = [server.post(max_tokens=4, **fields).json() for fields in ({}, neutral)]
     assert replies[0]["choices"] == replies[1]["choices"]
 
@@ -88,6 +88,7 @@ def test_bodies_that_are_no_request(server):
     for body in bodies:
         headers = {"Content-Type": "application/json"}
         error_of(server.http.post(CHAT, content=body, headers=headers), 400)
+    assert "131,072 commas" in error_of(server.post(messages=[{}] * 70_000), 400)["message"]
     # Another site's page can send plain text without asking, so that is no request either.
     as_text = server.http.post(CHAT, content=valid, headers={"Content-Type": "text/plain"})
     assert "application/json" in error_of(as_text, 400)["message"]
