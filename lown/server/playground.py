@@ -14,7 +14,7 @@ from lown.server.errors import ApiError
 
 _STATIC = Path(__file__).parent / "static"
 _MEDIA_TYPES = {"playground.js": "text/javascript", "playground.css": "text/css"}
-_SCENES = 5
+SCENES = (11, 1, 2, 12, 0)  # of the test split, with one, two and three shapes among them
 _HEADERS = {
     # The browser itself then refuses anything from elsewhere, and any script but the page's own.
     "Content-Security-Policy": (
@@ -55,7 +55,7 @@ def _examples(model: Model) -> dict[str, Any]:
     if model.name != "demo":
         return {"notice": "", "scenes": []}
     scenes = []
-    for index in range(_SCENES):
+    for index in SCENES:
         scene = make_scene("test", 0, index)
         file = io.BytesIO()
         scene.draw().save(file, "PNG")

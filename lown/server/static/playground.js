@@ -69,6 +69,18 @@ async function showModel() {
 
 // The answers
 
+/** A token's text, marked with its route. The space before a word is left unmarked. */
+function token(piece, route) {
+  const word = piece.trimStart();
+  const made = element("span", "", piece.slice(0, piece.length - word.length));
+  made.append(element("span", route, word));
+  return made;
+}
+
+function inWords(flops) {
+  return flops >= 1e12 ? `${(flops / 1e12).toFixed(1)} TFLOPs` : `${(flops / 1e9).toFixed(2)} GFLOPs`;
+}
+
 /** One answer as it fills in, with a bar for each step and then its cost. */
 class Panel {
   constructor(id) {
@@ -89,10 +101,10 @@ class Panel {
     while (slots.length < step.length) this.answer.append(element("span", "mask"));
     while (slots.length > step.length) this.answer.lastChild.remove(); // a stop has appeared
     step.positions.forEach((position, index) => {
-      slots[position]?.replaceWith(element("span", step.route, step.pieces[index]));
+      slots[position]?.replaceWith(token(step.pieces[index], step.route));
     });
     for (const [position, piece] of Object.entries(step.revised)) {
-      slots[position].textContent = piece;
+      slots[position].replaceWith(token(piece, slots[position].lastChild.className));
     }
     this.steps.append(element("span", `tick ${step.route}`));
     this.status.textContent = "Decoding…";
@@ -113,9 +125,9 @@ class Panel {
     this.answer.replaceChildren(...kept);
 
     const forwards = `${cost.full_forwards} FULL + ${cost.text_forwards} TEXT-ONLY forwards`;
-    const flops = `${Math.round(100 * cost.relative_flops)}% of the FLOPs of a whole FULL decode`;
-    const ending = finishReason === "length" ? " It reached the length limit." : "";
-    this.status.textContent = `${forwards}, ${flops}, ${cost.seconds.toFixed(2)} s.${ending}`;
+    const work = `${inWords(cost.executed_flops)}, ${cost.seconds.toFixed(2)} s`;
+    const ending = finishReason === "length" ? ". It reached the length limit." : "";
+    this.status.textContent = `${forwards}\n${work}${ending}`;
   }
 
   async run(request, signal) {
