@@ -49,19 +49,19 @@ TABLE_ROWS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 \
 	$(foreach addition,$(ADDITIONS),baseline,$(addition) $(ACCEPT),$(addition)) lown,$(FAST_DLLM)
 FIGURE_ROWS := baseline baseline,steps=T/4 lown $(ACCEPT) baseline,$(PARALLEL) \
 	$(ACCEPT),$(PARALLEL) baseline,$(FAST_DLLM)
-EVALUATE := $(BIN)/lown evaluate --model demo --limit 300 --seed 0
+EVALUATE := $(BIN)/lown evaluate --model demo --seed 0
 demo-tables: $(VENV)/.installed
 	mkdir -p reports && rm -f reports/demo.jsonl
-	$(EVALUATE) $(addprefix --policy ,$(TABLE_ROWS)) \
+	$(EVALUATE) --limit 300 $(addprefix --policy ,$(TABLE_ROWS)) \
 		--output reports/demo.jsonl --report reports/demo.html
-	$(EVALUATE) $(addprefix --policy ,$(FIGURE_ROWS)) \
+	$(EVALUATE) --limit 300 $(addprefix --policy ,$(FIGURE_ROWS)) \
 		--output reports/demo.jsonl --figure docs/demo.svg > /dev/null
 
 PRECISIONS := --dtype=float32 --dtype=bfloat16 --dtype=float16 --quantize=int8 --quantize=int4
 demo-precisions: $(VENV)/.quantize
 	for precision in $(PRECISIONS); do \
 		echo $$precision; \
-		$(EVALUATE) --policy baseline --policy $(ACCEPT) $$precision || exit; \
+		$(EVALUATE) --limit 100 --policy baseline --policy $(ACCEPT) $$precision || exit; \
 	done
 
 # Uses PYTHON's own torch, Triton and build tools, and installs nothing.
