@@ -16,6 +16,7 @@ from PIL import Image
 import lown
 from benchmarks.measuring import extra_peak_bytes, resident_bytes, seconds
 from benchmarks.random_models import example_request, random_model
+from lown.engine.picture_cache import picture_cache
 from lown.evaluation import demo_samples
 from lown.evaluation.table import markdown_table
 from lown.files.answering import answer_file
@@ -30,12 +31,19 @@ from tests.clips import write_clip
 Work = Callable[[], object]
 
 
+def load_demo() -> lown.Model:
+    """Every picture is encoded, though these jobs repeat theirs."""
+    model = lown.load("demo", "cpu")
+    picture_cache(model.parts).capacity_bytes = 0
+    return model
+
+
 def requests(folder: Path, count: int) -> Work:
     with (folder / "in.jsonl").open("w") as file:
         for index, sample in enumerate(demo_samples(100) * (count // 100)):
             sample.scene.draw().save(folder / f"{index}.png")
             print(json.dumps({"prompt": sample.request.prompt, "image": f"{index}.png"}), file=file)
-    model = lown.load("demo", "cpu")
+    model = load_demo()
     return lambda: answer_file(
         model, folder / "in.jsonl", folder / "out.jsonl", {"cache": "prefix"}, {}, Ranks()
     )
@@ -59,7 +67,7 @@ def megapixels(folder: Path, count: int) -> Work:
 
 
 def prompt_words(_: Path, count: int) -> Work:
-    model = lown.load("demo", "cpu")
+    model = load_demo()
     return lambda: model.generate("red " * count, steps=4, stop=[])
 
 
@@ -86,7 +94,7 @@ def measure(job: Callable[[Path, int], Work], size: int) -> tuple[float, int, in
 
 
 def batching() -> None:
-    model = lown.load("demo", "cpu")
+    model = load_demo()
     for options in ({}, {"cache": "prefix"}):
         asked = [sample.request for sample in demo_samples(96, **options)]
         rounds = [
