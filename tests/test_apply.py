@@ -112,3 +112,11 @@ def test_refuses_a_cut_prompt_a_cache_hook_and_another_class(tiny):
         model.generate(**arguments)
     with pytest.raises(ValueError, match=r"lown\.decode"):
         lown.apply(torch.nn.Identity())
+
+
+def test_accept_reaches_the_loop(tiny):
+    model, arguments, _ = call(tiny, "suffix")
+    with pytest.warns(UserWarning, match="accept has no effect"):
+        lown.apply(model, policy="baseline", accept="factor:1").generate(**arguments)
+    with pytest.raises(ValueError, match="accept"):
+        lown.apply(model, accept="factor")

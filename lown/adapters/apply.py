@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lown.adapters.decode import decode
+from lown.decoding.parallel import Parallel
 from lown.decoding.policies import Policy
 from lown.errors import check_choice
 from lown.models.llada import MASK, RELEASED_IDS
@@ -31,11 +32,16 @@ _IDLE = ("pad_token_id", "use_cache", "do_sample", "max_new_tokens")
 
 
 def apply(
-    model: UpstreamModel, *, policy: str = "lown", backend: str | None = None
+    model: UpstreamModel,
+    *,
+    policy: str = "lown",
+    accept: str | None = None,
+    backend: str | None = None,
 ) -> UpstreamModel:
     """Replace `model.generate` with LOWN, keeping its arguments and its return value.
 
-    The new method also takes `seed`. Arguments that LOWN cannot honour, such as guidance, raise
+    `policy` and `accept` are as in `Request`, and the new method also takes `seed`.
+    Arguments that LOWN cannot honour, such as guidance, raise
     `ValueError`. Returns the model; `del model.generate` undoes this.
     """
     for needed in (
@@ -49,7 +55,8 @@ def apply(
                 f"model has no {needed}, so it is not LLaDA-V's own class: use lown.decode"
             )
     Policy.parse(policy)
-    model.generate = functools.partial(_generate, model, policy, backend)  # type: ignore[attr-defined]
+    Parallel.parse(accept, "accept")
+    model.generate = functools.partial(_generate, model, policy, accept, backend)  # type: ignore[attr-defined]
     return model
 
 
@@ -57,6 +64,7 @@ def apply(
 def _generate(
     model: Any,
     policy: str,
+    accept: str | None,
     backend: str | None,
     /,
     inputs: Tensor | None = None,
@@ -116,6 +124,7 @@ def _generate(
             )[0]
             return model.lm_head(hidden[0, len(embeddings) : len(embeddings) + gen_length])
 
+    has_image = len(text_rows) < len(prompt)
     result = decode(
         forward,
         mask_id=mask_id,
@@ -126,7 +135,8 @@ def _generate(
         temperature=temperature,
         seed=seed,
         stop=[encode(stop) for stop in stopping_criteria or ()],
-        policy=policy if len(text_rows) < len(prompt) else "baseline",
+        policy=policy if has_image else "baseline",
+        accept=accept if has_image else None,
         device=device,
         backend=backend,
     )

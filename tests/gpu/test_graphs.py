@@ -33,6 +33,44 @@ def test_a_later_call_reuses_the_graph_for_a_shorter_request(model, demo, make):
     assert model.graphs.captures == 1
 
 
+def test_every_sampler_replays(model, demo):
+    samplers = [
+        {"confidence": "margin", "top_k": 3},
+        {"confidence": "entropy", "temperature": 1.5, "top_p": 0.8, "seed": 1},
+        {"temperature": 1.5, "top_p": 0.9, "seed": 2},
+    ]
+    requests = [short(index, 5, **sampler) for index, sampler in enumerate(samplers)]
+    assert_as_on_the_cpu(model.generate_batch(requests), demo, requests)
+    assert model.graphs.captures == 1
+
+
+def test_a_prepared_forward_gives_the_cpus_logits(model, demo):
+    masks = torch.full((7,), demo.mask_id)
+    for with_image in (True, False):
+        logits = model.prepare("What?", scene(0))(masks.cuda(), with_image)
+        expected = demo.prepare("What?", scene(0))(masks, with_image)
+        torch.testing.assert_close(logits.cpu(), expected, rtol=1e-3, atol=1e-3)
+
+
+@needs_dry_run
+def test_accept_takes_no_further_launch(model, demo):
+    import dry_cuda
+
+    request = demo_request(accept="factor:1")
+    assert_as_on_the_cpu([answer(model, request)], demo, [request])
+    assert model.graphs.captures > 0
+    eager = lown.load("demo", "cuda", "float32", cuda_graphs=False)
+    launches = []
+    for accept in (None, "factor:1"):
+        engine = lown.Engine(eager)
+        engine.add(demo_request(accept=accept))
+        engine.step()
+        with dry_cuda.log() as events:
+            engine.step()
+        launches.append(len(events.launches))
+    assert launches[0] == launches[1]
+
+
 def test_a_range_of_the_arena_is_reused_after_a_release(model, demo):
     requests = [cached(index, length) for index, length in enumerate([8, 3, 3, 4])]
     assert_as_on_the_cpu(model.generate_batch(requests, 2), demo, requests)
