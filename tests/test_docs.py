@@ -12,10 +12,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_python_snippets_run(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_python_snippets_run_in_any_folder(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lown.models.loading.FAMILIES", dict(FAMILIES))
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        assert not re.search(r"^(from|import) (examples|tests|benchmarks)", snippet, re.MULTILINE)
+        exec(snippet, names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
