@@ -2,10 +2,12 @@
 
 import pytest
 
+import lown
 from lown.decoding.schedules import Schedule
 from lown.layers.flops import FlopModel
 from tests.checkpoints import read
 from tests.conformance import cases
+from tests.helpers import write_jsonl
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
@@ -68,3 +70,27 @@ def test_cost_formula_gives_the_authors_counts():
     layers = 13 * flops.layer_flops(3576, 3576**2) + 20 * flops.layer_flops(93, 93**2)
     assert layers == 762121405071360
     assert round((13 * full + 20 * text) / (32 * full), 5) == 0.42074
+
+
+@pytest.mark.parametrize(("family", "name"), [("dream-vl", "entropy"), ("mmada", "padding")])
+def test_a_loop_of_ones_own(tiny, family, name):
+    model, case = tiny(family), cases.named(family, name)
+    forward = model.prepare(case["input_ids"], cases.request(family, case).images)
+    options = {key: value for key, value in case["options"].items() if key != "images"}
+    padding = read(family, "config")["pad_token_id"]
+    result = lown.decode(forward, mask_id=model.mask_id, repeatable_token=padding, **options)
+    cases.check_lown(result, case["expected"]["lown"])
+
+
+@pytest.mark.parametrize("family", ["dream-vl", "mmada"])
+def test_evaluate_writes_its_report(cli, tiny_folder, tmp_path, family):
+    folder, case = tiny_folder(family), read(family, "cases")[0]
+    request = cases.request(family, case)
+    row = {"prompt": request.prompt, "image": str(request.images[0]), "gen_length": 2}
+    data, report = write_jsonl(tmp_path / "data.jsonl", [row]), tmp_path / "report.html"
+    second = ["--image-tokenizer", folder / "image_tokenizer"] if family == "mmada" else []
+    status, table, errors = cli(
+        "evaluate", "--model", folder, *second, "--data", data, "--report", report
+    )
+    assert status == 0 and "| lown " in table, errors
+    assert "data:image/jpeg" in report.read_text()
