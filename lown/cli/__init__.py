@@ -1,8 +1,6 @@
 """The `lown` command. Answers go to standard output, and progress to standard error."""
 
-import importlib
 import os
-import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,19 +8,21 @@ from collections.abc import Sequence
 from PIL import Image
 
 from lown import __version__
+from lown.cli import demo, evaluate, generate, info, measure, reproduce, serve, tune
 from lown.cli.arguments import Parser
 from lown.cli.terminal import note
 from lown.errors import INPUT_ERRORS, explain_out_of_memory
+
+# In the order in which a new user needs them. Each is named as its module is.
+_COMMANDS = (demo, generate, serve, tune, evaluate, measure, reproduce, info)
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="lown", description="Fast decoding for diffusion vision-language models.")
     parser.add_argument("--version", action="version", version=f"lown {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for _, name, _ in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{name}")
-        if not hasattr(module, "add_arguments"):
-            continue
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)
