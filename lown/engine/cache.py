@@ -4,25 +4,22 @@ import torch
 
 from lown.decoding.policies import View
 from lown.decoding.state import State
+from lown.devices import free_bytes
 from lown.engine.planning import Plan
 from lown.models.loaded import LoadedModel
 from lown_kernels import KVViews
 
-_DEFAULT_CPU_CACHE_BYTES = 4 * 2**30
+_DEFAULT_HOST_CACHE_BYTES = 4 * 2**30
 
 
 def bytes_a_token(parts: LoadedModel) -> int:
-    config = parts.transformer.config
-    return 2 * config.layers * config.kv_heads * config.head_dim * parts.dtype.itemsize
+    return parts.transformer.config.cached_values_a_token * parts.dtype.itemsize
 
 
 def default_cache_bytes(device: torch.device) -> int:
-    """Half of what a GPU has free."""
-    if device.type != "cuda":
-        return _DEFAULT_CPU_CACHE_BYTES
-    free_on_device, _ = torch.cuda.mem_get_info(device)
-    free_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (free_on_device + free_in_torch) // 2
+    """Half of what a GPU has free, if it has memory of its own."""
+    free = free_bytes(device) if device.type == "cuda" else None
+    return _DEFAULT_HOST_CACHE_BYTES if free is None else free // 2
 
 
 class Arena(KVViews):
