@@ -153,7 +153,7 @@ def _checked_id(given: object) -> str | int | None:
 
 def _applicable(defaults: Mapping[str, Any], video: object) -> dict[str, Any]:
     """Among both images and videos, each request takes only the defaults for its kind."""
-    others = [] if video is None else ["image_mode"]
+    others = [] if video is None else ["image_mode", "min_pixels", "max_pixels"]
     if not isinstance(video, str):
         others += ["max_frames", "fps", "time_instruction"]
     return {name: value for name, value in defaults.items() if name not in others}

@@ -150,10 +150,11 @@ def test_csv_output_cannot_start_a_formula(tmp_path):
 
 def test_each_row_takes_the_defaults_for_its_kind(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,image,video\na,a.png,\nb,,b.mp4\n")
-    read = read_entries(tmp_path / "a.csv", {"max_frames": 4, "image_mode": "pad"})
-    assert [(e.request.max_frames, e.request.image_mode) for e in read] == [
-        (None, "pad"),
-        (4, None),
+    defaults = {"max_frames": 4, "image_mode": "pad", "max_pixels": 900}
+    requests = [entry.request for entry in read_entries(tmp_path / "a.csv", defaults)]
+    assert [(r.max_frames, r.image_mode, r.max_pixels) for r in requests] == [
+        (None, "pad", 900),
+        (4, None, None),
     ]
 
 
