@@ -1,7 +1,9 @@
 """The engine's thread, and how requests reach it from the event loop and events return."""
 
 import asyncio
+import ctypes
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +12,9 @@ from functools import partial
 from lown.engine.engine import Engine, Event
 from lown.engine.planning import Plan, Tiles
 from lown.server.errors import ApiError, logger
+
+IDLE_SECONDS = 1  # after this long with no request, freed memory goes back to the system
+Command = Callable[[], None] | None  # None stops the thread
 
 
 def engine_stopped() -> ApiError:
@@ -50,7 +55,7 @@ class Worker:
         self.stats = engine.stats  # as of the last step
         self.has_failed = False
         self._engine = engine
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="lown-engine", daemon=True)
         self._open: set[Submission] = set()  # only the event loop uses it
         self._owners: dict[int, tuple[Submission, int]] = {}  # only the engine's thread uses it
@@ -106,7 +111,7 @@ class Worker:
 
     def _run_commands(self) -> bool:
         """Run those that have come, or wait for one if the engine is idle. False means stop."""
-        commands = [] if len(self._engine) else [self._commands.get()]
+        commands = [] if len(self._engine) else [self._wait_for_command()]
         while not self._commands.empty():
             commands.append(self._commands.get())
         for command in commands:
@@ -114,6 +119,13 @@ class Worker:
                 return False
             command()
         return True
+
+    def _wait_for_command(self) -> Command:
+        try:
+            return self._commands.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            _return_freed_memory()
+            return self._commands.get()
 
     def _add(self, submission: Submission, plans: Sequence[Plan], tiles: Tiles) -> None:
         for choice, plan in enumerate(plans):
@@ -141,3 +153,9 @@ class Worker:
     def _call_in_loop(self, function: Callable[[], None]) -> None:
         if not self._loop.is_closed():  # as it is after a forced exit
             self._loop.call_soon_threadsafe(function)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each thread frees, which after a few photographs is hundreds of MB."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

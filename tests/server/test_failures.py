@@ -8,6 +8,7 @@ import torch
 
 import lown
 from lown.engine.scheduler import Budget
+from lown.server import worker
 from tests.engine.test_engine import fail_forwards
 from tests.server.servers import error_of, wait_until
 
@@ -65,3 +66,14 @@ def test_the_engines_thread_dies(serve, gate, monkeypatch, caplog, error):
     error_of(server.http.get("/health"), 503)
     error_of(server.post(), 503)
     assert "injected" in caplog.text
+
+
+def test_an_idle_server_returns_freed_memory_and_still_answers(serve, monkeypatch):
+    returned = []
+    return_memory = worker._return_freed_memory
+    monkeypatch.setattr(worker, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "_return_freed_memory", lambda: returned.append(return_memory()))
+    server = serve()
+    wait_until(lambda: len(returned) == 1)
+    assert server.ask(max_tokens=2).choices
+    wait_until(lambda: len(returned) > 1)
