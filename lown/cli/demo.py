@@ -94,10 +94,10 @@ def _print_legend() -> None:
     print("\nLegend")
     print_paragraph("  FULL: a forward that reads the image and the text.")
     print_paragraph("  TEXT-ONLY: a much cheaper forward that leaves the image out.")
+    print_paragraph("  GFLOPs: the language model's executed FLOPs, in billions.")
     if _has_colour():
-        words = [("  ", "plain"), ("A word in this colour", "full")]
         meaning = " was written by a FULL step, and a plain one by a step that skipped the image."
-        terminal.print_answer([*words, (meaning, "plain")])
+        terminal.print_answer([("A word in this colour", "full"), (meaning, "plain")], "  ")
 
 
 def _decode_and_show(
@@ -121,17 +121,17 @@ def _decode_and_show(
                 live.show(response, trace)
         finally:
             live.erase()
-    terminal.print_answer([("  ", "plain"), *terminal.spans(model, result.tokens, result.trace)])
+    terminal.print_answer(terminal.spans(model, result.tokens, result.trace), "  ")
     return result
 
 
 def _print_cost(result: Result, baseline: Result) -> None:
     cost = result.cost
     assert cost.executed_flops and baseline.cost.executed_flops
-    flops = f"{terminal.flops_text(cost.executed_flops)} executed"
+    flops = terminal.flops_text(cost.executed_flops)
     if result is not baseline:
         flops += f" ({cost.executed_flops / baseline.cost.executed_flops:.2f} of the baseline's)"
     print_paragraph(
-        f"  {cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards, {flops}, "
-        f"{cost.seconds:.2f} s."
+        f"  {cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards, "
+        f"{cost.seconds:.2f} s, {flops}."
     )

@@ -39,8 +39,13 @@ def print_paragraph(text: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     line = printable(text.replace("\n", " "), stream)
     if is_terminal(stream):
+        indent = " " * (len(line) - len(line.lstrip(" ")))
         line = textwrap.fill(
-            line, columns_of(stream), break_long_words=False, break_on_hyphens=False
+            line,
+            columns_of(stream),
+            subsequent_indent=indent,
+            break_long_words=False,
+            break_on_hyphens=False,
         )
     print(line, file=stream, flush=True)
 
@@ -95,10 +100,10 @@ def styled(text: Sequence[Span]) -> str:
     return "".join(_STYLES[style].format(piece) for piece, style in text if piece)
 
 
-def print_answer(text: Sequence[Span]) -> None:
+def print_answer(text: Sequence[Span], indent: str = "") -> None:
     """On a terminal's standard output: in colour, and wrapped between words."""
-    for row in wrapped(text, columns_of(sys.stdout)):
-        print(styled(row), flush=True)
+    for row in wrapped(text, max(columns_of(sys.stdout) - len(indent), 2)):
+        print(indent + styled(row), flush=True)
 
 
 class LiveAnswer:
