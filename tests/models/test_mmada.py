@@ -127,7 +127,7 @@ def test_the_image_tokenizer_is_by_default_the_hubs(folder, monkeypatch):
     inner = (folder / "image_tokenizer").rename(folder.with_name("magvit"))
     asked = []
     monkeypatch.setattr(
-        "lown.models.loading.find_folder", lambda name, *_, **__: asked.append(name) or inner
+        "huggingface_hub.snapshot_download", lambda name, *_, **__: asked.append(name) or inner
     )
     assert lown.load(folder, "cpu").image_tokenizer == "showlab/magvitv2"
-    assert asked == ["showlab/magvitv2"]
+    assert set(asked) == {"showlab/magvitv2"}
