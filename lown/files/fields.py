@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lown.files.folders import has_video_suffix
-from lown.request import FIELDS, check_option_name, read_option, reader_of
+from lown.request import FIELDS, OPTIONS, check_option_name, read_option, reader_of
 from lown.text import readers
 
 _ALIASES = {
@@ -25,6 +25,8 @@ _FILE_COLUMNS = (
 )
 FILE_COLUMNS = _MEDIA_COLUMNS + _FILE_COLUMNS
 _KNOWN = (*FIELDS, "id", "answer")
+# Data sets that the first release read may have columns of their own by these names, or near them.
+_NEWER_OPTIONS = ("accept", "confidence", "top_k", "top_p", "min_pixels", "max_pixels")
 _NUMERIC = (readers.WHOLE_NUMBER, readers.NUMBER)
 
 
@@ -40,7 +42,8 @@ def read_fields(
         name = _ALIASES.get(given, given)
         if name in ("id", "metadata") or name.startswith("_") or value is None:
             continue
-        if name not in _KNOWN:
+        is_own_column = skipped is not None and name in _NEWER_OPTIONS and not _fits(name, value)
+        if name not in _KNOWN or is_own_column:
             _skip_or_refuse(given[:50], skipped)
             continue
         if name in options:
@@ -74,8 +77,17 @@ def _with_file_column(fields: Mapping[str, Any]) -> Mapping[str, Any]:
     return renamed
 
 
+def _fits(option: str, value: Any) -> bool:
+    try:
+        OPTIONS[option].check(option, read_option(option, str(value)))
+    except ValueError:
+        return False
+    return True
+
+
 def _skip_or_refuse(name: str, skipped: set[str] | None) -> None:
-    looks_like_typo = difflib.get_close_matches(name, [*_KNOWN, *_ALIASES], cutoff=0.8)
+    older_names = [known for known in (*_KNOWN, *_ALIASES) if known not in _NEWER_OPTIONS]
+    looks_like_typo = difflib.get_close_matches(name, older_names, cutoff=0.8)
     if skipped is not None and not looks_like_typo:
         if name not in skipped:
             skipped.add(name)

@@ -6,6 +6,7 @@ import pytest
 
 from lown.files.entries import read_entries
 from lown.files.tables import write_csv
+from tests.helpers import write_jsonl
 
 ROWS = [
     {"prompt": 'Qu\'est-ce, là; "ça"?', "image": "in/a b.png", "answer": "42", "steps": 4},
@@ -224,3 +225,11 @@ def test_pictures_in_messages_and_cells_start_at_the_file(tmp_path):
     for entry in entries(tmp_path, json.dumps(rows)):
         assert entry.request.images == [tmp_path / "a.png", uri]
         assert entry.labels == {"images": ["a.png", None]}
+
+
+def test_a_data_sets_own_column_may_be_named_like_a_newer_option(tmp_path):
+    row = {"prompt": "Why?", "confidence": 0.9, "accepted": True, "accept": "factor:1"}
+    path = write_jsonl(tmp_path / "data.jsonl", [row])
+    with pytest.warns(UserWarning, match="'(confidence|accepted)' is not used") as warned:
+        (entry,) = read_entries(path, {}, is_data_set=True)
+    assert (entry.request.confidence, entry.request.accept, len(warned)) == (None, "factor:1", 2)
