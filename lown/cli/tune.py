@@ -5,6 +5,7 @@ import json
 import math
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from lown.cli import arguments
 from lown.cli.metric import add_metric_argument, read_metric
 from lown.cli.terminal import note, print_paragraph, printable
 from lown.errors import check_number
-from lown.evaluation import Comparison, Tuning, tune
+from lown.evaluation import Comparison, Row, Tuning, tune
 from lown.evaluation.samples import files_of
 from lown.evaluation.scoring import choose_metric
 from lown.evaluation.table import LEGEND, comparison_cells, markdown_table
@@ -156,9 +157,16 @@ def _print_tables(tuning: Tuning) -> None:
 def _print_table(comparison: Comparison, tolerance: float) -> None:
     shown = comparison.with_baseline()
     header, *rows = comparison_cells(shown)
-    marks = ["yes" if passes(row, tolerance) else "no" for row in shown.rows]
+    marks = [_mark(row, tolerance) for row in shown.rows]
     cells = [[*row, mark] for row, mark in zip(rows, marks, strict=True)]
     print(printable(markdown_table([[*header, "passes"], *cells])), end="\n\n")
+
+
+def _mark(row: Row, tolerance: float) -> str:
+    if passes(row, tolerance):
+        return "yes"
+    # The table has no column for the grammar's interval, so say when that is the reason.
+    return "no (grammar)" if passes(replace(row, grammar_interval=None), tolerance) else "no"
 
 
 def _conclusion(tuning: Tuning, sample_count: int) -> list[str]:

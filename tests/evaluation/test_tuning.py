@@ -81,10 +81,10 @@ def test_a_few_samples_that_all_agree_confirm_nothing(demo):
     )
 
 
-def test_on_demo_scenes_grammar_must_hold_too(demo):
-    tuning = tune(demo, demo_samples(4, steps=12), ["baseline,steps=1"], tolerance=0.2)
-    assert tuning.choosing.rows[0].share_interval[0] > 0.8
-    assert tuning.setting == "baseline"
+def test_on_demo_scenes_grammar_must_hold_too(cli):
+    flags = ("--limit", 4, "--steps", 12, "--policy", "baseline,steps=1", "--tolerance", 0.2)
+    out = cli(*TUNE, *flags)[1]
+    assert "no (grammar)" in out and out.endswith("\n--policy baseline --steps 12\n")
 
 
 def test_the_halves_keep_their_samples_when_more_are_added():
