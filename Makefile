@@ -48,7 +48,7 @@ TABLE_ROWS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 \
 	lown $(ACCEPT) lown,accept=threshold:0.9 routing routing+order period:2 period:6 random \
 	$(foreach addition,$(ADDITIONS),baseline,$(addition) $(ACCEPT),$(addition)) lown,$(FAST_DLLM)
 FIGURE_ROWS := baseline baseline,steps=T/4 lown $(ACCEPT) baseline,$(PARALLEL) \
-	$(ACCEPT),$(PARALLEL) baseline,$(FAST_DLLM)
+	$(ACCEPT),$(PARALLEL) $(ACCEPT),cache=prefix baseline,$(FAST_DLLM)
 EVALUATE := $(BIN)/lown evaluate --model demo --seed 0
 demo-tables: $(VENV)/.installed
 	mkdir -p reports && rm -f reports/demo.jsonl
