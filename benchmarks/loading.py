@@ -1,53 +1,30 @@
-"""Load a checkpoint with LLaDA-V's real widths and ask about a photograph.
+"""Load a checkpoint with a family's real widths and ask about a photograph.
 
-`python -m benchmarks.loading [PHOTO]` writes 3.7 GB of random weights (2 language layers, the
-whole tower, shards, no vision_config) to a temporary folder, and loads them at each precision, each
-time in a new process.
+`python -m benchmarks.loading [PHOTO] [--family NAME]` writes 3 to 5 GB of random weights (2
+language layers and the whole vision side, in shards) to a temporary folder, and loads them at each
+precision, each time in a new process.
 """
 
 import argparse
-import json
 import multiprocessing
 import tempfile
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
 import lown
 from benchmarks.measuring import extra_peak_bytes
-from benchmarks.random_models import REAL, RandomWeights, llada_v_files
-from tests.byte_tokenizer import write_byte_tokenizer
-from tests.checkpoints import shard_names
+from benchmarks.real_widths import WRITERS
 
-SHARDS = 3
 PRECISIONS = [("float32", None), ("bfloat16", None), ("bfloat16", "int8"), ("bfloat16", "int4")]
 
 
-def write(folder: Path) -> None:
-    config, shapes = llada_v_files(layers=2)
-    files = shard_names(shapes, SHARDS)
-    for file in set(files.values()):
-        shard = {
-            name: torch.empty(shape, dtype=torch.bfloat16)
-            for name, shape in shapes.items()
-            if files[name] == file
-        }
-        for name, tensor in shard.items():
-            RandomWeights().copy_into(name, tensor)
-        save_file(shard, folder / file)
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    write_byte_tokenizer(folder, REAL.vocab)
-
-
 def load_and_answer(
-    folder: Path, device: str, dtype: str, quantize: str | None, photo: Path | None
+    folder: Path, device: str, dtype: str, quantize: str | None, photo: Path | None, options: dict
 ) -> None:
     lown.load("demo", device, quantize=quantize)  # every import that loading makes
     loaded = []
     peak = extra_peak_bytes(
-        lambda: loaded.append(lown.load(folder, device, dtype, quantize=quantize)), device
+        lambda: loaded.append(lown.load(folder, device, dtype, quantize=quantize, **options)),
+        device,
     )
     (model,) = loaded
     size = sum(
@@ -69,13 +46,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", type=Path, nargs="?")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--family", choices=WRITERS, default="llada-v")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        write(Path(name))
+        options = WRITERS[args.family](Path(name))
         for dtype, quantize in PRECISIONS:
             photo = args.photo if dtype == "bfloat16" else None
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                pool.apply(load_and_answer, (Path(name), args.device, dtype, quantize, photo))
+                pool.apply(
+                    load_and_answer, (Path(name), args.device, dtype, quantize, photo, options)
+                )
 
 
 if __name__ == "__main__":
