@@ -8,6 +8,7 @@ from PIL import Image
 
 import lown
 from lown.devices import choose_device
+from lown.engine.picture_cache import picture_cache
 from lown.layers.fused import REFERENCE_KERNELS, checked_kernels
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.llada_v import LLADA_V
@@ -88,6 +89,12 @@ def llada_v_files(layers: int = REAL.layers) -> tuple[dict[str, object], dict[st
     return config, {name: list(tensor.shape) for name, tensor in tensors}
 
 
+def without_picture_cache(model: lown.Model) -> lown.Model:
+    """So that each repeat of one picture still runs the vision tower."""
+    picture_cache(model.parts).capacity_bytes = 0
+    return model
+
+
 def random_model(
     shape: str, device: str = "cpu", dtype: torch.dtype | None = None, quantize: str | None = None
 ) -> lown.Model:
@@ -110,7 +117,7 @@ def random_model(
         prompt_limit=16000,
         gen_length=32,
     )
-    return lown.Model(f"random {shape}", parts)
+    return without_picture_cache(lown.Model(f"random {shape}", parts))
 
 
 def variant(model: lown.Model, without: tuple[str, ...] = (), compile: bool = False) -> lown.Model:
@@ -121,7 +128,9 @@ def variant(model: lown.Model, without: tuple[str, ...] = (), compile: bool = Fa
     if compile:
         transformer.compile_block()
     parts = replace(model.parts, transformer=transformer)
-    return lown.Model(model.name, parts, cuda_graphs="cuda_graphs" not in without)
+    return without_picture_cache(
+        lown.Model(model.name, parts, cuda_graphs="cuda_graphs" not in without)
+    )
 
 
 def typical_request(shape: str) -> lown.Request:
