@@ -213,9 +213,11 @@ def check_quantize(quantize: Any, device: torch.device, dtype: torch.dtype) -> N
         if is_out_of_memory(failure):
             raise
         cause = " ".join(str(failure).split())[:300]
+        # torchao declares no torch, so pip will pair its newest with a torch that it cannot use.
+        pin = " torchao==0.16.0" if torch.__version__ < "2.7" else ""
         raise ValueError(
             f"quantize {quantize!r} needs a {library} that runs on {device} with torch "
-            f"{torch.__version__} ({cause}): pip install 'lown[quantize]'"
+            f"{torch.__version__} ({cause}): pip install 'lown[quantize]'{pin}"
         ) from failure
     if not error <= _LARGEST_TRIAL_ERROR:  # NaN included
         raise ValueError(f"quantize {quantize!r}: {library} gave a wrong product on {device}")

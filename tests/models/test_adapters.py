@@ -90,7 +90,7 @@ def test_the_logits_are_those_of_pefts_own_merge(family, tiny_folder, tmp_path):
         rank_pattern={value: 2, rf"1\.{up}": 7},
         alpha_pattern={rf"0\.{key}": 20, value: 3},
         modules_to_save=[names.norm, "mm_projector"],
-        bias="lora_only",
+        bias="all",
     )
     adapted = load_tiny(tiny_folder(family), adapter=tmp_path / "adapter")
     assert_same_model(adapted, load_tiny(merged))
