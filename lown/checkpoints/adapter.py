@@ -18,9 +18,10 @@ from lown.errors import check_flag, check_integer, check_number
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-# LLaVA's training saves the projector apart: after LoRA, and after training it alone.
+# LLaVA's training saves the projector apart: after training it alone, and again after LoRA.
 PROJECTOR_WEIGHTS = "mm_projector.safetensors"
-EXTRA_WEIGHTS = ("non_lora_trainables.safetensors", PROJECTOR_WEIGHTS)
+NON_LORA_WEIGHTS = "non_lora_trainables.safetensors"
+EXTRA_WEIGHTS = (PROJECTOR_WEIGHTS, NON_LORA_WEIGHTS)  # the later replaces the earlier
 WEIGHT_FILES = (ADAPTER_WEIGHTS, *EXTRA_WEIGHTS)
 PEFT_PREFIX = "base_model.model."
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lown.checkpoints import files
 from lown.checkpoints.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lown.checkpoints.checkpoint import Checkpoint
 from lown.checkpoints.files import StoredTensor
 from lown.paths import expanded
 
@@ -64,24 +65,28 @@ class Repository:
             self.fetch(files.TOKEN_LISTS)
         return folder
 
-    def fetch_weights(self, folder: Path) -> Path:
-        """`folder` is what `fetch_small_files` returned."""
-        shards = [name for name in files.weight_files(folder) if name.endswith(".safetensors")]
-        return self.fetch(shards or files.SINGLE_FILES)
+    def checkpoint(self, folder: Path, headers_only: bool = False) -> Checkpoint:
+        """Download the weights, unless their headers will do. `folder` has the small files."""
+        names = [name for name in files.weight_files(folder) if name.endswith(".safetensors")]
+        is_downloaded = bool(names) and all((folder / name).exists() for name in names)
+        if headers_only and self.is_on_hub and not is_downloaded:
+            return Checkpoint(folder, self._remote_headers(folder, names))
+        return Checkpoint(self.fetch(names or files.SINGLE_FILES))
 
-    def remote_headers(self, folder: Path) -> list[StoredTensor]:
-        """What the weights' headers say, for which the hub sends only their first bytes."""
+    def _remote_headers(self, folder: Path, shards: list[str]) -> list[StoredTensor] | None:
+        """The hub sends only each file's first bytes. `None` if it has no safetensors."""
         import huggingface_hub
 
-        with self._explaining_failures():
-            listing = huggingface_hub.get_safetensors_metadata(
-                str(self.name), revision=self.revision
-            )
-        return [
-            StoredTensor(folder / file, key, tuple(tensor.shape), tensor.dtype)
-            for file, header in listing.files_metadata.items()
-            for key, tensor in header.tensors.items()
-        ]
+        listed = self.list_files() or files.SINGLE_FILES
+        tensors = []
+        for name in shards or [name for name in files.SINGLE_FILES if name in listed][:1]:
+            with self._explaining_failures():
+                header = huggingface_hub.parse_safetensors_file_metadata(
+                    str(self.name), name, revision=self.revision
+                )
+            for key, tensor in header.tensors.items():
+                tensors.append(StoredTensor(folder / name, key, tuple(tensor.shape), tensor.dtype))
+        return tensors or None
 
     def list_files(self) -> list[str] | None:
         """`None` if the hub cannot be reached, and its cache has no list."""
@@ -106,12 +111,6 @@ class Repository:
             yield
         except Exception as error:  # the client's errors have no common base across its versions
             raise OSError(f"{self.name}: {_explain(error)}") from error
-
-
-def find_folder(name: str | os.PathLike, revision: str | None) -> Path:
-    """A folder, or a hub id, which is downloaded unless it is cached."""
-    repository = Repository(name, revision)
-    return repository.fetch_weights(repository.fetch_small_files())
 
 
 def _explain(error: Exception) -> str:

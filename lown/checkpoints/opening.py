@@ -9,6 +9,7 @@ from lown.checkpoints import files
 from lown.checkpoints.adapter import (
     ADAPTER_WEIGHTS,
     EXTRA_WEIGHTS,
+    NON_LORA_WEIGHTS,
     PEFT_PREFIX,
     PROJECTOR_WEIGHTS,
     WEIGHT_FILES,
@@ -103,10 +104,7 @@ class CheckpointOpener:
         if not files.weight_files(folder):
             _refuse_projector_files(repository)
             self._check_config(folder)
-        if self._headers_only and repository.is_on_hub and not _is_downloaded(folder):
-            checkpoint = Checkpoint(folder, repository.remote_headers(folder))
-        else:
-            checkpoint = Checkpoint(repository.fetch_weights(folder))
+        checkpoint = repository.checkpoint(folder, self._headers_only)
         _refuse_partial_models(folder, checkpoint.shapes)
         self._check_config(folder)
         return checkpoint
@@ -145,7 +143,7 @@ def _refuse_pickles_on_the_hub(repository: Repository, folder: Path) -> None:
             )
     # LLaVA's training writes the model's config beside its adapter, and peft alone does not.
     is_llavas = (folder / files.CONFIG).exists()
-    if listed is None and is_llavas and not (folder / EXTRA_WEIGHTS[0]).exists():
+    if listed is None and is_llavas and not (folder / NON_LORA_WEIGHTS).exists():
         warnings.warn(
             f"{repository.name}: the hub could not be asked whether this adapter has a "
             "non_lora_trainables.bin; if it has, the projector that it trained is left out",
@@ -157,11 +155,6 @@ def _holds_weights(repository: Repository, folder: Path) -> bool:
     if files.weight_files(folder):
         return True
     return any(name in files.SINGLE_FILES for name in repository.list_files() or ())
-
-
-def _is_downloaded(folder: Path) -> bool:
-    names = files.weight_files(folder)
-    return bool(names) and all((folder / name).exists() for name in names)
 
 
 def _adapter_in_the_way(repository: Repository, folder: Path) -> ValueError:

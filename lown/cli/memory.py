@@ -37,7 +37,7 @@ def memory_report(
     checkpoint, its_family = open_checkpoint(
         model, revision, family, adapter, NAMED_FOLDERS, headers_only=True
     )
-    blank = BlankModel(checkpoint, its_family, pool_images, image_tokenizer)
+    blank = BlankModel(checkpoint, its_family, pool_images, image_tokenizer, headers_only=True)
     picture = hold_image(Image.new("RGB", PICTURE_SIZE))
     (visual,) = blank.vision.size_images([picture], ImageOptions())
     visual_tokens = visual.layout.tokens

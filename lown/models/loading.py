@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from lown.checkpoints.checkpoint import Checkpoint
-from lown.checkpoints.files import read_json_object
-from lown.checkpoints.hub import find_folder
+from lown.checkpoints.files import CONFIG, INDEX, read_json_object
+from lown.checkpoints.hub import Repository
 from lown.checkpoints.opening import CheckpointOpener
 from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.errors import check_choice
@@ -85,6 +85,7 @@ class BlankModel:
         pool_images: bool | None = None,
         image_tokenizer: str | os.PathLike | None = None,
         quantize: str | None = None,
+        headers_only: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.family = family
@@ -99,7 +100,8 @@ class BlankModel:
         self.image_tokenizer = _image_tokenizer(family, image_tokenizer)
         self._vision_checkpoint = checkpoint
         if self.image_tokenizer is not None:
-            self._vision_checkpoint = _open_image_tokenizer(image_tokenizer or self.image_tokenizer)
+            name = image_tokenizer or self.image_tokenizer
+            self._vision_checkpoint = _open_image_tokenizer(name, headers_only)
         with quiet_torchao():  # which transformers imports with a tower, if it is installed
             self.vision = family.make_vision(self._vision_checkpoint, config.width, pool_images)
 
@@ -164,9 +166,10 @@ def _image_tokenizer(family: Family, given: object) -> str | None:
     return os.fspath(given)
 
 
-def _open_image_tokenizer(name: str | os.PathLike) -> Checkpoint:
+def _open_image_tokenizer(name: str | os.PathLike, headers_only: bool) -> Checkpoint:
     try:
-        return Checkpoint(find_folder(name, None))
+        repository = Repository(name)
+        return repository.checkpoint(repository.fetch([CONFIG, INDEX]), headers_only)
     except OSError as error:
         raise OSError(
             f"{error}. This model needs an image tokenizer: give its folder as `image_tokenizer`"

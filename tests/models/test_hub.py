@@ -102,14 +102,31 @@ def test_an_adapter_beside_weights_is_refused_before_they_download(cache, lora):
         lown.load("someone/toy", "cpu")
 
 
-def test_info_asks_the_hub_for_headers_and_downloads_no_weights(cache, cli, monkeypatch):
-    (cache("toy", CHECKPOINT) / "model.safetensors").unlink()
-    header = {tensor.key: tensor for tensor in read_header(CHECKPOINT / "model.safetensors")}
-    listing = SimpleNamespace(files_metadata={"model.safetensors": SimpleNamespace(tensors=header)})
-    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda *_, **__: listing)
+def test_info_asks_the_hub_for_headers_and_downloads_no_weights(
+    cache, cli, monkeypatch, tiny_folder
+):
+    folders = {"model": tiny_folder("mmada"), "codes": tiny_folder("mmada") / "image_tokenizer"}
+    for name, folder in folders.items():
+        for weights in cache(name, folder).glob("*.safetensors"):
+            weights.unlink()
+
+    def header(repository, file, revision):
+        tensors = read_header(folders[repository.removeprefix("someone/")] / file)
+        return SimpleNamespace(tensors={tensor.key: tensor for tensor in tensors})
+
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
     sizes = []
-    for name in ("someone/toy", "demo"):
-        status, output, errors = cli("info", "--model", name, "--device", "cpu", "--json")
+    for model, codes in (("someone/model", "someone/codes"), folders.values()):
+        status, output, errors = cli("info", "--model", model, "--image-tokenizer", codes, "--json")
         assert status == 0, errors
         sizes.append([row["total"] for row in json.loads(output)["model"]["precisions"]])
     assert sizes[0] == sizes[1]
+
+
+def test_an_image_tokenizer_comes_from_the_hub(cache, tiny_folder):
+    folder = tiny_folder("mmada")
+    with pytest.raises(OSError, match=r"showlab/magvitv2: .*`image_tokenizer`"):
+        lown.load(folder, "cpu")
+    cache("codes", folder / "image_tokenizer")
+    model = lown.load(folder, "cpu", image_tokenizer="someone/codes")
+    assert model.image_tokenizer == "someone/codes"
