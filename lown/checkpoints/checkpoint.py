@@ -123,13 +123,7 @@ class Checkpoint:
         return check_number(f"{self.config_path}: {key}", self.config.get(key, default), 1e12)
 
     def require(self, supported: Mapping[str, object]) -> None:
-        """Refuse a config that asks for arithmetic that this package does not have."""
-        for key, value in supported.items():
-            if self.config.get(key) not in (None, value):
-                raise ValueError(
-                    f"{self.config_path}: {key} is {self.config[key]!r}; only {value!r} is "
-                    "supported"
-                )
+        files.require_values(str(self.config_path), self.config, supported)
 
     def shape(self, name: str, dimensions: int) -> tuple[int, ...]:
         if name not in self.shapes:

@@ -1,7 +1,7 @@
 """The files of a model's folder: JSON, and safetensors read a piece at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -77,6 +77,13 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise ValueError(f"{path}: expected a JSON object")
     return parsed
+
+
+def require_values(where: str, stated: Mapping[str, Any], supported: Mapping[str, object]) -> None:
+    """Refuse a config that asks for arithmetic that this package does not have."""
+    for key, value in supported.items():
+        if stated.get(key) not in (None, value):
+            raise ValueError(f"{where}: {key} is {stated[key]!r}; only {value!r} is supported")
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lown.checkpoints.checkpoint import Checkpoint
-from lown.checkpoints.files import read_json_object
+from lown.checkpoints.files import read_json_object, require_values
 from lown.errors import check_integer, check_number
 from lown.models.family import Family
 from lown.models.llada_v import LLADA_V
@@ -86,7 +85,7 @@ def _tower_config(checkpoint: Checkpoint) -> Qwen2VLConfig:
     stated = checkpoint.config.get("vision_config") or {}
     if not isinstance(stated, dict):
         raise ValueError(f"{where} must be an object")
-    _require(where, stated, {"hidden_act": "quick_gelu"})
+    require_values(where, stated, {"hidden_act": "quick_gelu"})
     sizes = {
         key: check_integer(f"{where}.{key}", stated.get(key, usual), 1, 2**14)
         for key, usual in asdict(Qwen2VLConfig()).items()
@@ -112,7 +111,7 @@ def _preprocessing(path: Path, tower: Qwen2VLConfig) -> Preprocessing:
         "rescale_factor": 1 / 255,
         **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
     }
-    _require(str(path), stated, supported)
+    require_values(str(path), stated, supported)
     usual = Preprocessing()
     lowest = check_integer(f"{path}: min_pixels", stated.get("min_pixels", usual.min_pixels), 1)
     highest = stated.get("max_pixels", usual.max_pixels)
@@ -122,12 +121,6 @@ def _preprocessing(path: Path, tower: Qwen2VLConfig) -> Preprocessing:
         mean=_channels(f"{path}: image_mean", stated.get("image_mean") or usual.mean, zero=True),
         std=_channels(f"{path}: image_std", stated.get("image_std") or usual.std, zero=False),
     )
-
-
-def _require(where: str, stated: Mapping[str, Any], supported: Mapping[str, object]) -> None:
-    for key, value in supported.items():
-        if stated.get(key) not in (None, value):
-            raise ValueError(f"{where}: {key} is {stated[key]!r}; only {value!r} is supported")
 
 
 def _channels(name: str, values: object, zero: bool) -> tuple[float, ...]:
