@@ -110,6 +110,13 @@ class CheckpointOpener:
         return checkpoint
 
 
+def adapter_digest(model: str | os.PathLike, adapter: str | os.PathLike | None) -> str | None:
+    """`Model.adapter` without loading the model. A model on the hub is known by its name alone."""
+    if adapter is None and holds_lora(expanded(model)):
+        adapter = model
+    return None if adapter is None else _open_adapter(_adapters_repository(adapter)).digest()
+
+
 def _adapters_repository(name: object) -> Repository:
     if not isinstance(name, (str, os.PathLike)) or name == "":
         raise ValueError(f"adapter must be a folder or a hub id, not {name!r}")

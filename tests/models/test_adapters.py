@@ -13,6 +13,7 @@ from torch import nn
 
 import lown
 from lown.checkpoints import checkpoint
+from lown.checkpoints.opening import adapter_digest
 from lown.demo import CHECKPOINT
 from lown.models.loading import FAMILIES
 from lown.vision.siglip import TOWER
@@ -146,7 +147,10 @@ def test_the_merge_is_in_float32_and_comes_before_any_rounding(trained, options,
 @pytest.mark.parametrize("base", ["demo", str(CHECKPOINT), "../model"])
 def test_an_adapters_folder_loads_on_the_base_that_it_names(trained, adapter, demo_copy, base):
     configure(adapter, base_model_name_or_path=base)
-    assert_same_model(lown.load(adapter, "cpu"), lown.load(trained / "merged", "cpu"))
+    model = lown.load(adapter, "cpu")
+    assert_same_model(model, lown.load(trained / "merged", "cpu"))
+    assert adapter_digest(adapter, None) == adapter_digest("demo", adapter) == model.adapter
+    assert adapter_digest(demo_copy, None) is None
 
 
 @pytest.mark.parametrize("base", [None, "/the/trainers/disk/llada-v"])
