@@ -51,7 +51,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         options = WRITERS[args.family](Path(name))
         for dtype, quantize in PRECISIONS:
-            photo = args.photo if dtype == "bfloat16" else None
+            photo = args.photo if (dtype, quantize) == ("bfloat16", None) else None
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 pool.apply(
                     load_and_answer, (Path(name), args.device, dtype, quantize, photo, options)
