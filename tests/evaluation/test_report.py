@@ -6,9 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from lown.evaluation import compare, demo_samples
+from lown.evaluation import Sample, compare, demo_samples, tune
 from lown.evaluation.figures import score_against_flops
 from lown.evaluation.report import render_report
+from tests.checkpoints import read
+from tests.conformance import cases
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +43,14 @@ def test_equal_rows_do_not_hide_each_other_and_large_scores_stay_inside(comparis
     closest = min(itertools.starmap(math.dist, itertools.combinations(centres, 2)))
     assert closest > 2 * float(circles[0].get("r"))
     assert max(x for x, _ in centres) < float(chart.get("width"))
+
+
+@pytest.mark.parametrize("family", cases.FAMILIES)
+def test_every_family_can_be_tuned_and_reported(tiny, family):
+    model = tiny(family)
+    request = cases.request(family, read(family, "cases")[0])
+    ladder = ["lown,accept=factor:1"]
+    tuning = tune(model, [Sample(0, request), Sample(1, request)], ladder, tolerance=1)
+    page = render_report(model, tuning.choosing)
+    assert all(f"<td>{setting}</td>" in page for setting in ("baseline", *ladder))
+    assert "<img" in page and f"family={family}" in page
