@@ -55,8 +55,8 @@ def make_app(model: Model, config: ServerConfig) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    app.add_middleware(Guard, config)
-    app.add_middleware(CountOutcomes, metrics)  # the last to be added is the outermost
+    app.add_middleware(Guard, config=config)
+    app.add_middleware(CountOutcomes, metrics=metrics)  # the last to be added is the outermost
     for kind in (RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_reply)
     app.include_router(playground.make_router(model))
