@@ -12,6 +12,7 @@ from typing import Any
 from lmms_eval.api.model import lmms
 
 import lown
+from lown.checkpoints.opening import adapter_digest
 from lown.devices import choose_device
 from lown.engine.progress import Progress
 from lown.errors import INPUT_ERRORS, check_choice, check_integer
@@ -83,6 +84,8 @@ class LownModel(lmms):
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         keys, samples = self._samples(requests)
         loading = {k: v for k, v in self._load_options.items() if k not in SPEED_OPTIONS}
+        if digest := adapter_digest(self._name, loading.get("adapter")):
+            loading["adapter"] = digest  # an adapter may be trained further in the same folder
         settings = {"model": self._name, "preset": self._preset, **loading, **self._options}
         ranks = Ranks()
 
