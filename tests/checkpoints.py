@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -51,6 +52,8 @@ def write_checkpoint(folder, config, tensors, shards=1):
 
 def write_tiny(family, folder):
     """A family's conformance checkpoint. Any image tokenizer goes in a folder inside it."""
+    if family == "dream-vl":
+        pytest.importorskip("transformers.models.qwen2_vl", reason="needs transformers 4.45")
     write_checkpoint(folder, read(family, "config"), make_tensors(family), shards=3)
     if (DATA / family / "preprocessor_config.json").exists():
         shutil.copy(DATA / family / "preprocessor_config.json", folder)

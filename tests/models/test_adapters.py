@@ -54,7 +54,7 @@ def layer_for(path, tensors):
 
 def train_with_peft(base, folder, **options):
     """Write an adapter with random values. Returns the folder of peft's own merge."""
-    import peft
+    peft = pytest.importorskip("peft")
 
     tensors = {}
     for shard in base.glob("*.safetensors"):
@@ -311,7 +311,7 @@ def test_a_resume_needs_the_same_adapter_and_quantisation(cli, tmp_path, adapter
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_the_logits_are_those_of_transformers_llama_under_peft(tmp_path):
     """Here the forward is not ours either, and peft also saves the embeddings that it wrapped."""
-    import peft
+    peft = pytest.importorskip("peft")
     import transformers
 
     config = json.loads((CHECKPOINT / "config.json").read_text())

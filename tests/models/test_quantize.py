@@ -32,6 +32,8 @@ def fused_layer(quantize, tensors, dtype=torch.float32):
 @pytest.mark.parametrize("columns", [128, 80])
 @pytest.mark.parametrize("quantize", ERRORS)
 def test_each_part_of_a_fused_layer_is_rounded_into_its_place(quantize, columns, monkeypatch):
+    if quantize == "fp8" and torch.__version__ < "2.7":
+        pytest.skip("this torch has no float8 product on a CPU")
     torch.manual_seed(0)
     tensors = {}
     for name, rows, size in (("q", 48, 1.0), ("k", 16, 0.01), ("v", 32, 30.0)):
