@@ -61,9 +61,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"the server needs its extra: pip install 'lown[serve]' ({error})"
         ) from error
-    from lown.server import listening
+    from lown.server import heap, listening
     from lown.server.app import make_app
 
+    heap.share_one_heap()
     # Pillow's own guard, for the few formats that take memory as soon as they are opened.
     Image.MAX_IMAGE_PIXELS = config.max_image_pixels
 

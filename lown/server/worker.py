@@ -1,9 +1,7 @@
 """The engine's thread, and how requests reach it from the event loop and events return."""
 
 import asyncio
-import ctypes
 import queue
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +10,7 @@ from functools import partial
 from lown.engine.engine import Engine, Event
 from lown.engine.planning import Plan, Tiles
 from lown.server.errors import ApiError, logger
+from lown.server.heap import return_freed_memory
 
 IDLE_SECONDS = 1  # after this long with no request, freed memory goes back to the system
 Command = Callable[[], None] | None  # None stops the thread
@@ -124,7 +123,7 @@ class Worker:
         try:
             return self._commands.get(timeout=IDLE_SECONDS)
         except queue.Empty:
-            _return_freed_memory()
+            return_freed_memory()
             return self._commands.get()
 
     def _add(self, submission: Submission, plans: Sequence[Plan], tiles: Tiles) -> None:
@@ -153,9 +152,3 @@ class Worker:
     def _call_in_loop(self, function: Callable[[], None]) -> None:
         if not self._loop.is_closed():  # as it is after a forced exit
             self._loop.call_soon_threadsafe(function)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what each thread frees, which after a few photographs is hundreds of MB."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -70,9 +70,9 @@ def test_the_engines_thread_dies(serve, gate, monkeypatch, caplog, error):
 
 def test_an_idle_server_returns_freed_memory_and_still_answers(serve, monkeypatch):
     returned = []
-    return_memory = worker._return_freed_memory
+    return_memory = worker.return_freed_memory
     monkeypatch.setattr(worker, "IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(worker, "_return_freed_memory", lambda: returned.append(return_memory()))
+    monkeypatch.setattr(worker, "return_freed_memory", lambda: returned.append(return_memory()))
     server = serve()
     wait_until(lambda: len(returned) == 1)
     assert server.ask(max_tokens=2).choices

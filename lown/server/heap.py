@@ -1,0 +1,20 @@
+"""Keeping a long-lived server's memory level under glibc. Elsewhere these do nothing."""
+
+import ctypes
+import os
+import platform
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_ARENA_MAX = -8  # from malloc.h
+
+
+def share_one_heap() -> None:
+    """Call it before threads start. With a heap for each, some freed memory is never returned."""
+    if _GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what has been freed, which after a few photographs is hundreds of MB."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
