@@ -4,22 +4,25 @@ from types import SimpleNamespace
 
 import pytest
 
+import lown
 from lown.demo import PROMPT
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question
 from lown.files.entries import fingerprint
+from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
+from tests.checkpoints import write_tiny
 from tests.helpers import read_jsonl, scene
 
 plugin = pytest.importorskip("lown.evaluation.harness.plugin", reason="needs lmms-eval")
 
 
-def ask(documents, gen_kwargs, repeats=1, **model_args):
+def ask(documents, gen_kwargs, repeats=1, task="scenes", **model_args):
     """A document is its list of images."""
     model = plugin.LownModel(**{"pretrained": "demo", "device": "cpu", **model_args})
-    model.task_dict = {"scenes": {"test": documents}}
+    model.task_dict = {task: {"test": documents}}
     requests = []
     for doc_id in range(len(documents)):
-        arguments = (PROMPT, gen_kwargs, list, doc_id, "scenes", "test")
+        arguments = (PROMPT, gen_kwargs, list, doc_id, task, "test")
         requests += [SimpleNamespace(args=arguments, metadata={})] * repeats
     return model.generate_until(requests)
 
@@ -96,3 +99,20 @@ def test_dream_vls_preset_asks_as_its_own_evaluation_does():
     assert (request.prompt, request.images) == ("Is  ?", ["a.png"])
     assert (request.gen_length, request.steps, request.min_pixels) == (3, 1, 200704)
     assert question.answer("Yes.Q: No") == "Yes."
+
+
+@pytest.mark.parametrize("family", ["dream-vl", "mmada"])
+def test_a_family_runs_under_its_own_preset(tmp_path, family):
+    folder = write_tiny(family, tmp_path / family)
+    if family == "dream-vl":
+        write_bare_vocabulary(folder)
+        loading = {}
+    else:
+        write_byte_tokenizer(folder, size=126349)
+        loading = {"image_tokenizer": folder / "image_tokenizer"}
+    arguments = {"pretrained": folder, "preset": family, "records": tmp_path / "records.jsonl"}
+    ask([[scene(0), scene(1)]], {"max_new_tokens": 999}, task="mmmu_val", **arguments, **loading)
+    (record,) = read_jsonl(arguments["records"])
+    options = find_preset(family, "mmmu_val").options
+    expected = lown.load(folder, "cpu", **loading).generate(PROMPT, [scene(0)], **options)
+    assert (record["tokens"], record["options"]) == (expected.tokens, options)
