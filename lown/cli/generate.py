@@ -154,6 +154,6 @@ def _answer_many(args: argparse.Namespace, options: dict[str, Any], budget: dict
     total = len(file_run.entries)
     note(f"{total - len(errors)} of {total} requests are answered in {args.output or 'sidecars'}")
     if errors:
-        records = ", and have error records" if args.output else ""
+        records = "; the records give each error" if args.output else ""
         note(f"lown: error: {len(errors)} failed{records}. The first: {errors[0]}")
     return 1 if errors else 0
