@@ -3,7 +3,6 @@ import sys
 from statistics import fmean
 
 import pytest
-import sacrebleu
 
 import lown
 from lown.evaluation import Sample, compare, demo_samples, metrics
@@ -11,6 +10,7 @@ from lown.evaluation.scoring import score
 from lown.evaluation.variants import Variant
 from tests.helpers import demo_request, read_jsonl, write_requests
 
+sacrebleu = pytest.importorskip("sacrebleu")
 EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 4, "--json")
 ONE_STEP = ["baseline,steps=1"]
 

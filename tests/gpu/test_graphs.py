@@ -8,6 +8,7 @@ import torch
 
 import lown
 from lown.engine import graphs
+from lown.engine.picture_cache import picture_cache
 from lown.engine.runner import PackedForward
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run
 from tests.helpers import answer, demo_request, drain, scene
@@ -207,6 +208,7 @@ def test_a_warm_iteration_is_an_upload_a_replay_and_a_read(model, make, batch):
 )
 def test_launches_a_layer_without_graphs(make, batch, steps_before):
     model = lown.load("demo", "cuda", "float16", cuda_graphs=False)
+    picture_cache(model.parts).capacity_bytes = 0  # so that both counts include any encoding
     requests = [make(index) for index in range(batch)]
     with_four = len(events_of_a_step(model, requests, steps_before).launches)
     del model.parts.transformer.blocks[3]
