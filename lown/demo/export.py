@@ -16,14 +16,7 @@ from lown.vision.siglip import TOWER, SiglipEncoder
 GEN_LENGTH = 48
 MAX_PROMPT_TOKENS = 16384
 PROMPTS = (PROMPT, "Describe this picture.", "What is in the image?", "What do you see?")
-SPECIAL_TOKENS = (
-    llada.START_OF_TEXT,
-    llada.END_OF_TEXT,
-    llada.MASK,
-    llada.START_HEADER,
-    llada.END_HEADER,
-    llada.END_OF_TURN,
-)
+SPECIAL_TOKENS = llada.CHAT_TOKENS
 # LLaDA-V's template, less the system message, which would be most of this model's text.
 DEMO_TEMPLATE = llada.CHAT.template.replace(
     "in messages", "in messages if turn['role'] != 'system'"

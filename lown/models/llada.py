@@ -12,6 +12,8 @@ END_HEADER = "<|end_header_id|>"
 END_OF_TURN = "<|eot_id|>"
 END_OF_HOLE = "<|reserved_token_1|>"
 HOLE_PADDING = "<|reserved_token_2|>"
+# The tokens that every chat needs. The other two serve only to fill holes in a draft.
+CHAT_TOKENS = (START_OF_TEXT, END_OF_TEXT, MASK, START_HEADER, END_HEADER, END_OF_TURN)
 
 # Their ids in the released tokenizers, for a checkpoint that comes without one.
 RELEASED_IDS = {

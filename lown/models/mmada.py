@@ -18,15 +18,6 @@ _UNDERSTAND_IMAGE = 126089
 _START_OF_IMAGE = 126084
 _END_OF_IMAGE = 126085
 
-_CONTROL_TOKENS = (
-    llada.START_OF_TEXT,
-    llada.END_OF_TEXT,
-    llada.MASK,
-    llada.START_HEADER,
-    llada.END_HEADER,
-    llada.END_OF_TURN,
-)
-
 CHAT = ChatFormat(
     # The last newline is an expression, since Jinja would drop it.
     template=(
@@ -94,7 +85,7 @@ MMADA = Family(
     config_keys=LAVIDA.config_keys,
     supported_config=LAVIDA.supported_config,
     gpu_dtype=torch.bfloat16,
-    control_tokens={name: llada.RELEASED_IDS[name] for name in _CONTROL_TOKENS},
+    control_tokens={name: llada.RELEASED_IDS[name] for name in llada.CHAT_TOKENS},
     mask_token=llada.MASK,
     chat=CHAT,
     make_vision=_make_vision,
