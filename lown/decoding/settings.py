@@ -46,14 +46,21 @@ class Settings:
 
 def check_together(options: Mapping[str, Any]) -> None:
     """Refuse options that do not fit one another, as far as that needs no model."""
+    _check_confidence(options)
+    # Only the model knows which of a draft's ids are masks, and a list of counts must match those.
+    is_listed = options["schedule"] is not None and options["schedule"].listed
+    needs_mask_id = is_listed and options["draft"] is not None
+    if options["gen_length"] is not None and not needs_mask_id:
+        _lengths(options, [True] * options["gen_length"])
+
+
+def _check_confidence(options: Mapping[str, Any]) -> None:
     for name in ("parallel", "accept"):
         if options[name] and options["confidence"] not in (None, "probability"):
             raise ValueError(
                 f"{name} is a rule about probabilities, so it needs confidence 'probability', not "
                 f"{options['confidence']!r}"
             )
-    if options["gen_length"] is not None and options["draft"] is None:
-        _lengths(options, [True] * options["gen_length"])
 
 
 def _lengths(options: Mapping[str, Any], is_mask: Sequence[bool]) -> dict[str, Any]:
@@ -89,7 +96,7 @@ def make_settings(
     text_stops: TextStops | None = None,
 ) -> Settings:
     """Takes a request's checked options, with `gen_length` set."""
-    check_together(options)
+    _check_confidence(options)
     gen_length = options["gen_length"]
     stop = tuple(check_ids("each stop", ids) for ids in options["stop"] or ())
     if any(not ids or mask_id in ids for ids in stop):

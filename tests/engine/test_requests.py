@@ -10,7 +10,7 @@ import torch
 
 import lown
 import lown_kernels
-from lown.engine.planning import make_plan
+from lown.engine.planning import check_options, make_plan
 from lown.models import llada
 from lown.request import FIELDS, OPTIONS, read_option
 from lown.text.chat import PLACEHOLDER, make_turns
@@ -154,6 +154,12 @@ def test_requests_with_different_samplers_share_a_batch(demo):
 def outcome(model, **options):
     result = answer(model, demo_request(**{"seed": 0, **options}))
     return result.tokens, result.cost.executed_flops, [step.positions for step in result.trace]
+
+
+def test_lengths_are_checked_without_a_model_even_with_a_draft():
+    with pytest.raises(ValueError, match="must divide"):
+        check_options(lown.Request("", gen_length=8, block_length=3, draft=[1]))
+    check_options(lown.Request("", gen_length=8, schedule=[4, 3], draft=[1]))
 
 
 def test_an_idle_refresh_interval_is_pointed_out(demo):
