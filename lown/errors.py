@@ -17,12 +17,18 @@ class OutOfMemoryError(OSError):
     """The device or the host ran out of memory."""
 
 
-def one_line(error: BaseException) -> str:
-    """Return the start of a library's error, to quote in a message of ours."""
-    return " ".join(str(error).split())[:300]
+def one_line(error: BaseException, max_length: int | None = 300) -> str:
+    """Return an error's text on one line. By default, only its start, to quote in a message."""
+    return " ".join(str(error).split())[:max_length]
+
+
+def install_advice(extra: str) -> str:
+    """Return the words that tell a user how to install one of lown's extras."""
+    return f"install lown's `{extra}` extra: run `pip install \".[{extra}]\"` in lown's clone"
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
+    """Return a hint for a word that is not known: the nearest known one, or all of them."""
     known = list(known)
     close = difflib.get_close_matches(str(word)[:100], known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
@@ -44,7 +50,7 @@ def check_integer(name: str, value: object, lowest: int, highest: int = 2**63 - 
 
 
 def check_number(name: str, value: Any, highest: float, *, zero: bool = False) -> float:
-    """A number above 0 (or, with `zero`, from 0) and at most `highest`."""
+    """Return `value` as a float. It must be above 0 (or 0, with `zero`), up to `highest`."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_number and 0 <= value <= highest and (zero or value != 0):
         return float(value)
@@ -59,7 +65,7 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def check_ids(name: str, ids: object, lowest: int = 0, highest: int = 2**63 - 1) -> tuple[int, ...]:
-    """Token ids from a list, an array or a tensor."""
+    """Return the token ids of a list, an array or a tensor as a tuple."""
     if hasattr(ids, "tolist"):
         ids = ids.tolist()
     if not isinstance(ids, (list, tuple, range)):
@@ -68,7 +74,7 @@ def check_ids(name: str, ids: object, lowest: int = 0, highest: int = 2**63 - 1)
 
 
 def split_spec(option: str, spec: object, kinds: Collection[str]) -> tuple[str, float | None]:
-    """Read "kind" or "kind:number"."""
+    """Return the kind and the number of "kind:number". A bare "kind" has the number None."""
     if not isinstance(spec, str):
         raise ValueError(f"{option} must be a string, not {reprlib.repr(spec)}")
     kind, colon, number = spec.partition(":")
@@ -88,6 +94,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def explain_out_of_memory(what_to_lower: str) -> Iterator[None]:
+    """Turn any library's out-of-memory error into ours, which says what to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
