@@ -15,13 +15,13 @@ from lown.engine.engine import Engine, Event
 from lown.engine.graphs import StepGraphs
 from lown.engine.loops import run_alone, stream_iterator, stream_list
 from lown.engine.prepared import PreparedForward
-from lown.engine.progress import Progress
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
 from lown.layers.precisions import check_quantize
 from lown.models.loaded import LoadedModel
 from lown.models.loading import BlankModel, gpu_dtype, open_checkpoint
 from lown.models.memory import check_weights_fit
+from lown.progress import Progress
 from lown.request import Prompt, Request
 from lown.text.tokenizer import Tokenizer
 from lown_kernels import resolve_backend

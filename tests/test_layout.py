@@ -10,9 +10,9 @@ import lown_kernels
 
 ROOT = Path(__file__).parent.parent
 ORDER = [
-    *("errors", "devices", "paths", "layers", "checkpoints", "text", "vision", "decoding"),
-    *("models", "request", "engine", "adapters", "model", "demo", "files", "evaluation"),
-    *("server", "cli"),
+    *("errors", "devices", "progress", "paths", "layers", "checkpoints", "text", "vision"),
+    *("decoding", "models", "request", "engine", "adapters", "model", "demo", "files"),
+    *("evaluation", "server", "cli"),
 ]
 ENTRY_POINTS = ["__init__", "__main__"]
 

@@ -13,13 +13,13 @@ from lown.cli import arguments
 from lown.cli.terminal import LiveAnswer, cost_line, note, print_answer, printable, spans
 from lown.decoding.result import Result
 from lown.engine.planning import check_options
-from lown.engine.progress import is_terminal
 from lown.errors import check_number
 from lown.files.answering import FileRun
 from lown.files.folders import is_media
 from lown.files.ranks import Ranks
 from lown.model import Model
 from lown.paths import existing_file, expanded
+from lown.progress import is_terminal
 from lown.vision.images import image_size
 
 

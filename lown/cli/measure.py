@@ -8,7 +8,6 @@ import lown
 from lown.cli import arguments
 from lown.cli.terminal import print_paragraph
 from lown.engine.planning import check_options
-from lown.engine.progress import Progress
 from lown.evaluation import (
     CertificateReliability,
     ImageDependence,
@@ -16,6 +15,7 @@ from lown.evaluation import (
     image_dependence,
 )
 from lown.evaluation.table import markdown_table
+from lown.progress import Progress
 
 _SHADES = ".:-=+*#%@"
 

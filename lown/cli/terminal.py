@@ -13,8 +13,8 @@ from typing import TextIO
 
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import text_pieces
-from lown.engine.progress import is_terminal
 from lown.model import Model
+from lown.progress import is_terminal
 
 # Control characters but newline and tab, text-direction overrides, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -16,7 +16,6 @@ from lown.decoding.result import Result
 from lown.engine.media import lift_media
 from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, make_plan
-from lown.engine.progress import Progress
 from lown.engine.scheduler import Budget
 from lown.errors import INPUT_ERRORS, check_integer
 from lown.evaluation.conditions import Conditions, peak_memory_bytes, timing_conditions
@@ -30,6 +29,7 @@ from lown.files.journal import Journal
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.model import Model
+from lown.progress import Progress
 from lown.request import OPTIONS, Request, changed_options
 
 NO_IMAGES = (

@@ -13,7 +13,6 @@ from typing import Any
 from lown.decoding.result import Result
 from lown.devices import dtype_name
 from lown.engine.media import as_list, media_paths
-from lown.engine.progress import Progress
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS
 from lown.files.contents import checkpoint_digest, media_digest, refuse_other_media
@@ -26,6 +25,7 @@ from lown.files.sidecars import sidecar_paths, write_sidecar
 from lown.files.tables import write_csv
 from lown.model import Model
 from lown.paths import check_outputs, expanded
+from lown.progress import Progress
 from lown.request import Request, changed_options
 
 _CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "seconds")

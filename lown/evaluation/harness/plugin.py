@@ -14,7 +14,6 @@ from lmms_eval.api.model import lmms
 import lown
 from lown.checkpoints.opening import adapter_digest
 from lown.devices import choose_device
-from lown.engine.progress import Progress
 from lown.errors import INPUT_ERRORS, check_choice, check_integer
 from lown.evaluation.harness.output import NOTE_OPENING
 from lown.evaluation.harness.presets import PRESETS, find_preset
@@ -23,6 +22,7 @@ from lown.files.journal import Journal
 from lown.files.ranks import Ranks
 from lown.files.records import read_records
 from lown.model import LOAD_OPTIONS, SPEED_OPTIONS
+from lown.progress import Progress
 from lown.text.readers import read_flag
 
 # The harness decodes a document's images when it is asked for them, so ask a few batches at a time.

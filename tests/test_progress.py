@@ -2,8 +2,8 @@ import io
 import sys
 from types import SimpleNamespace
 
-from lown.engine import progress
-from lown.engine.progress import Progress
+from lown import progress
+from lown.progress import Progress
 from tests.helpers import demo_request
 
 
