@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template, used so that typed text stays text."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,9 @@ class Tokenizer:
         if chat.visual_markers:
             self._hidden.update(*chat.visual_markers)
         self._text_id_limit = first_image_id or _ID_LIMIT
+        # A trace asks for the pieces of nearly the same response at every step.
+        decode = functools.partial(self._whole.decode, skip_special_tokens=False)
+        self._decode_window = functools.lru_cache(maxsize=2**14)(decode)
 
     def token_id(self, name: str) -> int | None:
         return self._whole.token_to_id(name)
@@ -98,9 +102,11 @@ class Tokenizer:
         for name, token_id in self.control_ids.items():
             if name in rendered:
                 meanings[name] = [token_id]
+        # One pattern finds every turn: an alternative for each would take quadratic time.
+        names = map(re.escape, sorted(meanings, key=len, reverse=True))
+        markers = "|".join([*names, _CONTENT.format("[0-9]+")])
         for index, turn in enumerate(turns):
             meanings[_CONTENT.format(index)] = _with_placeholder_ids(turn)
-        markers = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
 
         runs: list[str | int] = []
         for text in re.split(f"({markers})", rendered):
@@ -138,14 +144,17 @@ class Tokenizer:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character split over tokens goes to the last."""
-        pieces, context, shown = [], 0, 0
-        for end in range(1, len(ids) + 1):
-            before, after = self.decode(ids[context:shown]), self.decode(ids[context:end])
-            if len(after) > len(before) and (not after.endswith("\ufffd") or end == len(ids)):
-                pieces.append(after[len(before) :])
+        pieces = [""] * len(ids)
+        # Hidden tokens are left out first, or a run of masks would be decoded again at each.
+        places = [p for p, i in enumerate(ids) if i < self._text_id_limit and i not in self._hidden]
+        visible = tuple(int(ids[place]) for place in places)
+        context = shown = 0
+        for end, place in enumerate(places, 1):
+            before = self._decode_window(visible[context:shown])
+            after = self._decode_window(visible[context:end])
+            if len(after) > len(before) and (not after.endswith("\ufffd") or end == len(places)):
+                pieces[place] = after[len(before) :]
                 context, shown = shown, end
-            else:
-                pieces.append("")
         return pieces
 
 
@@ -166,7 +175,7 @@ def _with_placeholder_ids(turn: Turn) -> list[str | int]:
     for index, part in enumerate(turn.parts):
         if part is not None:
             pieces.append(part)
-        elif turn.parts[:index].count(None) < turn.opening:
+        elif index < 2 * turn.opening:  # texts and placeholders alternate
             pieces.append(_OPENING)
         else:
             pieces.append(PLACEHOLDER)
