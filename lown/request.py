@@ -286,6 +286,13 @@ FIELDS = tuple(declared.name for declared in fields(Request))
 OPTIONS: dict[str, Option] = {
     declared.name: declared.metadata["option"] for declared in fields(Request) if declared.metadata
 }
+# The subsets of the options. Each is declared here alone.
+IMAGE_OPTIONS = ("image_mode", "min_pixels", "max_pixels")  # a request with a video refuses them
+VIDEO_FILE_OPTIONS = ("max_frames", "fps", "time_instruction")  # any other request refuses them
+INPUT_OPTIONS = (*IMAGE_OPTIONS, *VIDEO_FILE_OPTIONS, "suffix", "prefix_lm")  # no loop reads them
+# The first release lacked these, so data that it read may have columns of its own by these names.
+NEWER_OPTIONS = ("accept", "confidence", "top_k", "top_p", "min_pixels", "max_pixels")
+
 Request.__doc__ = (Request.__doc__ or "").rstrip() + "".join(
     f"\n        {name}: {declared.help}." for name, declared in OPTIONS.items()
 )
@@ -307,6 +314,14 @@ def checked_options(request: Request) -> dict[str, Any]:
         is_unset = value is None and declared.default is None
         options[name] = None if is_unset else declared.check(name, value)
     return options
+
+
+def applicable_defaults(defaults: Mapping[str, Any], video: object) -> dict[str, Any]:
+    """Return those of a run's default options that suit a request with this `video`, or none."""
+    unsuited: tuple[str, ...] = () if video is None else IMAGE_OPTIONS
+    if not isinstance(video, (str, os.PathLike)):
+        unsuited += VIDEO_FILE_OPTIONS
+    return {name: value for name, value in defaults.items() if name not in unsuited}
 
 
 def reader_of(name: str) -> readers.Reader:
