@@ -3,8 +3,10 @@
 import difflib
 import numbers
 import reprlib
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +17,33 @@ INPUT_ERRORS = (ValueError, OSError)
 
 class OutOfMemoryError(OSError):
     """The device or the host ran out of memory."""
+
+
+class PromptTooLongError(ValueError):
+    """A prompt is longer than the model takes."""
+
+
+_notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+
+
+def notify(notice: str) -> None:
+    """Tell a request's sender something: through `collect_notices`, or else as a warning."""
+    collected = _notices.get()
+    if collected is None:
+        warnings.warn(notice, stacklevel=3)
+    elif notice not in collected:
+        collected.append(notice)
+
+
+@contextmanager
+def collect_notices() -> Iterator[list[str]]:
+    """Yield a list that takes what this thread passes to `notify`. No other thread is affected."""
+    collected: list[str] = []
+    token = _notices.set(collected)
+    try:
+        yield collected
+    finally:
+        _notices.reset(token)
 
 
 def one_line(error: BaseException, max_length: int | None = 300) -> str:
@@ -32,6 +61,12 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(str(word)[:100], known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def near_miss(word: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `word` is probably a typo of, or None."""
+    close = difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.8)
+    return close[0] if close else None
 
 
 def check_choice(name: str, value: object, known: Collection[str]) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 # Some file systems keep times to two seconds, so two writes that close can share one.
 _TIMESTAMP_GRAIN_SECONDS = 2
-_DATA_URI = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(;[^,]{0,200})?,", re.IGNORECASE)
+_DATA_URI = re.compile(r"data:([\w.+-]+/[\w.+*-]+|image|video)?(;[^,]{0,200})?,", re.IGNORECASE)
 
 
 def expanded(name: str | os.PathLike) -> Path:

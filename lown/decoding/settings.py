@@ -1,6 +1,5 @@
 """The options that the loop uses, checked against one another and in token ids."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -11,7 +10,7 @@ from lown.decoding.parallel import Parallel
 from lown.decoding.policies import BASELINE, Policy
 from lown.decoding.schedules import CURVES, Schedule
 from lown.decoding.stops import TextStops
-from lown.errors import check_ids
+from lown.errors import check_ids, notify
 from lown_kernels import MAX_LENGTH
 
 MAX_GEN_LENGTH = MAX_LENGTH
@@ -143,4 +142,4 @@ def warn_of_idle_options(given: Mapping[str, Any], settings: Settings) -> None:
     if given["top_p"] not in (None, 1) and settings.temperature == 0:
         problems.append("top_p has no effect at temperature 0")
     for problem in problems:
-        warnings.warn(problem, stacklevel=3)
+        notify(problem)

@@ -1,9 +1,8 @@
 """Checking and sizing a request, from headers alone, before any pixel is read."""
 
 import os
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +14,12 @@ from lown.decoding.policies import BASELINE
 from lown.decoding.settings import Settings, check_together, make_settings, warn_of_idle_options
 from lown.decoding.stops import TextStops
 from lown.engine.answer_text import shown_text
-from lown.engine.media import as_list, is_list, lift_media
-from lown.errors import check_ids
+from lown.engine.media import as_list, is_list, with_conversation
+from lown.errors import PromptTooLongError, check_ids, collect_notices, notify
 from lown.models.loaded import LoadedModel
-from lown.request import OPTIONS, Request, checked_options
+from lown.request import IMAGE_OPTIONS, OPTIONS, VIDEO_FILE_OPTIONS, Request, checked_options
 from lown.text.chat import PLACEHOLDER, make_turns
+from lown.text.messages import Conversation, is_messages, parse_messages
 from lown.text.tokenizer import Tokenizer
 from lown.vision.encoder import ImageOptions, Visual
 from lown.vision.pruning import Pruning
@@ -43,6 +43,7 @@ class Plan:
     cache: str | None
     refresh_interval: int
     pruning: Pruning | None
+    notices: tuple[str, ...] = ()  # what its sender should know, such as an option with no effect
 
     def read_tiles(self) -> Tiles:
         return [visual.read_tiles() for visual in self.visuals]
@@ -83,18 +84,36 @@ def check_options(request: Request) -> dict[str, Any]:
 
 
 def make_plan(parts: LoadedModel, request: Request) -> Plan:
+    """Return a request's plan, and give each of its notices as a Python warning."""
+    plan = make_quiet_plan(parts, request)
+    for notice in plan.notices:
+        notify(notice)
+    return plan
+
+
+def make_quiet_plan(parts: LoadedModel, request: Request) -> Plan:
+    """Return a request's plan. Its notices are in it, for the caller to pass on."""
+    with collect_notices() as notices:
+        plan = _plan(parts, request)
+    return replace(plan, notices=tuple(notices))
+
+
+def _plan(parts: LoadedModel, request: Request) -> Plan:
     options = check_options(request)
-    request = lift_media(request)
+    prompt: Any = request.prompt
+    if is_messages(prompt):
+        prompt = parse_messages(prompt)
+        request = with_conversation(request, prompt)
     if options["refresh_interval"] != OPTIONS["refresh_interval"].default and not options["cache"]:
-        warnings.warn("refresh_interval has no effect without a cache", stacklevel=2)
-    image_options = ImageOptions(
-        options["image_mode"], options["min_pixels"], options["max_pixels"]
-    )
+        notify("refresh_interval has no effect without a cache")
+    image_options = ImageOptions(*(options[name] for name in IMAGE_OPTIONS))
     make_visuals = _images if request.video is None else _video
     visuals = make_visuals(parts, request, image_options)
     plan = Plan(
         settings=_settings(parts, options, bool(visuals)),
-        prompt_ids=np.array(_prompt_ids(parts, request, visuals), np.int64),
+        prompt_ids=np.array(
+            _prompt_ids(parts, prompt, visuals, request.time_instruction), np.int64
+        ),
         visuals=visuals,
         prefix_lm=options["prefix_lm"],
         cache=options["cache"],
@@ -102,7 +121,7 @@ def make_plan(parts: LoadedModel, request: Request) -> Plan:
         pruning=options["prune"] if visuals else None,
     )
     if (length := plan.full_length - plan.settings.gen_length) > parts.prompt_limit:
-        raise ValueError(
+        raise PromptTooLongError(
             f"the prompt has {length} tokens ({plan.visual_tokens} visual), over this model's "
             f"limit of {parts.prompt_limit}: shorten the text, or use fewer images or frames"
         )
@@ -127,7 +146,7 @@ def _video(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple
         )
     if as_list(request.images) or options != ImageOptions():
         raise ValueError(
-            "a request with a video takes neither images nor image_mode, min_pixels or max_pixels"
+            f"a request with a video takes neither images nor any of {', '.join(IMAGE_OPTIONS)}"
         )
     if is_list(video):
         _refuse_sampling_options(request)
@@ -143,8 +162,9 @@ def _video(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple
 
 
 def _refuse_sampling_options(request: Request) -> None:
-    if request.max_frames is not None or request.fps is not None or request.time_instruction:
-        raise ValueError("max_frames, fps and time_instruction apply only to a video file")
+    for name in VIDEO_FILE_OPTIONS:
+        if getattr(request, name) is not OPTIONS[name].default:
+            raise ValueError(f"{name} applies only to a video file")
 
 
 def _tokenizer(parts: LoadedModel, use: str) -> Tokenizer:
@@ -164,18 +184,14 @@ def _within_vocabulary(parts: LoadedModel, name: str, ids: Any, lowest: int = 0)
 
 
 def _prompt_ids(
-    parts: LoadedModel, request: Request, visuals: tuple[Visual, ...]
+    parts: LoadedModel, prompt: Any, visuals: tuple[Visual, ...], with_times: bool
 ) -> tuple[int, ...]:
-    prompt: Any = request.prompt
-    with_times = request.time_instruction
-    if isinstance(prompt, str) or (
-        isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], Mapping)
-    ):
+    if isinstance(prompt, (str, Conversation)):
         preface = visuals[0].time_text if with_times else None
         turns = make_turns(prompt, len(visuals), parts.family.chat, preface or "")
         characters = sum(len(part or "") for turn in turns for part in turn.parts)
         if characters > _MOST_CHARACTERS_A_TOKEN * parts.prompt_limit:
-            raise ValueError(
+            raise PromptTooLongError(
                 f"the prompt has {characters} characters, far over this model's limit of "
                 f"{parts.prompt_limit} tokens"
             )

@@ -1,12 +1,11 @@
 """A prompt as turns of text and placeholders. Typed text never becomes a placeholder."""
 
 import itertools
-import reprlib
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lown.errors import check_choice
+from lown.errors import notify
+from lown.text.messages import Conversation, Message, parse_messages
 
 PLACEHOLDER = -200  # stands in token ids for an image or a video; it is no token
 VISUALS_ROLE = "visuals"  # of the turn that holds the placeholders which precede a conversation
@@ -42,14 +41,21 @@ class Turn:
 
 
 def make_turns(
-    prompt: str | Sequence[Mapping], visuals: int, chat: ChatFormat, preface: str = ""
+    prompt: str | Sequence[Mapping] | Conversation,
+    visuals: int,
+    chat: ChatFormat,
+    preface: str = "",
 ) -> list[Turn]:
     """Visuals go where the messages place them, or else open the first user turn.
 
     `preface` is text that follows the placeholders that open a turn.
     """
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    turns = [_read_message(message) for message in messages]
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    conversation = prompt if isinstance(prompt, Conversation) else parse_messages(prompt)
+    for notice in conversation.notices:
+        notify(notice)
+    turns = [_as_turn(message) for message in conversation.messages]
     if turns[-1].role != "user":
         raise ValueError(
             "the last chat message must be the user's; use `draft` to start the answer"
@@ -71,10 +77,9 @@ def _warn_of_typed_placeholders(turns: Sequence[Turn], chat: ChatFormat) -> None
     texts = [part for turn in turns for part in turn.parts if part]
     for typed in chat.typed_placeholders:
         if any(typed in text for text in texts):
-            warnings.warn(
+            notify(
                 f"{typed} in a prompt is read as plain text, and marks no image: leave it out, "
-                'or place an image with {"type": "image"} in a chat message',
-                stacklevel=2,
+                'or place an image with {"type": "image"} in a chat message'
             )
 
 
@@ -88,30 +93,8 @@ def _with_visuals_first(turns: Sequence[Turn], chat: ChatFormat) -> list[Turn]:
     return laid_out
 
 
-def _read_message(message: object) -> Turn:
-    if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
-        raise ValueError(
-            f"a chat message has a role and a content and no more, not {reprlib.repr(message)}"
-        )
-    role = check_choice("role", message["role"], ("system", "user", "assistant"))
-    content = message["content"]
-    parts = content if isinstance(content, (list, tuple)) else [content]
-    return Turn(role, [_read_part(part) for part in parts])
-
-
-def _read_part(part: object) -> str | None:
-    if isinstance(part, Mapping):
-        if part in ({"type": "image"}, {"type": "video"}):
-            return None
-        if set(part) == {"type", "text"} and part["type"] == "text":
-            part = part["text"]
-    if not isinstance(part, str):
-        raise ValueError(
-            'message content is text, {"type": "text", "text": ...}, {"type": "image"} or '
-            '{"type": "video"} '
-            f"(the files go in `images` and `video`), not {reprlib.repr(part)}"
-        )
-    return part
+def _as_turn(message: Message) -> Turn:
+    return Turn(message.role, [part if isinstance(part, str) else None for part in message.parts])
 
 
 def _lay_out(turn: Turn, chat: ChatFormat, preface: str) -> Turn:

@@ -1,8 +1,8 @@
 """Pixels of any depth as 8 bits. Pillow's own conversion would clip them at 255."""
 
-import warnings
-
 import numpy as np
+
+from lown.errors import notify
 
 # Cameras and scanners store these many bits in 16.
 _SENSOR_BITS = (8, 10, 12, 14)
@@ -46,10 +46,9 @@ def _from_sixteen_bits(pixels: np.ndarray, name: object) -> np.ndarray:
     if bits < 16 and not (pixels % 257).any():  # a dark picture, widened from 8 bits
         bits = 16
     if bits < 16:
-        warnings.warn(
+        notify(
             f"{name}: no 16-bit value is above {highest}, so it is read as {bits} bits; if it is "
-            "meant to be dark, convert it to 8 bits",
-            stacklevel=2,
+            "meant to be dark, convert it to 8 bits"
         )
     white = 2**bits - 1
     return ((pixels.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)

@@ -34,6 +34,7 @@ def path(tmp_path):
 PARTS = {
     "OpenAI": lambda p: {"type": "image_url", "image_url": {"url": uri(p), "detail": "auto"}},
     "OpenAI, a bare string": lambda p: {"type": "image_url", "image_url": uri(p)},
+    "no subtype": lambda p: {"type": "image", "url": f"data:image;base64,{text_of(p)}"},
     "OpenAI's responses": lambda p: {"type": "input_image", "image_url": uri(p), "detail": "high"},
     "a PIL image": lambda p: {"type": "image", "image": scene(0)},
     "an array": lambda p: {"type": "image", "image": np.array(scene(0))},
@@ -76,7 +77,7 @@ def test_a_video_part(demo):
         ([{"type": "image", "path": "a.png"}], ["b.png"], "not some in each"),
         ([{"type": "image", "path": "a.png"}, {"type": "image"}], None, "not some in each"),
         ([{"type": "image", "path": "a.png", "max_pixels": 9}], None, "max_pixels"),
-        ([{"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}}], None, "detail"),
+        ([{"type": "image_url", "image_url": {"url": "a.png", "detail": "lo"}}], None, "detail"),
         ([{"type": "image", "url": "https://example.invalid/a.png"}], None, "not fetched"),
         ([{"type": "video", "path": "a.mp4"}] * 2, None, "one video"),
         ([{"type": "video", "url": "data:video/mp4;base64,AAAA"}], None, "only an image"),
