@@ -10,7 +10,17 @@ import lown_kernels
 
 ROOT = Path(__file__).parent.parent
 ORDER = [
-    *("errors", "devices", "progress", "paths", "layers", "checkpoints", "text", "vision"),
+    *(
+        "errors",
+        "devices",
+        "progress",
+        "paths",
+        "digests",
+        "layers",
+        "checkpoints",
+        "text",
+        "vision",
+    ),
     *("decoding", "models", "request", "engine", "adapters", "model", "demo", "files"),
     *("evaluation", "server", "cli"),
 ]

@@ -16,9 +16,9 @@ from lown.evaluation.samples import files_of
 from lown.evaluation.scoring import choose_metric
 from lown.evaluation.table import LEGEND, comparison_cells, markdown_table, peak_memory_line
 from lown.evaluation.variants import Variant
+from lown.files.outputs import check_outputs, write_text
 from lown.files.ranks import is_first_process
 from lown.files.tables import write_csv
-from lown.paths import check_outputs, write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

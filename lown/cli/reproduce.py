@@ -15,7 +15,7 @@ from lown.evaluation.harness.presets import PRESETS
 from lown.evaluation.harness.reproduction import Reproduction
 from lown.evaluation.table import markdown_table
 from lown.files import records
-from lown.paths import write_text
+from lown.files.outputs import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

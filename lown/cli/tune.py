@@ -21,8 +21,8 @@ from lown.evaluation.scoring import choose_metric
 from lown.evaluation.table import LEGEND, comparison_cells, markdown_table
 from lown.evaluation.tuning import COSTS, DEFAULT_TOLERANCE, check_sample_count, passes
 from lown.evaluation.variants import Variant
+from lown.files.outputs import check_outputs
 from lown.files.ranks import is_first_process
-from lown.paths import check_outputs
 from lown.request import OPTIONS
 
 _DEMO_SCENES = 120  # enough for the default tolerance

@@ -19,12 +19,13 @@ from lown.files.contents import checkpoint_digest, media_digest, refuse_other_me
 from lown.files.entries import Entry, NoPromptError, read_entries
 from lown.files.folders import names_media
 from lown.files.journal import Journal
+from lown.files.outputs import check_outputs
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.files.sidecars import sidecar_paths, write_sidecar
 from lown.files.tables import write_csv
 from lown.model import Model
-from lown.paths import check_outputs, expanded
+from lown.paths import expanded
 from lown.progress import Progress
 from lown.request import Request, changed_options
 

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lown.digests import file_digest
 from lown.engine.media import as_list, lift_media
 from lown.errors import INPUT_ERRORS
-from lown.paths import existing_file, file_digest
+from lown.paths import existing_file
 from lown.request import Request
 from lown.vision.images import copy_image
 from lown.vision.payloads import unwrap

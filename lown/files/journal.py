@@ -2,8 +2,6 @@
 
 import glob
 import json
-import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +10,9 @@ from typing import Any, BinaryIO
 import filelock
 
 from lown.files import records
+from lown.files.outputs import naming_failures, write_atomically
 from lown.files.ranks import Ranks
 from lown.files.records import Record
-from lown.paths import naming_failures
 
 # Older records lack these settings, and are taken on trust.
 _NEWER_SETTINGS = ("weights",)
@@ -132,24 +130,8 @@ class Journal:
         if check:
             check(done)
         if others or (path.is_file() and size != path.stat().st_size):
-            self._replace(surviving())
+            write_atomically(path.resolve(), map(records.encode, surviving()))
         return done
-
-    def _replace(self, kept: Iterator[Record]) -> None:
-        """All at once, so that a crash or a full disk leaves the old file."""
-        target = self._path.resolve()
-        draft = target.with_name(f"{target.name}.tmp{os.getpid()}")
-        try:
-            with naming_failures(target):
-                with draft.open("wb") as file:
-                    file.writelines(map(records.encode, kept))
-                    file.flush()
-                    os.fsync(file.fileno())
-                if target.exists():
-                    shutil.copymode(target, draft)
-                draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _refuse_other_settings(self, record: Record) -> None:
         theirs = {"kind": record["kind"], **record["settings"]}

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from lown.engine.media import media_paths
 from lown.files.entries import Entry
-from lown.paths import expanded, naming_failures
+from lown.files.outputs import write_atomically
+from lown.paths import expanded
 from lown.request import Request
 
 
@@ -40,16 +41,5 @@ def write_sidecar(path: Path, text: str) -> bool:
     if os.path.lexists(path):
         is_same_size = path.is_file() and path.stat().st_size == len(content)
         return is_same_size and path.read_bytes() == content
-    draft = path.with_name(f".{path.stem}.lown")
-    try:
-        with naming_failures(path):
-            draft.unlink(missing_ok=True)  # a killed run's
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.rename(path)
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+    write_atomically(path, [content])
     return True

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lown.files.folders import has_media_suffix
+from lown.files.outputs import naming_failures
 from lown.files.text import MAX_LINE, check_decoded, read_lines
-from lown.paths import naming_failures
 
 MAX_JSON_DOCUMENT = 2**28  # characters; JSON Lines and CSV are read a line at a time
 _LINES_BEFORE_HEADER = 50

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from lown.paths import FileVersion
+from lown.digests import FileVersion
 from lown.vision import video
 from lown.vision.images import ImageSource, copy_image, image_size, read_image
 from lown.vision.payloads import unwrap

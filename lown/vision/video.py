@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lown.paths import existing_file, file_digest
+from lown.digests import file_digest
+from lown.paths import existing_file
 from lown.vision import animation
 from lown.vision.images import check_size
 from lown.vision.sampling import FrameSampling

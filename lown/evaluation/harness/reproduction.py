@@ -20,9 +20,9 @@ from lown.evaluation.harness.paper_table import Outcome
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.files.answering import answer_file
 from lown.files.folders import PICTURE_SUFFIXES
+from lown.files.outputs import write_text
 from lown.files.ranks import Ranks
 from lown.files.records import read_records
-from lown.paths import write_text
 
 POLICIES = ("baseline", "lown")
 
