@@ -1,9 +1,9 @@
 """`lown.load`, and the `Model` that it returns."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,31 +18,15 @@ from lown.engine.prepared import PreparedForward
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
 from lown.layers.precisions import check_quantize
+from lown.models.identity import digest_of
 from lown.models.loaded import LoadedModel
-from lown.models.loading import BlankModel, gpu_dtype, open_checkpoint
+from lown.models.loading import gpu_dtype, open_model
 from lown.models.memory import check_weights_fit
+from lown.models.options import LOAD_OPTIONS, LoadOptions
 from lown.progress import Progress
 from lown.request import Prompt, Request
 from lown.text.tokenizer import Tokenizer
 from lown_kernels import resolve_backend
-
-DEMO_CHECKPOINT = Path(__file__).parent / "demo" / "checkpoint"
-NAMED_FOLDERS = {"demo": DEMO_CHECKPOINT}
-LOAD_OPTIONS = (
-    "device",
-    "dtype",
-    "backend",
-    "family",
-    "compile",
-    "pool_images",
-    "revision",
-    "cuda_graphs",
-    "quantize",
-    "adapter",
-    "image_tokenizer",
-)
-# These choose how the work is done, and not what the answers are.
-SPEED_OPTIONS = ("backend", "compile", "cuda_graphs")
 
 
 class Model:
@@ -216,6 +200,10 @@ def load(
     quantize: str | None = None,
     adapter: str | os.PathLike | None = None,
     image_tokenizer: str | os.PathLike | None = None,
+    config: Mapping[str, Any] | None = None,
+    ignore_tensors: Sequence[str] | None = None,
+    tokenizer: str | os.PathLike | None = None,
+    subfolder: str | None = None,
 ) -> Model:
     """Load LLaDA-V, LaViDa, VidLaDA, Dream-VL or MMaDA.
 
@@ -237,33 +225,37 @@ def load(
         adapter: a LoRA fine-tune in PEFT's format, as a folder or a hub id, to merge as it loads.
         image_tokenizer: for MMaDA, the folder or hub id of the network that turns a picture into
             token ids. By default the released one.
+        config: values that replace those of the checkpoint's config.json.
+        ignore_tensors: stored tensors to leave out, by name. `*` matches anything.
+        tokenizer: a folder or a hub id with the tokenizer and the chat template to use.
+        subfolder: the checkpoint's folder inside `model`.
     """
+    arguments = locals()
+    options = LoadOptions(**{name: arguments[name] for name in LOAD_OPTIONS})
+
     # A typo should not wait for the download.
     device = choose_device(device)
     backend = resolve_backend(backend, device)
     trial_dtype = choose_dtype(dtype, device, torch.bfloat16)
     if quantize is not None:
         check_quantize(quantize, device, trial_dtype)
-    check_flag("compile", compile)
-    if pool_images is not None:
-        check_flag("pool_images", pool_images)
-    asks_for_graphs = cuda_graphs is not None and check_flag("cuda_graphs", cuda_graphs)
-    if asks_for_graphs and (device.type, backend) != ("cuda", "triton"):
+    if cuda_graphs and (device.type, backend) != ("cuda", "triton"):
         raise ValueError(
             f"cuda_graphs needs the backend 'triton' on a GPU, not {backend!r} on {device}"
         )
 
     advice = f"{model} does not fit on {device}; use a 16-bit dtype, quantize, or a larger device"
     with explain_out_of_memory(advice):
-        checkpoint, its_family = open_checkpoint(model, revision, family, adapter, NAMED_FOLDERS)
-        blank = BlankModel(checkpoint, its_family, pool_images, image_tokenizer, quantize)
-        chosen_dtype = choose_dtype(dtype, device, gpu_dtype(its_family, quantize))
+        blank = open_model(model, options)
+        chosen_dtype = choose_dtype(dtype, device, gpu_dtype(blank.family, quantize))
         check_weights_fit(
             os.fspath(model), blank.config, blank.vision, device, chosen_dtype, dtype is None
         )
         # Under fp8 too the tower keeps the family's dtype, since bfloat16 is far coarser there.
-        vision_dtype = choose_dtype(dtype, device, its_family.gpu_dtype)
-        parts = blank.load(device, chosen_dtype, backend, vision_dtype)
+        vision_dtype = choose_dtype(dtype, device, blank.family.gpu_dtype)
+        blank.download()
+        loaded = blank.load(device, chosen_dtype, backend, vision_dtype)
+    loaded = replace(loaded, digest=digest_of(blank))
     if compile:
-        parts.transformer.compile_block()
-    return Model(os.fspath(model), parts, revision, cuda_graphs)
+        loaded.transformer.compile_block()
+    return Model(os.fspath(model), loaded, revision, cuda_graphs)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from lown.checkpoints import files
-from lown.checkpoints.files import StoredTensor
+from lown.checkpoints.files import ADAPTER_CONFIG, StoredTensor
+from lown.checkpoints.hub import Repository
 from lown.errors import check_flag, check_integer, check_number
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # LLaVA's training saves the projector apart: after training it alone, and again after LoRA.
 PROJECTOR_WEIGHTS = "mm_projector.safetensors"
@@ -72,7 +72,9 @@ class LowRankUpdate:
 class Adapter:
     """An adapter's folder. Opening it reads only its config and its tensors' headers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, repository: Repository) -> None:
+        folder = repository.folder
+        self.repository = repository
         self.folder = folder
         self.config_path = folder / ADAPTER_CONFIG
         self.config: dict[str, Any] = {}
@@ -104,9 +106,10 @@ class Adapter:
         return modules
 
     def digest(self) -> str:
-        """Of every file that loading reads: moving the folder keeps it, and training changes it."""
-        names = [ADAPTER_CONFIG, *WEIGHT_FILES, files.CONFIG]
-        names += [files.TOKENIZER, *files.TOKENIZER_SETTINGS, *files.VOCABULARY_FILES]
+        """Return `Model.adapter`: moving the folder keeps it, and training changes it."""
+        # Stored records hold this digest, so the list of files must never change.
+        names = [ADAPTER_CONFIG, *WEIGHT_FILES, files.CONFIG, files.TOKENIZER]
+        names += ["tokenizer_config.json", "chat_template.jinja", *files.VOCABULARY_FILES]
         digest = hashlib.sha256()
         for name in names:
             if (self.folder / name).is_file():
@@ -175,6 +178,8 @@ class Adapter:
                 raise ValueError(f"{path}: lora_{letter} of {module} is missing")
         a = pair["A"]
         b = pair["B"]
+        a.refuse_quantised()
+        b.refuse_quantised()
         where = self.config_path
         rank = check_integer(f"{where}: r", self._setting(module, "r", "rank_pattern"), 1)
         alpha = self._setting(module, "lora_alpha", "alpha_pattern")

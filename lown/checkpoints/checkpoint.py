@@ -3,8 +3,10 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from lown.checkpoints import files
 from lown.checkpoints.adapter import Adapter, LowRankUpdate
 from lown.checkpoints.files import StoredTensor, read_json_object
+from lown.checkpoints.hub import Repository
 from lown.errors import check_integer, check_number
 
 _ELEMENTS_AT_ONCE = 2**23
@@ -23,26 +26,42 @@ _SUBFOLDER = re.compile(
 
 
 class Checkpoint:
-    """A folder with config.json and safetensors. Opening it reads only the tensors' headers.
+    """A repository's config.json and safetensors. Opening it reads only the tensors' headers.
 
-    `tensors` stands in for those headers where the weights have not been downloaded.
+    Args:
+        repository: its config.json and its index of shards must have been fetched.
+        overrides: values that replace those of config.json.
+        ignored: patterns for the names of tensors that count as absent.
     """
 
-    def __init__(self, folder: Path, tensors: Iterable[StoredTensor] | None = None) -> None:
-        self.folder = folder
-        self.config_path = folder / files.CONFIG
-        self.config = read_json_object(self.config_path)
+    def __init__(
+        self,
+        repository: Repository,
+        overrides: Mapping[str, Any] | None = None,
+        ignored: Sequence[str] = (),
+    ) -> None:
+        self.repository = repository
+        self.folder = repository.folder
+        self.config_path = self.folder / files.CONFIG
+        self._overrides = overrides or {}
+        self._ignored = ignored
+        self.config = read_json_object(self.config_path) | dict(self._overrides)
         self.adapter: Adapter | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.files: dict[str, Path] = {}
         self._tensors: dict[str, StoredTensor] = {}
         self._updates: dict[str, LowRankUpdate] = {}
-        for tensor in self._read_headers() if tensors is None else tensors:
-            if tensor.key in self.files:
-                raise ValueError(
-                    f"{tensor.path}: tensor {tensor.key} is also in {self.files[tensor.key].name}"
-                )
-            self._put(tensor.key, tensor)
+        self._shards = self._find_shards()
+        for shard in self._shards:
+            for tensor in repository.read_header(shard):
+                if tensor.key in self.files:
+                    other_shard = self.files[tensor.key].name
+                    raise ValueError(f"{tensor.path}: tensor {tensor.key} is also in {other_shard}")
+                self._put(tensor.key, tensor)
+
+    def download(self) -> None:
+        """Download the weights, if they are on the hub."""
+        self.repository.fetch(self._shards)
 
     @property
     def name(self) -> str:
@@ -54,25 +73,29 @@ class Checkpoint:
                 break
         return "/".join(names)
 
+    def _is_ignored(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._ignored)
+
     def _put(self, name: str, tensor: StoredTensor) -> None:
+        if self._is_ignored(name):
+            return
+        tensor.refuse_quantised()
         self._tensors[name] = tensor
         self.shapes[name] = tensor.shape
         self.files[name] = tensor.path
 
-    def _read_headers(self) -> list[StoredTensor]:
-        paths = [self.folder / name for name in files.weight_files(self.folder)]
-        if not paths:
-            raise self._no_weights()
-        tensors = []
-        for path in paths:
-            if not path.exists():
-                raise FileNotFoundError(f"{path}: this shard is missing; download it again")
-            tensors += files.read_header(path)
-        return tensors
+    def _find_shards(self) -> list[str]:
+        if shards := files.weight_files(self.folder):
+            return shards
+        listed = self.repository.list_files()
+        for name in files.SINGLE_FILES:
+            if listed is None or name in listed:
+                return [name]
+        raise self._no_weights()
 
     def _no_weights(self) -> ValueError:
         suffixes = (".bin", ".pt", ".pth", ".ckpt")
-        pickles = [path.name for path in self.folder.iterdir() if path.suffix in suffixes]
+        pickles = [name for name in self.repository.list_files() or () if name.endswith(suffixes)]
         found = f"has no model.safetensors or {files.INDEX}"
         if pickles:
             found = f"has only pickled weights ({min(pickles)})"
@@ -86,7 +109,7 @@ class Checkpoint:
         self.adapter = adapter
         if (adapter.folder / files.CONFIG).exists():
             self.config_path = adapter.folder / files.CONFIG
-            self.config |= read_json_object(self.config_path)
+            self.config |= read_json_object(self.config_path) | dict(self._overrides)
 
         replacements = {self._own_name(name): t for name, t in adapter.replacements.items()}
         for module in adapter.modules_to_save:
@@ -101,6 +124,8 @@ class Checkpoint:
 
         for adapters_name, update in adapter.updates.items():
             name = self._own_name(adapters_name)
+            if self._is_ignored(name):
+                continue
             if self.shapes.get(name) != update.shape:
                 found = f"the shape {list(self.shapes[name])}" if name in self.shapes else "none"
                 raise ValueError(

@@ -17,10 +17,16 @@ INDEX = "model.safetensors.index.json"
 # The second is the name of MMaDA's image tokenizer.
 SINGLE_FILES = ("model.safetensors", "pytorch_model.safetensors")
 TOKENIZER = "tokenizer.json"
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 # What an older transformers saved in place of tokenizer.json.
 TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 VOCABULARY_FILES = ("vocab.json", "merges.txt", *TOKEN_LISTS)
+TOKENIZER_FILES = (TOKENIZER, *TOKENIZER_SETTINGS, *VOCABULARY_FILES)
+ADAPTER_CONFIG = "adapter_config.json"
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"  # transformers 5 saves the preprocessor inside it
+GENERATION_CONFIG = "generation_config.json"
+SETTINGS_FILES = (CONFIG, ADAPTER_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, GENERATION_CONFIG)
 _FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
 
 
@@ -33,7 +39,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
 
-    def __post_init__(self) -> None:
+    def refuse_quantised(self) -> None:
         if self.key.endswith(".weight") and self.dtype not in _FLOAT_DTYPES:
             raise ValueError(
                 f"{self.path}: {self.key} is {self.dtype}; use unquantised weights, which the "

@@ -4,39 +4,34 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from lown.checkpoints import files
-from lown.checkpoints.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from lown.checkpoints.checkpoint import Checkpoint
 from lown.checkpoints.files import StoredTensor
+from lown.errors import one_line
 from lown.paths import expanded
-
-# Files are fetched by name. A pattern would also match a training run's checkpoint-N folders, and
-# offline it would demand files that nothing reads.
-_SMALL_FILES = (
-    files.CONFIG,
-    files.INDEX,
-    files.TOKENIZER,
-    *files.TOKENIZER_SETTINGS,
-    "preprocessor_config.json",
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-)
 
 
 class Repository:
-    """A folder, or a hub id whose files are downloaded as they are asked for."""
+    """A folder, or a hub id whose files are downloaded as they are asked for.
 
-    def __init__(self, name: str | os.PathLike, revision: str | None = None) -> None:
+    The first download settles the commit, so that all the files belong together.
+    """
+
+    def __init__(
+        self, name: str | os.PathLike, revision: str | None = None, subfolder: str | None = None
+    ) -> None:
         self.name = name
         self.revision = revision
-        self._local = expanded(name)
-        self.is_on_hub = not self._local.is_dir()
+        self.subfolder = subfolder
+        self.commit: str | None = None
+        self.root = expanded(name)  # for a hub id, `fetch` replaces it with the cache's snapshot
+        self.is_on_hub = not self.root.is_dir()
         if not self.is_on_hub:
             if revision is not None:
                 raise ValueError(f"{name}: revision applies only to a hub id")
-        elif self._local.exists():
+        elif self.root.exists():
             raise NotADirectoryError(f"{name}: give the checkpoint's folder, not a file in it")
         elif not isinstance(name, str) or name.count("/") != 1 or name[0] in "./~":
             raise FileNotFoundError(
@@ -44,87 +39,154 @@ class Repository:
                 "or 'demo'"
             )
 
+    @property
+    def folder(self) -> Path:
+        """The folder on this machine that holds the files. For a hub id, `fetch` comes first."""
+        return self.root / (self.subfolder or "")
+
     def fetch(self, names: Sequence[str]) -> Path:
-        """The folder, holding those of these files that the repository has."""
+        """Download those of these files that the repository has, and return their folder."""
         if not self.is_on_hub:
-            return self._local
-        import huggingface_hub
+            return self.folder
+        if self.commit is None:
+            self._settle_commit(names)
+            return self.folder
+        listed = self.list_files()
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if listed is not None:
+            missing = [name for name in missing if name in listed]
+        if missing:
+            self._download(missing, self.commit)
+        return self.folder
 
-        patterns = [glob.escape(name) for name in names]
-        with self._explaining_failures():
-            folder = huggingface_hub.snapshot_download(
-                str(self.name), revision=self.revision, allow_patterns=patterns
-            )
-        return Path(folder)
-
-    def fetch_small_files(self) -> Path:
-        folder = self.fetch(_SMALL_FILES)
-        if not (folder / files.TOKENIZER).exists():
+    def fetch_tokenizer(self) -> Path:
+        """Download the files of the tokenizer and its chat template, and return their folder."""
+        self.fetch([files.TOKENIZER, *files.TOKENIZER_SETTINGS])
+        if not (self.folder / files.TOKENIZER).exists():
             return self.fetch(files.VOCABULARY_FILES)
-        with suppress(OSError):  # they only repeat tokenizer.json, so a cache may lack them
-            self.fetch(files.TOKEN_LISTS)
-        return folder
+        self.fetch_optional(files.TOKEN_LISTS)  # they only repeat tokenizer.json
+        return self.folder
 
-    def checkpoint(self, folder: Path, headers_only: bool = False) -> Checkpoint:
-        """Download the weights, unless their headers will do. `folder` has the small files."""
-        names = [name for name in files.weight_files(folder) if name.endswith(".safetensors")]
-        is_downloaded = bool(names) and all((folder / name).exists() for name in names)
-        if headers_only and self.is_on_hub and not is_downloaded:
-            return Checkpoint(folder, self._remote_headers(folder, names))
-        return Checkpoint(self.fetch(names or files.SINGLE_FILES))
+    def fetch_optional(self, names: Sequence[str]) -> None:
+        """Download files that a load offline can do without."""
+        with suppress(OSError):
+            self.fetch(names)
 
-    def _remote_headers(self, folder: Path, shards: list[str]) -> list[StoredTensor] | None:
-        """The hub sends only each file's first bytes. `None` if it has no safetensors."""
+    def _settle_commit(self, names: Sequence[str]) -> None:
+        cached_commit = self._ref.read_text() if self._ref.is_file() else None
+        self.root = self._download(names, self.revision)
+        self.commit = self.root.name
+        # The client has moved the branch to the hub's newest commit, whose weights may never be
+        # downloaded. Until they are, a load offline must still find the commit that is cached.
+        if cached_commit:
+            self._point_ref_at(cached_commit)
+
+    def mark_downloaded(self) -> None:
+        """Make this commit the one that a load offline finds."""
+        if self.commit is not None:
+            self._point_ref_at(self.commit)
+
+    @property
+    def _ref(self) -> Path:
+        """The file in which the hub's cache keeps the commit of a branch or a tag."""
+        from huggingface_hub import constants
+
+        cached = Path(constants.HF_HUB_CACHE) / f"models--{str(self.name).replace('/', '--')}"
+        return cached / "refs" / (self.revision or "main")
+
+    def _point_ref_at(self, commit: str) -> None:
+        with suppress(OSError):  # a commit's hash has no ref, and a shared cache may be read-only
+            if self._ref.read_text() != commit:
+                # Written in place and at one length, so that no other process reads it empty.
+                with self._ref.open("r+") as ref:
+                    ref.write(commit)
+
+    def _download(self, names: Sequence[str], revision: str | None) -> Path:
         import huggingface_hub
 
-        listed = self.list_files() or files.SINGLE_FILES
-        tensors = []
-        for name in shards or [name for name in files.SINGLE_FILES if name in listed][:1]:
-            with self._explaining_failures():
-                header = huggingface_hub.parse_safetensors_file_metadata(
-                    str(self.name), name, revision=self.revision
-                )
-            for key, tensor in header.tensors.items():
-                tensors.append(StoredTensor(folder / name, key, tuple(tensor.shape), tensor.dtype))
-        return tensors or None
+        # Files are fetched by name. A pattern would also match a training run's checkpoint-N
+        # folders, and offline it would demand files that nothing reads.
+        patterns = [glob.escape(self._path_on_hub(name)) for name in names]
+        with self._explaining_failures():
+            root = huggingface_hub.snapshot_download(
+                str(self.name), revision=revision, allow_patterns=patterns
+            )
+        return Path(root)
+
+    def _path_on_hub(self, name: str) -> str:
+        return f"{self.subfolder}/{name}" if self.subfolder else name
+
+    def read_header(self, name: str) -> list[StoredTensor]:
+        """Return the tensors of a safetensors file. The hub sends only the file's first bytes."""
+        path = self.folder / name
+        if path.exists():
+            return files.read_header(path)
+        listed = self.list_files()
+        if listed is not None and name not in listed:
+            raise FileNotFoundError(f"{path}: this shard is missing; download it again")
+        import huggingface_hub
+
+        with self._explaining_failures(name):
+            header = huggingface_hub.parse_safetensors_file_metadata(
+                str(self.name), self._path_on_hub(name), revision=self.commit
+            )
+        return [
+            StoredTensor(path, key, tuple(tensor.shape), tensor.dtype)
+            for key, tensor in header.tensors.items()
+        ]
 
     def list_files(self) -> list[str] | None:
-        """`None` if the hub cannot be reached, and its cache has no list."""
+        """Return the files' paths inside the folder, or `None` if the hub cannot be asked."""
         if not self.is_on_hub:
-            return [path.name for path in self._local.iterdir()]
+            paths = [*self.folder.glob("*"), *self.folder.glob("*/*")]
+            return [path.relative_to(self.folder).as_posix() for path in paths]
+        if self._hub_listing is None:
+            return None
+        prefix = self._path_on_hub("")
+        return [path.removeprefix(prefix) for path in self._hub_listing if path.startswith(prefix)]
+
+    @cached_property
+    def _hub_listing(self) -> list[str] | None:
         import huggingface_hub
 
         name = str(self.name)
         try:
             # Newer clients keep the list that came with the last download.
-            tree = huggingface_hub.get_cached_repo_tree(name, revision=self.revision)
+            tree = huggingface_hub.get_cached_repo_tree(name, revision=self.commit)
             return [file.path for file in tree]
         except Exception:
             try:
-                return huggingface_hub.list_repo_files(name, revision=self.revision)
+                return huggingface_hub.list_repo_files(name, revision=self.commit)
             except Exception:
                 return None
 
     @contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
+    def _explaining_failures(self, file: str = "a file") -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the client's errors have no common base across its versions
-            raise OSError(f"{self.name}: {_explain(error)}") from error
+            raise OSError(f"{self.name}: {self._explain(error, file)}") from error
 
-
-def _explain(error: Exception) -> str:
-    kinds = {kind.__name__ for cause in (error, error.__cause__) for kind in type(cause).__mro__}
-    if "GatedRepoError" in kinds:
-        return "the model is gated: accept its terms on the hub, then log in or set HF_TOKEN"
-    if "RepositoryNotFoundError" in kinds:
-        return "no such folder, and no such model on the hub; if it is private, set HF_TOKEN"
-    if "RevisionNotFoundError" in kinds:
-        return "the hub has no such revision of this model"
-    if "IncompleteSnapshotError" in kinds:  # its own words name the missing files
-        return " ".join(str(error).split())
-    cause = str(error.__cause__ or error).strip().partition("\n")[0]
-    return (
-        f"no such folder, and it could not be downloaded from the hub ({cause}); "
-        "check the name, the network, HF_TOKEN and the free disk space"
-    )
+    def _explain(self, error: Exception, file: str) -> str:
+        causes = (error, error.__cause__)
+        kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+        if "GatedRepoError" in kinds:
+            return "the model is gated: accept its terms on the hub, then log in or set HF_TOKEN"
+        if "RepositoryNotFoundError" in kinds:
+            return "no such folder, and no such model on the hub; if it is private, set HF_TOKEN"
+        if "RevisionNotFoundError" in kinds:
+            return "the hub has no such revision of this model"
+        if "IncompleteSnapshotError" in kinds:  # its own words name the missing files
+            return one_line(error, None)
+        if "SafetensorsParsingError" in kinds:
+            return f"{file} is not a safetensors file ({one_line(error)})"
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        if self.commit is not None:  # the repository was found, so its name is right
+            return (
+                f"{file} could not be downloaded ({cause}); check the network and the free disk "
+                "space. The finished files are kept, so a rerun resumes"
+            )
+        return (
+            f"no such folder, and it could not be downloaded from the hub ({cause}); "
+            "check the name, the network, HF_TOKEN and the free disk space"
+        )

@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from lown.checkpoints import files
 from lown.checkpoints.adapter import (
@@ -29,25 +30,32 @@ class CheckpointOpener:
     """Opens a model, under an adapter if there is one.
 
     Args:
-        check_config: raises for a config.json that is not worth a download of gigabytes.
+        check_config: raises for the config of a model that is of no known family.
         named_folders: words that stand for folders, such as "demo".
-        headers_only: leave a hub model's weights where they are.
+        overrides: values that replace those of config.json.
+        ignored: patterns for the names of tensors that count as absent.
     """
 
     def __init__(
         self,
         check_config: Callable[[Path], object],
         named_folders: Mapping[str, Path],
-        headers_only: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+        ignored: Sequence[str] = (),
     ) -> None:
         self._check_config = check_config
         self._named_folders = named_folders
-        self._headers_only = headers_only
+        self._overrides = overrides
+        self._ignored = ignored
 
     def open(
-        self, model: str | os.PathLike, revision: str | None, adapter: str | os.PathLike | None
+        self,
+        model: str | os.PathLike,
+        revision: str | None,
+        subfolder: str | None,
+        adapter: str | os.PathLike | None,
     ) -> Checkpoint:
-        repository = self._repository(model, revision)
+        repository = self.repository(model, revision, subfolder)
         if adapter is not None:
             return self._adapted(repository, _open_adapter(_adapters_repository(adapter)))
         folder = self._fetch_small_files(repository)
@@ -55,16 +63,18 @@ class CheckpointOpener:
             return self._whole_model(repository, folder, None)
         return self._on_its_own_base(_open_adapter(repository))
 
-    def _repository(self, model: str | os.PathLike, revision: str | None) -> Repository:
-        is_named = isinstance(model, str) and model in self._named_folders
-        return Repository(self._named_folders[str(model)] if is_named else model, revision)
+    def repository(
+        self, model: str | os.PathLike, revision: str | None = None, subfolder: str | None = None
+    ) -> Repository:
+        if isinstance(model, str) and model in self._named_folders:
+            model = self._named_folders[model]
+        return Repository(model, revision, subfolder)
 
     def _fetch_small_files(self, repository: Repository) -> Path:
-        if repository.is_on_hub:
-            folder = repository.fetch([files.CONFIG])
-            if (folder / files.CONFIG).exists():
-                self._check_config(folder)
-        return repository.fetch_small_files()
+        folder = repository.fetch([files.CONFIG, files.ADAPTER_CONFIG])
+        if repository.is_on_hub and (folder / files.CONFIG).exists():
+            self._check_config(folder)
+        return _fetch_small_files(repository)
 
     def _on_its_own_base(self, adapter: Adapter) -> Checkpoint:
         advice = f"load the base model, and give {adapter.folder} as its `adapter`"
@@ -79,7 +89,7 @@ class CheckpointOpener:
             beside_adapter = adapter.folder / base
             source = beside_adapter if beside_adapter.is_dir() else base
         try:
-            repository = self._repository(source, None)
+            repository = self.repository(source)
             if repository.is_on_hub:
                 repository.revision = adapter.config.get("revision")
             return self._adapted(repository, adapter)
@@ -104,7 +114,7 @@ class CheckpointOpener:
         if not files.weight_files(folder):
             _refuse_projector_files(repository)
             self._check_config(folder)
-        checkpoint = repository.checkpoint(folder, self._headers_only)
+        checkpoint = Checkpoint(repository, self._overrides, self._ignored)
         _refuse_partial_models(folder, checkpoint.shapes)
         self._check_config(folder)
         return checkpoint
@@ -128,12 +138,20 @@ def _adapters_repository(name: object) -> Repository:
         ) from None
 
 
+def _fetch_small_files(repository: Repository) -> Path:
+    preprocessors = (files.PREPROCESSOR_CONFIG, files.PROCESSOR_CONFIG)
+    repository.fetch([files.CONFIG, files.ADAPTER_CONFIG])
+    repository.fetch([files.INDEX, *preprocessors, ADAPTER_WEIGHTS])
+    repository.fetch_optional([files.GENERATION_CONFIG])
+    return repository.fetch_tokenizer()
+
+
 def _open_adapter(repository: Repository) -> Adapter:
-    repository.fetch_small_files()
+    _fetch_small_files(repository)
     folder = repository.fetch(WEIGHT_FILES)
     if repository.is_on_hub:
         _refuse_pickles_on_the_hub(repository, folder)
-    return Adapter(folder)
+    return Adapter(repository)
 
 
 def _refuse_pickles_on_the_hub(repository: Repository, folder: Path) -> None:

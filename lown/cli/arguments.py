@@ -2,19 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import suggestion
 from lown.evaluation import Sample, demo_samples, read_samples
-from lown.model import LOAD_OPTIONS
-from lown.models.loading import FAMILIES
+from lown.models.options import LOAD_OPTIONS, read_load_option
 from lown.request import OPTIONS, OTHER_NAMES, read_option
 from lown.text import readers
-
-# The options of `lown.load` that say which model it is, and not how it runs.
-CHECKPOINT_OPTIONS = ("family", "revision", "adapter", "image_tokenizer", "pool_images")
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,47 +52,35 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = N
     group.add_argument(
         "--model", required=default is None, default=default, help="a hub id, a folder, or demo"
     )
-    add_checkpoint_arguments(group)
-    group.add_argument("--device", help="default: a GPU if there is one")
-    group.add_argument(
-        "--dtype",
-        help="float16, bfloat16 or float32 (default: the family's on a GPU, else float32)",
-    )
-    group.add_argument(
-        "--quantize", help="round the language model's layers as they load: w8a8, int8, int4 or fp8"
-    )
-    group.add_argument(
-        "--backend", help="the kernels: triton, cpp or reference (default: by device)"
-    )
-    group.add_argument(
-        "--compile", action="store_true", default=None, help="compile the transformer's block"
-    )
-    group.add_argument(
-        "--cuda-graphs",
-        action=argparse.BooleanOptionalAction,
-        help="replay TEXT-ONLY and cached steps as CUDA graphs (default: on a GPU)",
-    )
+    add_load_arguments(group, LOAD_OPTIONS)
 
 
-def add_checkpoint_arguments(group: argparse._ArgumentGroup) -> None:
-    """The flags of `CHECKPOINT_OPTIONS`."""
-    group.add_argument(
-        "--family", help=f"one of {', '.join(FAMILIES)} (default: told from the files)"
-    )
-    group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument("--adapter", help="a LoRA fine-tune to merge: a folder or a hub id")
-    group.add_argument(
-        "--image-tokenizer", help="for MMaDA: a folder or a hub id (default: the released one)"
-    )
-    group.add_argument(
-        "--pool-images",
-        action=argparse.BooleanOptionalAction,
-        help="pool image tiles, as LaViDa does",
-    )
+def add_load_arguments(group: argparse._ArgumentGroup, names: Iterable[str]) -> None:
+    """Add a flag for each of these options of `lown.load`."""
+    for name in names:
+        option = LOAD_OPTIONS[name]
+        if name == "compile":  # it is off by default, so it needs no --no-compile
+            group.add_argument(_flag(name), action="store_true", default=None, help=option.help)
+        elif option.reader is readers.FLAG:
+            group.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=option.help)
+        elif option.reader is readers.TEXT:
+            group.add_argument(_flag(name), help=option.help)
+        else:
+            group.add_argument(_flag(name), action="append", help=f"{option.help}; may be repeated")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in LOAD_OPTIONS if getattr(args, name) is not None}
+    """Return the options of `lown.load` that were given."""
+    given = {}
+    for name in LOAD_OPTIONS:
+        value = getattr(args, name, None)
+        if isinstance(value, list):  # a repeated flag, whose values are dicts or lists
+            value, *others = [read_load_option(name, text) for text in value]
+            for other in others:
+                value = value | other if isinstance(value, dict) else value + other
+        if value is not None:
+            given[name] = value
+    return given
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import lown
-from lown.cli.arguments import CHECKPOINT_OPTIONS, add_checkpoint_arguments
+from lown.cli.arguments import add_load_arguments, load_options
 from lown.cli.memory import memory_as_text, memory_report
 from lown.cli.terminal import printable
 from lown.devices import choose_device, choose_dtype
@@ -21,6 +21,7 @@ from lown.engine.graphs import StepGraphs
 from lown.layers.fused import checked_kernels
 from lown.layers.precisions import device_problem
 from lown.layers.trials import LayerSizes
+from lown.models.options import LOAD_OPTIONS
 from lown_kernels import (
     BACKENDS,
     KVViews,
@@ -42,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", help="a hub id, a folder, or demo: size it at each precision, reading no weight"
     )
     group.add_argument("--dtype", help="for the quantised rows (default: as loading chooses)")
-    add_checkpoint_arguments(group)
+    names = [name for name, option in LOAD_OPTIONS.items() if option.role == "checkpoint"]
+    add_load_arguments(group, names)
 
 
 def _try_predict(backend: str, device: torch.device) -> bool:
@@ -173,8 +175,9 @@ def _as_text(report: dict[str, Any]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     device = choose_device(args.device)
-    options = {name: getattr(args, name) for name in ("dtype", *CHECKPOINT_OPTIONS)}
-    given = [name for name, value in options.items() if value is not None]
+    options = load_options(args)
+    options.pop("device", None)
+    given = list(options)
     if args.model is None and given:
         raise ValueError(f"--{given[0].replace('_', '-')} applies only with --model")
     # First, so that a wrong name does not wait for the kernels, whose trials also take memory.

@@ -10,9 +10,9 @@ from lown.devices import choose_dtype, dtype_name, free_bytes
 from lown.engine.picture_cache import DEFAULT_CAPACITY_BYTES
 from lown.evaluation.table import markdown_table
 from lown.layers.precisions import QUANTIZED_LAYERS, device_problem
-from lown.model import NAMED_FOLDERS
-from lown.models.loading import BlankModel, gpu_dtype, open_checkpoint
+from lown.models.loading import BlankModel, gpu_dtype, open_model
 from lown.models.memory import forward_bytes, gigabytes, weight_bytes
+from lown.models.options import LoadOptions
 from lown.vision.encoder import ImageOptions
 from lown.vision.sources import hold_image
 
@@ -21,23 +21,13 @@ PROMPT_TOKENS = 64  # a short question, in its chat template
 RESPONSE_TOKENS = 128
 
 
-def memory_report(
-    model: str,
-    device: torch.device,
-    *,
-    dtype: str | None = None,
-    family: str | None = None,
-    revision: str | None = None,
-    adapter: str | None = None,
-    image_tokenizer: str | None = None,
-    pool_images: bool | None = None,
-) -> dict[str, Any]:
-    """Sizes in bytes, from the config and the tensors' headers. `dtype` is the quantised rows'."""
+def memory_report(model: str, device: torch.device, **load_options: Any) -> dict[str, Any]:
+    """Return sizes in bytes, from the tensors' headers. `dtype` applies to the quantised rows."""
+    options = LoadOptions(**load_options)
+    dtype = options.dtype
     choose_dtype(dtype, device, torch.float32)  # a typo should not wait for the hub
-    checkpoint, its_family = open_checkpoint(
-        model, revision, family, adapter, NAMED_FOLDERS, headers_only=True
-    )
-    blank = BlankModel(checkpoint, its_family, pool_images, image_tokenizer, headers_only=True)
+    blank = open_model(model, options)
+    its_family = blank.family
     picture = hold_image(Image.new("RGB", PICTURE_SIZE))
     (visual,) = blank.vision.size_images([picture], ImageOptions())
     visual_tokens = visual.layout.tokens

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lown.model import DEMO_CHECKPOINT
+from lown.models.loading import DEMO_CHECKPOINT
 
 CHECKPOINT = DEMO_CHECKPOINT
 PICTURE = Path(__file__).parent / "scene.png"

@@ -1,12 +1,13 @@
 """A loaded checkpoint: everything that requests share, and nothing that a decode changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from lown.layers.transformer import Transformer
 from lown.models.family import Family
+from lown.models.options import LoadOptions
 from lown.text.tokenizer import Tokenizer
 from lown.vision.encoder import VisionEncoder
 
@@ -25,6 +26,8 @@ class LoadedModel:
     gen_length: int
     adapter: str | None = None  # a digest of its content
     image_tokenizer: str | None = None
+    options: LoadOptions = field(default_factory=LoadOptions)  # as they were given to `lown.load`
+    digest: str | None = None  # changes with any file that decides the answers
 
     @property
     def device(self) -> torch.device:

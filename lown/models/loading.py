@@ -21,6 +21,7 @@ from lown.models.lavida import LAVIDA
 from lown.models.llada_v import LLADA_V
 from lown.models.loaded import LoadedModel
 from lown.models.mmada import MMADA
+from lown.models.options import LoadOptions, Location
 from lown.models.vidlada import VIDLADA
 from lown.models.warm_up import preparing_kernels
 from lown.text.tokenizer import Tokenizer
@@ -28,36 +29,36 @@ from lown.text.tokenizer import Tokenizer
 # The first that recognises a checkpoint takes it.
 FAMILIES = {family.name: family for family in (DREAM_VL, MMADA, LAVIDA, VIDLADA, LLADA_V)}
 MAX_PROMPT_TOKENS = 2**17
+DEMO_CHECKPOINT = Path(__file__).parents[1] / "demo" / "checkpoint"
+NAMED_FOLDERS = {"demo": DEMO_CHECKPOINT}
 
 
-def open_checkpoint(
-    model: str | os.PathLike,
-    revision: str | None,
-    family_name: str | None,
-    adapter: str | os.PathLike | None = None,
-    named_folders: Mapping[str, Path] | None = None,
-    headers_only: bool = False,
-) -> tuple[Checkpoint, Family]:
-    """Find or download a checkpoint, and tell its family unless that is given."""
-    if family_name is not None:
-        check_choice("family", family_name, FAMILIES)
+def open_model(model: str | os.PathLike, options: LoadOptions) -> "BlankModel":
+    """Find a checkpoint, tell its family and check it. No shard is downloaded yet."""
+    if options.family is not None:
+        check_choice("family", options.family, FAMILIES)
 
     def candidates(folder: Path) -> list[Family]:
-        return [FAMILIES[family_name]] if family_name else _families_by_model_type(folder)
+        if options.family:
+            return [FAMILIES[options.family]]
+        config = read_json_object(folder / CONFIG) | dict(options.config or {})
+        return _families_by_model_type(folder, config)
 
-    opener = CheckpointOpener(candidates, named_folders or {}, headers_only)
-    checkpoint = opener.open(model, revision, adapter)
+    opener = CheckpointOpener(
+        candidates, NAMED_FOLDERS, options.config, options.ignore_tensors or ()
+    )
+    checkpoint = opener.open(model, options.revision, options.subfolder, options.adapter)
     for family in candidates(checkpoint.folder):
-        if family_name is not None or family.recognises(checkpoint, checkpoint.name):
+        if options.family or family.recognises(checkpoint, checkpoint.name):
             if family.refuse_lookalikes:
                 family.refuse_lookalikes(checkpoint)
-            return checkpoint, family
+            return BlankModel(checkpoint, family, options)
     raise _unknown_family(checkpoint.folder, "its tensors have other names")
 
 
-def _families_by_model_type(folder: Path) -> list[Family]:
+def _families_by_model_type(folder: Path, config: Mapping[str, object]) -> list[Family]:
     """Tensor names are not enough: causal models store the same tensors under the same names."""
-    model_type = str(read_json_object(folder / "config.json").get("model_type") or "").lower()
+    model_type = str(config.get("model_type") or "").lower()
     candidates = [family for family in FAMILIES.values() if family.has_model_type(model_type)]
     if candidates:
         return candidates
@@ -78,36 +79,33 @@ def _unknown_family(folder: Path, cause: str) -> ValueError:
 class BlankModel:
     """A checkpoint's model with every tensor's name and shape checked, and no weight read yet."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        family: Family,
-        pool_images: bool | None = None,
-        image_tokenizer: str | os.PathLike | None = None,
-        quantize: str | None = None,
-        headers_only: bool = False,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, family: Family, options: LoadOptions) -> None:
         self.checkpoint = checkpoint
         self.family = family
+        self.options = options
+        # Every repository that the model is read from, by its role.
+        self.sources = {"model": checkpoint.repository}
+        if checkpoint.adapter:
+            self.sources["adapter"] = checkpoint.adapter.repository
         stated_limit = checkpoint.integer("tokenizer_model_max_length", family.prompt_limit)
         self.prompt_limit = min(stated_limit, MAX_PROMPT_TOKENS)
         self.gen_length = checkpoint.integer("default_gen_length", 128)
         config = _transformer_config(checkpoint, family, self.prompt_limit)
 
+        pool_images = options.pool_images
         if pool_images is None:
             release = family.unpooled_release
             pool_images = family.pool_images and not (release and release in checkpoint.name)
-        self.image_tokenizer = _image_tokenizer(family, image_tokenizer)
+        self.image_tokenizer = _image_tokenizer(family, options.image_tokenizer)
         self._vision_checkpoint = checkpoint
         if self.image_tokenizer is not None:
-            name = image_tokenizer or self.image_tokenizer
-            self._vision_checkpoint = _open_image_tokenizer(name, headers_only)
+            name = options.image_tokenizer or self.image_tokenizer
+            self._vision_checkpoint = _open_image_tokenizer(name)
+            self.sources["image_tokenizer"] = self._vision_checkpoint.repository
         with quiet_torchao():  # which transformers imports with a tower, if it is installed
             self.vision = family.make_vision(self._vision_checkpoint, config.width, pool_images)
 
-        # A fine-tune that added tokens saves its tokenizer beside its adapter.
-        adapters_tokenizer = checkpoint.adapter and family.load_tokenizer(checkpoint.adapter.folder)
-        self.tokenizer = adapters_tokenizer or family.load_tokenizer(checkpoint.folder)
+        self.tokenizer = self._load_tokenizer()
         self.token_ids = _token_ids(checkpoint, family, self.tokenizer, config.embedding_rows)
         self._check_tensors(config)
 
@@ -115,7 +113,28 @@ class BlankModel:
         size = self.tokenizer.size if self.tokenizer else config.vocab
         if family.cut_head_to_tokenizer and self.token_ids[family.mask_token] < size < config.vocab:
             config = replace(config, vocab=size)
-        self.config = replace(config, quantize=quantize)
+        self.config = replace(config, quantize=options.quantize)
+
+    def _load_tokenizer(self) -> Tokenizer | None:
+        given = self.options.tokenizer
+        if given is not None:
+            source = Repository(NAMED_FOLDERS.get(given, given))  # type: ignore[arg-type]
+            self.sources["tokenizer"] = source
+            tokenizer = self.family.load_tokenizer(source.fetch_tokenizer())
+            if tokenizer is None:
+                raise ValueError(f"{given}: this tokenizer has no tokenizer.json")
+            return tokenizer
+        # A fine-tune that added tokens saves its tokenizer beside its adapter.
+        adapter = self.checkpoint.adapter
+        adapters_tokenizer = adapter and self.family.load_tokenizer(adapter.folder)
+        return adapters_tokenizer or self.family.load_tokenizer(self.checkpoint.folder)
+
+    def download(self) -> None:
+        """Download whichever weights are on the hub."""
+        self.checkpoint.download()
+        self._vision_checkpoint.download()
+        for source in self.sources.values():
+            source.mark_downloaded()
 
     def _check_tensors(self, config: TransformerConfig) -> None:
         language = dict(Transformer.blank(config).stored_tensors(self.family.tensors))
@@ -148,6 +167,7 @@ class BlankModel:
             gen_length=self.gen_length,
             adapter=adapter.digest() if adapter else None,
             image_tokenizer=self.image_tokenizer,
+            options=self.options,
         )
 
 
@@ -156,22 +176,21 @@ def gpu_dtype(family: Family, quantize: str | None) -> torch.dtype:
     return torch.bfloat16 if quantize == "fp8" else family.gpu_dtype
 
 
-def _image_tokenizer(family: Family, given: object) -> str | None:
+def _image_tokenizer(family: Family, given: Location | None) -> str | None:
     if given is None:
         return family.image_tokenizer
     if family.image_tokenizer is None:
         raise ValueError(
             f"image_tokenizer does not apply to {family.name}, which has a vision tower"
         )
-    if not isinstance(given, (str, os.PathLike)) or given == "":
-        raise ValueError(f"image_tokenizer must be a folder or a hub id, not {given!r}")
     return os.fspath(given)
 
 
-def _open_image_tokenizer(name: str | os.PathLike, headers_only: bool) -> Checkpoint:
+def _open_image_tokenizer(name: str | os.PathLike) -> Checkpoint:
     try:
         repository = Repository(name)
-        return repository.checkpoint(repository.fetch([CONFIG, INDEX]), headers_only)
+        repository.fetch([CONFIG, INDEX])
+        return Checkpoint(repository)
     except OSError as error:
         raise OSError(
             f"{error}. This model needs an image tokenizer: give its folder as `image_tokenizer`"

@@ -102,7 +102,7 @@ def test_another_model_is_refused_before_its_weights_download(monkeypatch, tmp_p
     )
     with pytest.raises(ValueError, match=message):
         lown.load("someone/model")
-    assert asked == [["config.json"]]
+    assert asked == [["config.json", "adapter_config.json"]]
 
 
 def test_a_fine_tune_with_added_tokens(demo, demo_copy):

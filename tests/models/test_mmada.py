@@ -126,6 +126,7 @@ def test_a_wrong_image_tokenizer_is_refused(folder, change, message):
 def test_the_image_tokenizer_is_by_default_the_hubs(folder, monkeypatch):
     inner = (folder / "image_tokenizer").rename(folder.with_name("magvit"))
     asked = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda name, *_, **__: asked.append(name) or inner
     )

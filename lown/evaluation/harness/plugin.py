@@ -21,13 +21,12 @@ from lown.evaluation.harness.questions import Question, read_options
 from lown.files.journal import Journal
 from lown.files.ranks import Ranks
 from lown.files.records import read_records
-from lown.model import LOAD_OPTIONS, SPEED_OPTIONS
+from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from lown.progress import Progress
 from lown.text.readers import read_flag
 
 # The harness decodes a document's images when it is asked for them, so ask a few batches at a time.
 _BATCHES_AT_ONCE = 8
-_LOAD_FLAGS = ("compile", "pool_images", "cuda_graphs")
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,7 @@ class LownModel(lmms):
         )
         given = {name: str(options.pop(name, None)) for name in LOAD_OPTIONS}
         self._load_options: dict[str, Any] = {
-            name: read_flag(text) if name in _LOAD_FLAGS else text
-            for name, text in given.items()
-            if text != "None"
+            name: read_load_option(name, text) for name, text in given.items() if text != "None"
         }
         self._options = read_options(options)
 
@@ -83,7 +80,7 @@ class LownModel(lmms):
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         keys, samples = self._samples(requests)
-        loading = {k: v for k, v in self._load_options.items() if k not in SPEED_OPTIONS}
+        loading = LoadOptions(**self._load_options).settings()
         if digest := adapter_digest(self._name, loading.get("adapter")):
             loading["adapter"] = digest  # an adapter may be trained further in the same folder
         settings = {"model": self._name, "preset": self._preset, **loading, **self._options}
