@@ -31,7 +31,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	$(KEEP_HEAP) $(BIN)/pytest -q benchmarks --benchmark-quiet --benchmark-max-time=0.5
+	$(KEEP_HEAP) $(BIN)/python -m lown_kernels.bench
 
 bench-models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.decode

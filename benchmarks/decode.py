@@ -15,7 +15,6 @@ import torch
 
 import lown
 from benchmarks import plain
-from benchmarks.baselines import softmax_in_float64
 from benchmarks.floor import floor, measure_rates
 from benchmarks.measuring import extra_peak_bytes, model_parser, report_figure, seconds
 from benchmarks.random_models import example_request
@@ -24,6 +23,7 @@ from benchmarks.scripted import model_to_time, the_authors_routes
 from lown.engine.planning import make_plan
 from lown.errors import one_line
 from lown.evaluation.table import markdown_table
+from lown_kernels.bench.baselines import predict_recipe
 
 _OTHER_PRECISIONS = ("w8a8", "bfloat16", "fp8", "int8", "int4")
 
@@ -43,7 +43,7 @@ def plain_decode(model: lown.Model, request: lown.Request) -> list[int]:
         hidden = torch.cat([prompt, transformer.embed(response)])
         logits = plain.logits(transformer, plain.layers(transformer, hidden[None])[0])
         logits[:, parts.banned_ids] = -torch.inf
-        tokens, confidence = (column[len(prompt) :] for column in softmax_in_float64(logits))
+        tokens, confidence = (column[len(prompt) :] for column in predict_recipe(logits))
         best = confidence.masked_fill(response != model.mask_id, -torch.inf).argmax()
         response[best] = tokens[best]
     return response.tolist()

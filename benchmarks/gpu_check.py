@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.results import store
@@ -32,7 +32,6 @@ class Stage:
     seconds: int  # its share of the time
     arguments: list[str]  # to Python
     needs: tuple[str, ...] = ()  # packages, beyond lown's own dependencies
-    environment: dict[str, str] = field(default_factory=dict)
 
 
 def stages(results: Path, rehearse: bool) -> list[Stage]:
@@ -43,11 +42,9 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
     checked = [f"--shape={'tiny' if rehearse else '8b'}", "--device=cuda", stored]
     few_rows = ["--rows", "40"] if rehearse else []
     few_tests = ["tests/gpu/test_ops.py"] if rehearse else []
-    no_values = {"DRY_CUDA_VALUES": "0"} if rehearse else {}
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:benchmark", "-m", "gpu", *workers]
-    ops = ["-m", "pytest", "-q", "benchmarks", "-m", "target", "--benchmark-quiet", stored]
-    few_ops = ["-k", "certify and (triton or eager)"] if rehearse else []
+    few_ops = ["--ops", "select_top"] if rehearse else []
 
     def benchmark(name: str, *arguments: str) -> list[str]:
         return ["-m", f"benchmarks.{name}", *arguments]
@@ -62,10 +59,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
         Stage("The eight-bit products", 25, benchmark("products", *checked, *few_rows)),
         Stage("The tower, and a batch of mixed lengths", 35, benchmark("mixed", *timed)),
         Stage("Without each fast path", 20, benchmark("steps", *timed, "--without-each")),
-        Stage("The layer kernels", 10, benchmark("layer_kernels", stored), environment=no_values),
-        Stage(
-            "The two ops", 10, [*ops, *few_ops, "--benchmark-max-time=0.1"], ("pytest_benchmark",)
-        ),
+        Stage("Each op of the kernels", 20, benchmark("kernels", stored, *few_ops)),
         Stage("Pruning", 10, benchmark("pruning", *timed)),
     ]
 
@@ -80,7 +74,6 @@ def run(stage: Stage, seconds: float, report: Path) -> str:
             [sys.executable, "-u", *stage.arguments],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=os.environ | stage.environment,
             start_new_session=True,
         ) as process,
     ):

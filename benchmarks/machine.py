@@ -2,15 +2,14 @@
 
 import argparse
 import json
-import platform
 import subprocess
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from benchmarks.results import store
+from lown_kernels.bench.machine import describe_machine, installed_versions
 
 
 def main() -> None:
@@ -19,17 +18,8 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this needs a GPU; without one, run `make gpu-dry-run`")
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    machine = {
-        "gpu": card.name,
-        "capability": f"{card.major}.{card.minor}",
-        "memory_bytes": card.total_memory,
-        "cuda": torch.version.cuda,
-        "python": platform.python_version(),
-    }
-    for package in ("torch", "triton", "transformers", "torchao", "bitsandbytes", "comfy-kitchen"):
-        with suppress(metadata.PackageNotFoundError):
-            machine[package] = metadata.version(package)
+    machine = describe_machine(torch.device("cuda"))
+    machine |= installed_versions("transformers", "torchao", "bitsandbytes", "comfy-kitchen")
     with suppress(OSError, subprocess.CalledProcessError):  # a copy of the tree has no history
         command = ["git", "describe", "--always", "--dirty"]
         machine["commit"] = subprocess.check_output(command, text=True).strip()

@@ -13,7 +13,6 @@ import torch
 
 import lown
 from benchmarks import plain
-from benchmarks.baselines import softmax_in_float64
 from benchmarks.floor import floor, measure_rates, rows_and_keys
 from benchmarks.measuring import model_parser, report_figure, seconds
 from benchmarks.random_models import typical_request, variant
@@ -22,6 +21,7 @@ from benchmarks.scripted import KINDS, model_to_time, repeated_iteration
 from lown.engine.planning import Plan, make_plan
 from lown.evaluation.table import markdown_table
 from lown.layers.fused import KERNEL_NAMES
+from lown_kernels.bench.baselines import predict_recipe
 
 Row = dict[str, float]  # milliseconds, by the variant's name
 Step = Callable[[], AbstractContextManager[Callable[[], object]]]  # sets up an iteration to repeat
@@ -62,7 +62,7 @@ def plain_step(
     @torch.inference_mode()
     def step() -> None:
         states = plain.layers(transformer, hidden, past)[:, -plan.settings.gen_length :]
-        softmax_in_float64(plain.logits(transformer, states.flatten(0, 1)))[0].cpu()
+        predict_recipe(plain.logits(transformer, states.flatten(0, 1)))[0].cpu()
 
     step()
     yield step
