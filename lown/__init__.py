@@ -18,11 +18,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from lown.adapters.apply import apply
-    from lown.adapters.decode import decode
     from lown.decoding.cost import Cost
     from lown.decoding.result import Result, Step
     from lown.engine.engine import Engine, Event
+    from lown.integrations.apply import apply
+    from lown.integrations.decode import decode
     from lown.model import Model, load
     from lown.request import Request
     from lown_kernels import __version__
@@ -30,14 +30,14 @@ else:
     # Imported on first use, so that the command handles Ctrl-C before torch's long import begins.
     _HOMES = {
         "Cost": "lown.decoding.cost",
-        "decode": "lown.adapters.decode",
+        "decode": "lown.integrations.decode",
         "Result": "lown.decoding.result",
         "Step": "lown.decoding.result",
         "Engine": "lown.engine.engine",
         "Event": "lown.engine.engine",
         "load": "lown.model",
         "Model": "lown.model",
-        "apply": "lown.adapters.apply",
+        "apply": "lown.integrations.apply",
         "Request": "lown.request",
         "__version__": "lown_kernels",
     }

@@ -21,7 +21,7 @@ ORDER = [
         "text",
         "vision",
     ),
-    *("decoding", "models", "request", "engine", "adapters", "model", "demo", "files"),
+    *("decoding", "models", "request", "engine", "integrations", "model", "demo", "files"),
     *("evaluation", "server", "cli"),
 ]
 ENTRY_POINTS = ["__init__", "__main__"]

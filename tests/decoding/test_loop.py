@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import lown
-from lown.adapters import decode as custom
 from lown.decoding import loop
 from lown.decoding.schedules import Schedule
+from lown.integrations import decode as custom
 from lown_kernels.reference.noise import gumbel
 from tests.backends import BACKENDS, device_of
 from tests.helpers import steps_of

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lown.adapters.decode import decode
 from lown.decoding.parallel import Parallel
 from lown.decoding.policies import Policy
 from lown.errors import check_choice
+from lown.integrations.decode import decode
 from lown.models.llada import MASK, RELEASED_IDS
 from lown.models.llada_v import LLADA_V
 from lown.text.chat import PLACEHOLDER
