@@ -12,7 +12,6 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from lown.decoding.parallel import Parallel
 from lown.decoding.policies import Policy
 from lown.decoding.schedules import Schedule
 from lown.decoding.settings import CONFIDENCES, MAX_GEN_LENGTH
@@ -21,7 +20,7 @@ from lown.text import readers
 from lown.vision.images import ImageSource
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES
-from lown_kernels import MAX_VOCAB
+from lown_kernels import MAX_VOCAB, parse_rule
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Check = Callable[[str, Any], Any]
@@ -221,7 +220,7 @@ class Request:
         "factor:F or threshold:T: a step that skips the image writes only the tokens that are "
         "this sure, which keeps sentences whole (default: all that pass the test, as in the paper)",
         readers.TEXT,
-        lambda name, spec: Parallel.parse(spec, name),
+        lambda name, spec: parse_rule(spec, name),
         speed_up=True,  # it belongs to LOWN
     )
     cache: str | None = option(
@@ -242,7 +241,7 @@ class Request:
         None,
         "Fast-dLLM's factor:F or threshold:T",
         readers.TEXT,
-        _parsed_by(Parallel.parse),
+        lambda name, spec: parse_rule(spec, name),
         speed_up=True,
     )
     prune: str | None = option(

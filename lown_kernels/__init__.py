@@ -15,6 +15,7 @@ from lown_kernels.ops.selection import Decision, certify_and_select
 from lown_kernels.ops.swiglu import swiglu
 from lown_kernels.ops.w8a8 import tune_w8a8, w8a8_matmul
 from lown_kernels.recipes import QuantizedRows
+from lown_kernels.rules import ConfidenceRule, parse_rule
 from lown_kernels.version import __version__
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "MAX_LENGTH",
     "MAX_VOCAB",
     "BackendError",
+    "ConfidenceRule",
     "Decision",
     "KVViews",
     "QuantizedRows",
@@ -35,6 +37,7 @@ __all__ = [
     "certify_and_select",
     "cpu_paths",
     "default_backend",
+    "parse_rule",
     "predict",
     "quantize_rows",
     "resolve_backend",

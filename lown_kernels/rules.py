@@ -1,6 +1,7 @@
 """Fast-dLLM's two rules for how many positions are sure enough to write at once."""
 
 import math
+import reprlib
 from typing import NamedTuple
 
 import torch
@@ -22,14 +23,14 @@ class ConfidenceRule(NamedTuple):
     threshold: float | Tensor
 
 
-def read_rule(name: str, rule: object, batch: int, device: torch.device) -> ConfidenceRule:
-    """Return the rule that "factor:F", "threshold:T" or a [batch, 2] tensor states."""
-    if isinstance(rule, Tensor):
-        check_tensor(name, rule, (torch.float32,), device)
-        check_shape(name, rule, [batch, 2])
-        return ConfidenceRule(*rule.detach().unbind(1))
+def parse_rule(text: object, name: str = "rule") -> ConfidenceRule:
+    """Return the rule that "factor:F" or "threshold:T" states. An error calls the text `name`.
 
-    kind, _, digits = rule.partition(":") if isinstance(rule, str) else ("", "", "")
+    Example:
+        >>> torch.tensor([parse_rule("factor:2"), parse_rule("threshold:0.5")]).tolist()
+        [[2.0, 0.0], [0.0, 0.5]]
+    """
+    kind, _, digits = text.partition(":") if isinstance(text, str) else ("", "", "")
     try:
         number = float(digits)
     except ValueError:
@@ -38,10 +39,23 @@ def read_rule(name: str, rule: object, batch: int, device: torch.device) -> Conf
         return ConfidenceRule(number, 0.0)
     if kind == "threshold" and 0 < number <= 1:
         return ConfidenceRule(0.0, number)
+    limits = {
+        "factor": f"; F in {name} is a number in (0, 1e6]",
+        "threshold": f"; T in {name} is a number in (0, 1]",
+    }
     raise ValueError(
-        f"{name} must be 'factor:F' with F above 0 and at most 1e6, 'threshold:T' with T above 0 "
-        f"and at most 1, or a [batch, 2] tensor, not {rule!r}"
+        f"{name} must be 'factor:F' or 'threshold:T', not {reprlib.repr(text)}"
+        + limits.get(kind, "")
     )
+
+
+def read_rule(name: str, rule: object, batch: int, device: torch.device) -> ConfidenceRule:
+    """Return the rule of an op's argument, which is a text or a [batch, 2] tensor."""
+    if not isinstance(rule, Tensor):
+        return parse_rule(rule, name)
+    check_tensor(name, rule, (torch.float32,), device)
+    check_shape(name, rule, [batch, 2])
+    return ConfidenceRule(*rule.detach().unbind(1))
 
 
 def read_scale(log: object) -> int:

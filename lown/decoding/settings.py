@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from lown.decoding.parallel import Parallel
 from lown.decoding.policies import BASELINE, Policy
 from lown.decoding.schedules import CURVES, Schedule
 from lown.decoding.stops import TextStops
 from lown.errors import check_ids, notify
-from lown_kernels import MAX_LENGTH
+from lown_kernels import MAX_LENGTH, ConfidenceRule
 
 MAX_GEN_LENGTH = MAX_LENGTH
 # For each value of the option `confidence`, the score of `predict` that ranks by it. All three
@@ -39,8 +38,8 @@ class Settings:
     draft: tuple[int, ...]
     suffix: tuple[int, ...]
     policy: Policy
-    parallel: Parallel | None
-    accept: Parallel | None
+    parallel: ConfidenceRule | None
+    accept: ConfidenceRule | None
 
 
 def check_together(options: Mapping[str, Any]) -> None:

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lown.decoding.parallel import Parallel
 from lown.decoding.policies import Policy
 from lown.errors import check_choice
 from lown.integrations.decode import decode
 from lown.models.llada import MASK, RELEASED_IDS
 from lown.models.llada_v import LLADA_V
 from lown.text.chat import PLACEHOLDER
+from lown_kernels import parse_rule
 
 UpstreamModel = TypeVar("UpstreamModel")
 # Arguments that can be honoured only with these values, at which they change nothing.
@@ -55,7 +55,8 @@ def apply(
                 f"model has no {needed}, so it is not LLaDA-V's own class: use lown.decode"
             )
     Policy.parse(policy)
-    Parallel.parse(accept, "accept")
+    if accept is not None:
+        parse_rule(accept, "accept")
     model.generate = functools.partial(_generate, model, policy, accept, backend)  # type: ignore[attr-defined]
     return model
 

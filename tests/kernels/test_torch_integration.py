@@ -15,6 +15,7 @@ from lown_kernels import (
     kv_views,
     linear,
     predict,
+    rules,
     select_confident,
     select_top,
 )
@@ -57,6 +58,7 @@ class Recorder(TorchDispatchMode):
         normalisation,
         quantization,
         rotary,
+        rules,
         swiglu,
         w8a8,
     ],
