@@ -26,10 +26,10 @@ def test_the_demo_needs_nothing_else(cli):
     status, out, err = cli(*DEMO)
     assert status == 0
     assert re.fullmatch(r".*purple square.*green circle.*black cross.*\n", out)
-    assert "only describes its own scenes" in err and "Needed the image: " in err
+    assert "only describes its own scenes" in err and "steps that read the image: " in err
     assert re.fullmatch(
-        r"\d+ FULL \+ \d+ TEXT-ONLY forwards: [\d.]+ GFLOPs executed, 0\.\d+ of the cost of a "
-        r"FULL forward at every scheduled step, .* s \(cpp backend, cpu\)",
+        r"It took \d+ forwards, of which \d+ read the image: [\d.]+ GFLOPs in [\d.]+ s "
+        r"\(cpp backend, cpu\)",
         err.splitlines()[-1],
     )
 

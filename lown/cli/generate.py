@@ -136,7 +136,7 @@ def _print_result(model: Model, result: Result) -> None:
         print(text, flush=True)
     if result.cost.visual_tokens and result.cost.text_forwards:
         looked = [piece.strip() for piece, style in marked if style == "full" and piece.strip()]
-        note("Needed the image: " + (", ".join(looked) or "no word"))
+        note("Written at the steps that read the image: " + (", ".join(looked) or "no word"))
     note(cost_line(model, result))
 
 

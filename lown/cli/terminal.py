@@ -1,15 +1,16 @@
 """Writing to a terminal: safely, and with the answer filling in as it is decoded."""
 
-import itertools
 import os
 import re
 import shutil
 import sys
 import textwrap
 import time
-import unicodedata
 from collections.abc import Sequence
 from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
 
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import text_pieces
@@ -23,19 +24,19 @@ Span = tuple[str, str]  # text, and its style
 
 
 def printable(text: str, stream: TextIO | None = None) -> str:
-    """Text that cannot steer a terminal, in characters that the stream can encode."""
+    """Return text that cannot steer a terminal, in characters that the stream can encode."""
     safe = _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     encoding = getattr(stream or sys.stdout, "encoding", None) or "utf-8"
     return safe.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def note(message: str) -> None:
-    """One line on standard error."""
+    """Print one line on standard error."""
     print_paragraph(message, sys.stderr)
 
 
 def print_paragraph(text: str, stream: TextIO | None = None) -> None:
-    """One line, which on a terminal is wrapped between words. A long path stays whole."""
+    """Print one line, which on a terminal is wrapped between words. A long path stays whole."""
     stream = stream or sys.stdout
     line = printable(text.replace("\n", " "), stream)
     if is_terminal(stream):
@@ -51,7 +52,7 @@ def print_paragraph(text: str, stream: TextIO | None = None) -> None:
 
 
 def columns_of(stream: TextIO) -> int:
-    """The width to wrap at. The last column stays free, since some terminals wrap on filling it."""
+    """Return the width to wrap at: all but the last column, since filling that can add a row."""
     return max(_size_of(stream).columns - 1, 2)
 
 
@@ -65,7 +66,7 @@ def _size_of(stream: TextIO) -> os.terminal_size:
 
 
 def flops_text(flops: float) -> str:
-    """As in "3.37 GFLOPs"."""
+    """Return the number with its unit, as in "3.37 GFLOPs"."""
     for prefix, unit in (("P", 1e15), ("T", 1e12), ("G", 1e9)):
         if flops >= unit / 10:
             return f"{flops / unit:.2f} {prefix}FLOPs"
@@ -73,17 +74,19 @@ def flops_text(flops: float) -> str:
 
 
 def cost_line(model: Model, result: Result) -> str:
-    """What an answer cost. Its share is not of the baseline's cost, which may stop early too."""
+    """Return one sentence that says what an answer cost."""
     cost = result.cost
+    forwards = f"{cost.full_forwards + cost.text_forwards} forwards"
+    if cost.visual_tokens:
+        forwards += f", of which {cost.full_forwards} read the image"
     return (
-        f"{cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards: "
-        f"{flops_text(cost.executed_flops or 0)} executed, {cost.relative_flops:.3f} of the cost "
-        f"of a FULL forward at every scheduled step, {cost.seconds:.2f} s "
+        f"It took {forwards}: {flops_text(cost.executed_flops or 0)} in {cost.seconds:.2f} s "
         f"({model.backend} backend, {model.device})"
     )
 
 
 def spans(model: Model, tokens: Sequence[int], trace: Sequence[Step]) -> list[Span]:
+    """Return each token's text, styled by whether a FULL step wrote it. A mask is a blank."""
     full = {position for step in trace if step.route == "full" for position in step.positions}
     pieces = text_pieces(model.parts, tokens)
     return [
@@ -101,7 +104,7 @@ def styled(text: Sequence[Span]) -> str:
 
 
 def print_answer(text: Sequence[Span], indent: str = "") -> None:
-    """On a terminal's standard output: in colour, and wrapped between words."""
+    """Print to a terminal's standard output, in colour and wrapped between words."""
     for row in wrapped(text, max(columns_of(sys.stdout) - len(indent), 2)):
         print(indent + styled(row), flush=True)
 
@@ -132,40 +135,10 @@ class LiveAnswer:
 
 
 def wrapped(text: Sequence[Span], columns: int) -> list[list[Span]]:
-    """Rows of at most `columns`. Only a word that is longer than a row is split."""
-    # Each character, with its style and the number of the span that it came from.
-    characters = [
-        (character, style, number)
-        for number, (piece, style) in enumerate(text)
-        for character in piece.replace("\t", " ")
-    ]
-    rows: list[list[tuple[str, str, int]]] = [[]]
-    used = 0
-    for entry in characters:
-        character = entry[0]
-        overflows = used + _width(character) > columns
-        if character == "\n" or (overflows and character == " "):
-            rows.append([])
-            used = 0
-            continue
-        if overflows:
-            row = rows[-1]
-            last_space = "".join(each[0] for each in row).rfind(" ")
-            unfinished_word = []
-            if last_space > 0:
-                unfinished_word = row[last_space + 1 :]
-                del row[last_space:]
-            rows.append(unfinished_word)
-            used = sum(_width(each[0]) for each in unfinished_word)
-        rows[-1].append(entry)
-        used += _width(character)
-    return [_joined(row) for row in rows]
-
-
-def _joined(row: Sequence[tuple[str, str, int]]) -> list[Span]:
-    groups = itertools.groupby(row, key=lambda entry: entry[1:])
-    return [("".join(entry[0] for entry in group), style) for (style, _), group in groups]
-
-
-def _width(character: str) -> int:
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+    """Return rows of at most `columns`. Only a word that is longer than a row is split."""
+    whole = Text.assemble(*((piece.replace("\t", " "), style) for piece, style in text))
+    rows = []
+    for row in whole.wrap(Console(), columns):
+        row.rstrip()
+        rows.append([(row.plain[start:end], str(style)) for start, end, style in row.spans])
+    return rows
