@@ -25,7 +25,7 @@ from lown_kernels.bench.baselines import predict_recipe
 
 Row = dict[str, float]  # milliseconds, by the variant's name
 Step = Callable[[], AbstractContextManager[Callable[[], object]]]  # sets up an iteration to repeat
-_SECONDS_A_CELL = 0.3
+_SECONDS_PER_CELL = 0.3
 
 
 def in_turns(steps: Mapping[str, Step], rounds: int) -> Row:
@@ -33,7 +33,7 @@ def in_turns(steps: Mapping[str, Step], rounds: int) -> Row:
     with ExitStack() as held:
         ready = {name: held.enter_context(step()) for name, step in steps.items()}
         first = seconds(next(iter(ready.values())))
-        rounds = max(rounds, min(int(_SECONDS_A_CELL / first), 30))
+        rounds = max(rounds, min(int(_SECONDS_PER_CELL / first), 30))
         turns = [{name: seconds(step) for name, step in ready.items()} for _ in range(rounds)]
     return {name: 1000 * median(turn[name] for turn in turns) for name in steps}
 

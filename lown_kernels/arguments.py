@@ -16,7 +16,10 @@ library = torch.library.Library("lown", "FRAGMENT")
 
 
 def is_traced(tensor: object) -> bool:
-    """Whether something watches the call. If not, skipping the dispatcher halves a small op."""
+    """Return whether a compiler, a tracer or a tensor subclass must see the call as one op.
+
+    Any other call skips torch's dispatcher, which halves the time of a small op.
+    """
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -77,6 +80,7 @@ def per_row(
 
 
 def integer(name: str, value: object, lowest: int, highest: int = 2**63 - 1) -> int:
+    """Return the value as an int, after checking its type and its range."""
     if type(value) is not int and not isinstance(value, torch.SymInt):
         if not isinstance(value, numbers.Integral):
             raise ValueError(f"{name} must be an integer, not {value!r}")

@@ -15,7 +15,8 @@ BACKENDS = ("triton", "cpp", "reference")
 
 @functools.cache
 def _import_triton_kernels() -> tuple[ModuleType | None, str | None]:
-    # On first use: importing Triton is slow, and fixes whether it interprets or compiles.
+    """Return the kernels, or else why they cannot be imported."""
+    # This waits for first use: importing Triton is slow, and fixes whether it interprets.
     try:
         return importlib.import_module("lown_kernels.gpu"), None
     except ImportError as error:
@@ -68,5 +69,5 @@ def resolve_without_extension(backend: str | None, device: torch.device) -> str:
 
 
 def default_backend(device: torch.device | str) -> str:
-    """The backend that the ops use for tensors on `device` when none is named."""
+    """Return the backend that the ops use for tensors on `device` when none is named."""
     return resolve_backend(None, torch.device(device))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 HOW_TO_BUILD = (
-    "install a C++17 compiler (GCC or Clang) and Python's headers, then reinstall lown with "
-    "`pip install --force-reinstall --no-deps --no-cache-dir`"
+    "install a C++17 compiler (GCC or Clang) and Python's headers, then run "
+    "`pip install --force-reinstall --no-deps --no-cache-dir .` in lown's clone"
 )
 
 

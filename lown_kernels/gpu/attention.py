@@ -26,7 +26,7 @@ LOWEST = tl.constexpr(float("-inf"))
 LOOPS_BY_WHILE = tl.constexpr(NEEDS_CONSTANT_BOUNDS)
 MOST_SPLITS = tl.constexpr(8)
 _LOG2_E = 1.4426950408889634
-_FEWEST_KEYS_A_SPLIT = 256
+_FEWEST_KEYS_PER_SPLIT = 256
 _MERGED_AT_ONCE = 512  # output elements for one program of the merge
 
 
@@ -43,7 +43,7 @@ class Tiles:
 
 @triton.jit
 def _pick(values: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
-    """The one wanted value, or 0."""
+    """Return the one wanted value, or 0 if none is wanted."""
     return tl.sum(tl.where(is_wanted, values, 0), 0)
 
 
@@ -52,7 +52,7 @@ def _add_keys(
     weighted: tl.tensor, total: tl.tensor, top: tl.tensor, queries: tl.tensor, scale: tl.tensor,
     key_ptrs: tl.tensor, value_ptrs: tl.tensor, in_head: tl.tensor, is_key: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """One tile of the online softmax. `is_key` is `None` for a tile that is full."""
+    """Return the online softmax after one more tile. `is_key` is `None` for a full tile."""
     if is_key is None:  # noqa: SIM108 (Triton drops the dead branch of a statement only)
         mask = in_head[None, :]
     else:
@@ -87,6 +87,7 @@ def attention_kernel(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
     SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attend from one tile of queries, in one head, to one split of their request's keys."""
     # The tile varies slowest, so the programs that have no rows are scheduled last.
     program = tl.program_id(0)
     head = program % HEADS
@@ -141,7 +142,7 @@ def attention_kernel(
     weighted = tl.zeros((QUERIES, DIMS), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     top = tl.full((QUERIES,), LOWEST, tl.float32)
-    if LOOPS_BY_WHILE:  # a twin of the loop below, since only `for` is pipelined
+    if LOOPS_BY_WHILE:  # only for the interpreter of a Triton before 3.8, which cannot run `for`
         done = tl.zeros((), tl.int32)
         while done < whole_tiles_end:
             weighted, total, top = _add_keys(
@@ -175,9 +176,9 @@ def attention_kernel(
         tl.store(log_totals_ptr + place, top + tl.log2(total), is_row)
 
 
-@jit("parts_ptr", "output_ptr")
+@jit("partials_ptr", "output_ptr")
 def attention_merge_kernel(
-    parts_ptr: tl.tensor, log_totals_ptr: tl.tensor, output_ptr: tl.tensor,
+    partials_ptr: tl.tensor, log_totals_ptr: tl.tensor, output_ptr: tl.tensor,
     vectors: tl.tensor, splits: tl.tensor,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, VECTORS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -188,8 +189,8 @@ def attention_merge_kernel(
     place = vector[:, None] * splits + split[None, :]
     exists = (vector < vectors)[:, None] & (split < splits)[None, :]
     log_totals = tl.load(log_totals_ptr + place, exists, other=LOWEST)
-    parts = tl.load(
-        parts_ptr + place[:, :, None] * HEAD_DIM + dim[None, None, :],
+    partials = tl.load(
+        partials_ptr + place[:, :, None] * HEAD_DIM + dim[None, None, :],
         exists[:, :, None] & (dim < HEAD_DIM)[None, None, :],
         other=0.0,
     )
@@ -197,7 +198,7 @@ def attention_merge_kernel(
     has_keys = top > LOWEST
     weights = tl.exp2(log_totals - tl.where(has_keys, top, 0.0)[:, None])
     total = tl.where(has_keys, tl.sum(weights, 1), 1.0)
-    output = tl.sum(parts * weights[:, :, None], 1) / total[:, None]
+    output = tl.sum(partials * weights[:, :, None], 1) / total[:, None]
     tl.store(
         output_ptr + vector[:, None] * HEAD_DIM + dim[None, :],
         output.to(output_ptr.dtype.element_ty),
@@ -211,18 +212,18 @@ def choose_tiles(dtype: torch.dtype, dims: int, device: torch.device) -> Tiles:
     if dtype == torch.float32 or (isinstance(target, int) and target < 80):
         return Tiles(queries=16, keys=2048 // dims, warps=8, stages=2, per_multiprocessor=1)
     if target == 90:
-        # Of 13 shapes timed on an H100, with 32 to 3,097 queries a request, this one was the
-        # fastest or within 10% of it, but for 28% on one request of 168 tokens.
+        # An H100 timed 13 tiles, with 32 to 3,097 queries a request. This one was within 10% of
+        # the fastest, except on a single request of 168 tokens, where it was 28% slower.
         return Tiles(queries=64, keys=64, warps=4, stages=3, per_multiprocessor=2)
     # Untimed elsewhere. The tile above spills on sm_80, and overflows AMD's shared memory.
     return Tiles(queries=128, keys=32, warps=8, stages=3, per_multiprocessor=1)
 
 
 def choose_splits(programs: int, tokens: int, tiles: Tiles, device: torch.device) -> int:
-    """Into how many shares to split each request's keys, so that `programs` fill the chip."""
+    """Return how many ways to split each request's keys, so that the programs fill the chip."""
     # On an H100, a split that overfills the chip took 48% longer.
     to_fill_the_chip = tiles.per_multiprocessor * multiprocessors(device) // programs
-    return max(min(to_fill_the_chip, tokens // _FEWEST_KEYS_A_SPLIT, MOST_SPLITS.value), 1)
+    return max(min(to_fill_the_chip, tokens // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS.value), 1)
 
 
 def launch_attention(
@@ -254,15 +255,15 @@ def launch_attention(
     most_tiles = min(full_tiles + requests + 1, rows)
 
     output = queries.new_empty((rows, heads, head_dim))
-    parts, log_totals = output, None
+    partials, log_totals = output, None
     if splits > 1:
-        parts = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
+        partials = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         log_totals = queries.new_empty((rows, heads, splits), dtype=torch.float32)
     launch(
         attention_kernel, (most_tiles * splits * heads,), device,
         queries, *queries.stride()[:2], keys, *keys.stride()[:2], values, *values.stride()[:2],
         query_offsets.contiguous(), key_starts.contiguous(), key_lengths.contiguous(),
-        parts, log_totals, requests, rows, tokens, splits, head_dim**-0.5 * _LOG2_E,
+        partials, log_totals, requests, rows, tokens, splits, head_dim**-0.5 * _LOG2_E,
         HEADS=heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim, DIMS=dims,
         SPANS=max(next_power_of_2(requests + 2), 32), QUERIES=tiles.queries, KEYS=tiles.keys,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=255,
@@ -271,7 +272,7 @@ def launch_attention(
         at_once = _MERGED_AT_ONCE // dims
         launch(
             attention_merge_kernel, (ceil_div(rows * heads, at_once),), device,
-            parts, log_totals, output, rows * heads, splits,
+            partials, log_totals, output, rows * heads, splits,
             HEAD_DIM=head_dim, DIMS=dims, VECTORS=at_once, num_warps=4,
         )  # fmt: skip
     return output

@@ -23,7 +23,7 @@ _INT32 = range(-(2**31), 2**31)
 
 
 def jit(*specialise: str) -> Callable[[Callable], Any]:
-    """`triton.jit`, with no new build when a size or stride becomes 1 or a multiple of 16.
+    """Return a `triton.jit` that builds nothing new when a size becomes 1 or a multiple of 16.
 
     The arguments named in `specialise` do get such builds, which wide loads need.
     """
@@ -37,7 +37,7 @@ def jit(*specialise: str) -> Callable[[Callable], Any]:
 
 
 def option_arguments(option: Tensor | float | None) -> tuple[Any, int | None]:
-    """A per-row option as the two arguments that `read_option` takes."""
+    """Return a per-row option as the two arguments that `read_option` takes."""
     return option, option.stride(0) if isinstance(option, Tensor) else None
 
 
@@ -55,8 +55,8 @@ INTERPRETED = not isinstance(read_option, triton.JITFunction)
 NEEDS_CONSTANT_BOUNDS = INTERPRETED and _TRITON_VERSION < (3, 8)
 
 
+# Triton has the next two as well, but its own cost microseconds when called from Python.
 def ceil_div(numerator: int, denominator: int) -> int:
-    """Triton's `cdiv` and `next_power_of_2` each cost microseconds when called from Python."""
     return -(-numerator // denominator)
 
 
@@ -76,7 +76,7 @@ def readable_rows(rows: Tensor) -> Tensor:
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
-    """The interpreter is given an H100's count, so that it takes the paths that a GPU takes."""
+    """Return the card's count. The interpreter gets an H100's, so that it takes a GPU's paths."""
     if device.type != "cuda":
         return 132
     return torch.cuda.get_device_properties(device).multi_processor_count
@@ -84,7 +84,7 @@ def multiprocessors(device: torch.device) -> int:
 
 @functools.cache
 def architecture(device: torch.device) -> int | str | None:
-    """What Triton compiles for: 90 for NVIDIA's sm_90, a name for AMD, `None` if it interprets."""
+    """Return Triton's target: 90 for NVIDIA's sm_90, a name for AMD, `None` if it interprets."""
     if INTERPRETED:
         return None
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -94,7 +94,9 @@ def architecture(device: torch.device) -> int | str | None:
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
 ) -> Launched | None:
-    """Launch on the current stream of the tensors' own device. Return how to, if builds are kept.
+    """Launch on the current stream of the tensors' own device.
+
+    Return the launch, so that a plan can repeat it, or `None` if this Triton's builds are not kept.
 
     `args` are the kernel's run-time arguments. `options` are its compile-time ones, which follow
     them in its signature, and Triton's own.
@@ -124,7 +126,7 @@ def stream_reader() -> Callable[[int], int]:
 
 
 def _specialisation(argument: Any) -> Any:
-    """All that Triton may build into a kernel about this argument."""
+    """Return all that Triton may build into a kernel about this argument."""
     if type(argument) is int:
         return argument == 1, argument % 16 == 0, argument in _INT32
     if isinstance(argument, Tensor):
@@ -157,7 +159,7 @@ def _trial_kernel(output_ptr: tl.tensor) -> None:
 
 @functools.cache
 def build_problem(device: torch.device) -> str | None:
-    """Why Triton cannot build and launch a kernel on this GPU, or `None` if it can."""
+    """Return why Triton cannot build and launch a kernel on this GPU, or `None` if it can."""
     output = torch.empty(1, dtype=torch.int32, device=device)
     try:
         launch(_trial_kernel, (1,), output.device, output)

@@ -14,7 +14,7 @@ def add_rms_norm_kernel(
     normed_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The norm is stored in eight bits if there is a place for its scales."""
+    """Add and norm a few whole rows. Given a pointer for scales, store the norm in eight bits."""
     dtype = hidden_ptr.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]

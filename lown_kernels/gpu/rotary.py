@@ -17,7 +17,7 @@ def rotary_kernel(
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     VECTORS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A vector is one head of one row. The value heads are read only if there is a cache."""
+    """Rotate a few vectors, each one head of one row. Values are read only if there is a cache."""
     HALF: tl.constexpr = HEAD_DIM // 2
     ROTATED_HEADS: tl.constexpr = QUERY_HEADS + KV_HEADS
     ALL_HEADS: tl.constexpr = ROTATED_HEADS + KV_HEADS

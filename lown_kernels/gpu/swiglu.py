@@ -15,7 +15,7 @@ def swiglu_kernel(
     gate_up_ptr: tl.tensor, output_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The output is stored in eight bits if there is a place for its scales."""
+    """Store silu(gate) * up for one tile. Given a pointer for scales, store it in eight bits."""
     TILES_ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0)
     row = (tile // TILES_ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -21,7 +21,7 @@ from lown_kernels.reference import w8a8 as reference
 TIMED_ROWS = (32, 64, 128, 192, 256, 512, 1024, 3072)
 # A smaller weight's product takes about as long as its launch, under any tile.
 _FEWEST_WEIGHTS_TO_TIME = 2**22
-# A tile with fewer rows than this share of a product's would read the weight too many times.
+# Each tile of rows reads the whole weight, so a shape that needs more tiles than this is not timed.
 _MOST_TILES_DOWN = 32
 # Every tile's step divides this, so widths that are equal modulo it share their builds.
 _LONGEST_STEP = 256
@@ -99,9 +99,9 @@ def _random_rows(num_rows: int, width: int, device: torch.device) -> tuple[Tenso
     generator = torch.Generator(device).manual_seed(num_rows)
     values = torch.empty(num_rows, width, dtype=torch.int8, device=device)
     scales = torch.empty(num_rows, dtype=torch.float32, device=device)
-    return values.random_(-127, 128, generator=generator), scales.uniform_(
-        0, 0.01, generator=generator
-    )
+    values.random_(-127, 128, generator=generator)
+    scales.uniform_(0, 0.01, generator=generator)
+    return values, scales
 
 
 @functools.cache

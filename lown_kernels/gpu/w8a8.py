@@ -68,6 +68,7 @@ def w8a8_kernel(
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, DOTS: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Compute one [ROWS, OUTPUTS] tile of the scaled product."""
     # 1. Find this program's tile. Programs go down a band of rows before they go across it.
     tiles_per_band = ROW_TILES_PER_BAND * tl.cdiv(num_outputs, OUTPUTS)
     band_start = tl.program_id(0) // tiles_per_band * ROW_TILES_PER_BAND
@@ -127,7 +128,7 @@ def launch_w8a8(
     values, weight_values = readable_rows(values), readable_rows(weight_values)
     num_rows, width = values.shape
     num_outputs = len(weight_values)
-    # No bias is one of length 0, so that one build serves the layers with and without.
+    # A missing bias is passed as one of length 0, so that one build serves layers with and without.
     bias_and_length = (result, 0) if bias is None else (bias.contiguous(), num_outputs)
     programs = ceil_div(num_rows, tile.rows) * ceil_div(num_outputs, tile.outputs)
     launch(

@@ -32,7 +32,7 @@ def attend(
     max_queries: int,
     backend: str | None = None,
 ) -> Tensor:
-    """Bidirectional attention for requests packed end to end, each over its own range of keys.
+    """Return bidirectional attention for requests packed end to end, each over its own keys.
 
     On Triton this is one launch and at most a small merge, whatever the number of requests, and
     nothing is read back to the host. It has no gradient.

@@ -41,7 +41,7 @@ def predict(
     score: str = "probability",
     backend: str | None = None,
 ) -> tuple[Tensor, Any]:
-    """Each row's token and confidence, in one pass over the logits and with no softmax.
+    """Return each row's token and confidence, in one pass over the logits and with no softmax.
 
     Args:
         logits: [..., vocab] in float32, float16 or bfloat16, with any strides.

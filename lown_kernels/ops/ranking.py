@@ -29,7 +29,7 @@ _TENSORS = (("confidence", FLOATS), ("candidates", FLAGS))
 def select_top(
     confidence: Tensor, candidates: Tensor, k: int | Tensor, *, backend: str | None = None
 ) -> Tensor:
-    """Each row's `k` most confident candidates, in one launch and with no sort or host read.
+    """Choose each row's `k` most confident candidates, in one launch with no sort or host read.
 
     This is the step of a plain masked-diffusion decoder, with or without an image.
 
@@ -64,7 +64,7 @@ def select_confident(
     log: bool = True,
     backend: str | None = None,
 ) -> Tensor:
-    """Each row's sure candidates, and at least one, in one launch and with no sort or host read.
+    """Choose each row's sure candidates, and at least one, in one launch with no sort or host read.
 
     This is the step of Fast-dLLM's parallel decoding (arXiv:2505.22618).
 

@@ -73,7 +73,7 @@ def certify_and_select(
     return_order: bool = False,
     backend: str | None = None,
 ) -> Decision:
-    """One step of LOWN (arXiv:2610.36671) for a batch, in one launch and with no host read.
+    """Take one step of LOWN (arXiv:2610.36671) for a batch, in one launch and with no host read.
 
     Candidates are walked by falling confidence, the lower position first among equals. The walk
     stops before one whose text-only token differs from the anchor's, or whose token would repeat

@@ -23,7 +23,7 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _heads_first(rows: Tensor, kv_heads: int, group: int) -> Tensor:
-    """[tokens, heads, head_dim] as a [group, kv_heads, tokens, head_dim] view.
+    """Return [tokens, heads, head_dim] as a [group, kv_heads, tokens, head_dim] view.
 
     Query groups ride on the batch axis, over which every fused backend can broadcast the keys.
     """
@@ -40,7 +40,7 @@ def attend(
     key_starts: Sequence[int],
     key_lengths: Sequence[int],
 ) -> Tensor:
-    """Takes the offsets, starts and lengths on the host."""
+    """Return each request's attention. The offsets, starts and lengths are lists on the host."""
     rows, heads, head_dim = queries.shape
     kv_heads = keys.shape[1]
     group = heads // kv_heads

@@ -12,7 +12,7 @@ _WORD = 0xFFFFFFFF
 
 
 def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
-    """Four 32-bit words from four and two, each held in an int64."""
+    """Return four random words for a counter of four and a key of two. An int64 holds each."""
     (c0, c1, c2, c3), (k0, k1) = counter, key
     for _ in range(10):
         p0, p1 = c0 * 0xD2511F53, c2 * 0xCD9E8D57  # may wrap, which keeps the 64 bits
@@ -23,7 +23,7 @@ def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
 
 
 def gumbel(seed: Tensor, offset: Tensor, vocab: int) -> Tensor:
-    """float32 [rows, vocab] from int64 [rows, 1] seeds and offsets."""
+    """Return float32 [rows, vocab] noise for int64 [rows, 1] seeds and offsets."""
     groups = torch.arange((vocab + 3) // 4, device=seed.device).expand(len(seed), -1)
     counter = [groups, torch.zeros_like(groups), offset & _WORD, (offset >> 32) & _WORD]
     words = torch.stack(philox(counter, [seed & _WORD, (seed >> 32) & _WORD]), -1)

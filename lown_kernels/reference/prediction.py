@@ -12,7 +12,7 @@ _SHIFT = 44.0
 
 
 def ban_mask(banned: Tensor, vocab: int) -> Tensor:
-    """bool [vocab] from token ids. Ids outside the vocabulary land on a spare entry."""
+    """Return bool [vocab], true at the banned ids. Ids outside it land on a spare entry."""
     slots = torch.where((banned >= 0) & (banned < vocab), banned, vocab).long()
     is_banned = torch.zeros(vocab + 1, dtype=torch.bool, device=banned.device)
     return is_banned.index_fill_(0, slots, True)[:vocab]
@@ -26,7 +26,7 @@ def predict(
     offset: Tensor | int | None,
     score: str | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes [rows, vocab] logits, and options that are numbers or [rows] tensors."""
+    """Return the tokens and scores of [rows, vocab] logits. An option is a number or [rows]."""
     rows, vocab = logits.shape
     device = logits.device
 
@@ -51,7 +51,7 @@ def predict(
 
 
 def _score(score: str, logits: Tensor, top_token: Tensor, tokens: Tensor) -> Tensor:
-    """All is relative to the top token, whose own term of 1 would swamp the others."""
+    """Return each row's score. The top token's term, 1, is kept apart: it would swamp the rest."""
     below_top = logits - logits.gather(1, top_token)
     terms = (below_top + _SHIFT).exp_().scatter_(1, top_token, 0.0)
     # A top logit that is not finite has left NaN in its own place.

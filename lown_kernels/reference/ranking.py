@@ -60,5 +60,5 @@ def is_sure(
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """Apple's GPUs and some others have no float64."""
+    """Return float64 where a device is sure to have it. Apple's GPUs and some others do not."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32

@@ -18,6 +18,7 @@ def certify_and_select(
     scale: int,
     return_order: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return the fields of a `Decision`, by the four phases of the rule."""
     text, anchor, confidence, response, candidates = (tensor.contiguous() for tensor in tensors)
     length = text.shape[1]
     k, fresh, whole_prefix, disagreement_first, also_top, repeatable, take_last = (
@@ -25,17 +26,24 @@ def certify_and_select(
     )
     count = candidates.sum(1, keepdim=True)
     need = torch.minimum(k.clamp(min=1), count)
+
+    # 1. Compare the TEXT-ONLY tokens with the anchor's.
+    disagrees = text != anchor
+
+    # 2. Order the candidates by the anchor's confidence.
     order = by_confidence(confidence, candidates)
     rank = order.argsort(1)
 
-    disagrees = text != anchor
+    # 3. Certify every candidate that comes before the first to fail.
     fails = disagrees | (anchor < 0) | ~candidates
     for shift in (-1, 1):
-        passed = _shifted(rank, shift, length) < rank
-        neighbour = torch.where(passed, _shifted(anchor, shift, -1), _shifted(response, shift, -1))
+        is_earlier = _shifted(rank, shift, length) < rank
+        written, unwritten = _shifted(anchor, shift, -1), _shifted(response, shift, -1)
+        neighbour = torch.where(is_earlier, written, unwritten)
         fails |= (neighbour == anchor) & (anchor != repeatable)
     certified = (~fails).gather(1, order).cumprod(1).sum(1, keepdim=True)
 
+    # 4. Select, both as a fresh row would and as any other would.
     accepted = certified
     if accept is not None:
         sure = is_sure(confidence, candidates, rank, accept, scale)
