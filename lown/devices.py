@@ -17,7 +17,7 @@ _CONTAINER_LIMITS = (
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
-    """By default a GPU if there is one: under torchrun, this process's own."""
+    """Return the named device, or else a GPU if there is one: under torchrun, this process's."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -51,7 +51,7 @@ def choose_dtype(
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """What this process can still take there, or `None` for a device that cannot be asked."""
+    """Return the memory that this process can still take, or `None` if the device cannot tell."""
     if device.type == "cpu":
         return _free_host_bytes()
     # A GPU that shares the host's memory counts the system's file cache as taken.
@@ -63,7 +63,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def _free_host_bytes() -> int:
-    """Swap does not count: every forward reads all the weights."""
+    """Return the least that any limit leaves. Swap does not count, since it is far too slow."""
     process = psutil.Process()
     used = process.memory_info()
     allowances = [psutil.virtual_memory().available]

@@ -30,7 +30,7 @@ def make_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0; 1 if only part of the work succeeded; 2 for bad input; 130 after Ctrl-C."""
+    """Return the exit status: 0, or 1 if part of the work failed, 2 for bad input, 130 for ^C."""
     Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below some cameras; ours still applies
     try:
         with (

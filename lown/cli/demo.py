@@ -103,7 +103,7 @@ def _print_legend() -> None:
 def _decode_and_show(
     model: Model, picture: Image.Image, options: dict[str, Any], pause: float
 ) -> Result:
-    """The steps are replayed afterwards, so that drawing them does not slow the timed decode."""
+    """Decode, and then replay the steps, so that drawing them does not slow the timed decode."""
     frames: list[tuple[list[int], list[Step]]] = []
     result = model.generate(
         demo.PROMPT,

@@ -17,8 +17,8 @@ _LEAST_CONTRAST = 100
 
 
 def in_colour(picture: Image.Image, columns: int) -> list[str]:
-    """The picture's rows as half blocks, whose ink is one pixel and whose paper is the next."""
-    pixels = _shrunk(picture, columns, pixels_a_row=2)
+    """Return the picture as rows of half blocks. Each shows one pixel, on the pixel below it."""
+    pixels = _shrunk(picture, columns, pixels_per_row=2)
     distances = ((pixels[:, :, None] - _PALETTE) ** 2).sum(-1)
     colours = distances.argmin(-1) + _FIRST_FIXED_COLOUR
     rows = []
@@ -32,8 +32,8 @@ def in_colour(picture: Image.Image, columns: int) -> list[str]:
 
 
 def in_outline(picture: Image.Image, columns: int) -> list[str]:
-    """For a pipe, or a terminal without colour: whatever stands out from the background."""
-    pixels = _shrunk(picture, columns - 2, pixels_a_row=1)
+    """Return rows that mark what stands out from the background, for output with no colour."""
+    pixels = _shrunk(picture, columns - 2, pixels_per_row=1)
     background = np.median(pixels, axis=(0, 1))
     stands_out = np.abs(pixels - background).sum(-1) > _LEAST_CONTRAST
     edge = "+" + "-" * (columns - 2) + "+"
@@ -41,8 +41,8 @@ def in_outline(picture: Image.Image, columns: int) -> list[str]:
     return [edge, *rows, edge]
 
 
-def _shrunk(picture: Image.Image, columns: int, pixels_a_row: int) -> np.ndarray:
-    """A character is about twice as high as it is wide."""
+def _shrunk(picture: Image.Image, columns: int, pixels_per_row: int) -> np.ndarray:
+    """Return the pixels to draw. A character is about twice as high as it is wide."""
     rows = max(round(columns * picture.height / picture.width / 2), 1)
-    size = (columns, rows * pixels_a_row)
+    size = (columns, rows * pixels_per_row)
     return np.asarray(picture.convert("RGB").resize(size, Image.Resampling.NEAREST), np.int64)

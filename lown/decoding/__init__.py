@@ -1,1 +1,1 @@
-"""The one decoding loop and its rules. Knows no model family."""
+"""The one decoding loop and its rules. Nothing here knows a model family."""

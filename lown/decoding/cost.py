@@ -10,11 +10,11 @@ class Cost:
     full_forwards: int = 0
     text_forwards: int = 0
     visual_tokens: int | None = None
-    # The paper's formula: this decode over `steps` whole, unpruned FULL forwards.
+    # The paper's formula: this decode's FLOPs, divided by those of `steps` unpruned FULL forwards.
     relative_flops: float | None = None
-    # Matrix products that ran, the vision tower excluded.
+    # The FLOPs of the matrix products that ran, without the vision tower's.
     executed_flops: int | None = None
-    # Wall time. In a batch, this request's share of it.
+    # The wall time. In a batch, it is this request's share.
     seconds: float = 0.0
     # A pruner's scoring, which both FLOP figures include, and the visual tokens that it kept.
     scoring_flops: int | None = None

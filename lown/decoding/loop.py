@@ -28,7 +28,7 @@ class IterationBatch(Generic[Array]):
 
 
 class Forward(Protocol):
-    """What the loop needs of a model: the forward that each of some states is due."""
+    """What the loop needs of a model: one pass that runs each state's next forward."""
 
     predict_backend: str | None
     selection_backend: str | None
@@ -58,14 +58,17 @@ def iterate(states: Sequence[State], forward: Forward) -> None:
         own = slice(start, start + len(state.candidates))
         state.advance(tokens[own], log_confidence[own], unmask[own])
         start = own.stop
-    seconds_a_row = (time.perf_counter() - started) / sum(state.rows_run for state in states)
+    # The states share the time by the number of tokens that each ran.
+    seconds_per_token = (time.perf_counter() - started) / sum(state.rows_run for state in states)
     for state in states:
-        state.cost.seconds += seconds_a_row * state.rows_run
+        state.cost.seconds += seconds_per_token * state.rows_run
 
 
 def decide(states: Sequence[State], forward: Forward) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each candidate's token, log-confidence and whether to unmask it: one upload and one read."""
+    """Return each candidate's token, its log-confidence and whether to unmask it.
 
+    This takes one upload to the device, and one read from it.
+    """
     on_host = IterationBatch(
         model=forward.inputs,
         sampler=sampler_batch(states, forward.sizes.candidates, forward.banned),
@@ -88,7 +91,10 @@ def decide(states: Sequence[State], forward: Forward) -> tuple[np.ndarray, np.nd
 def _select(
     tables: StateTables[Tensor], tokens: Tensor, log_confidence: Tensor, backend: str | None
 ) -> Tensor:
-    """Return what to unmask. Predictions replace a fresh row's anchor, and another's text."""
+    """Return whether to unmask each candidate.
+
+    The new predictions are the anchor of a fresh state, and the TEXT-ONLY tokens of any other.
+    """
     fresh = tables.fresh[:, None]
     # Positions that are not candidates take the first prediction, which the selection ignores.
     new_tokens = tokens.take(tables.prediction_index)

@@ -11,11 +11,15 @@ View = Literal["full", "text"]
 
 @dataclass(frozen=True)
 class Policy:
-    # Steps open with a TEXT-ONLY test of the anchor, and run FULL only if it fails.
+    """A value of the option `policy`."""
+
+    # Whether a step opens with a TEXT-ONLY test of the anchor, and runs FULL only if that fails.
     certifies: bool = False
+    # These two are the arguments of `certify_and_select`.
     whole_prefix: bool = False
     disagreement_first: bool = False
-    # Otherwise a step is FULL on every `period`-th step, with this probability, and else TEXT-ONLY.
+    # A policy that does not certify runs FULL on every `period`-th step, with this probability.
+    # Its other steps are TEXT-ONLY.
     period: int = 1
     probability: float = 1.0
 
@@ -35,6 +39,7 @@ class Policy:
         return _NAMED[kind]
 
     def first_view(self, step: int, rng: random.Random) -> View:
+        """Return the view of the forward that opens this step."""
         if self.certifies:
             return "text"
         return "full" if step % self.period == 0 and rng.random() < self.probability else "text"

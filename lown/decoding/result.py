@@ -14,16 +14,16 @@ class Step:
     route: View  # "full" if the step looked at the image
     positions: list[int]  # ascending, from the start of the response
     tokens: list[int]
-    # From the forward that predicted the tokens, between 0 and 1: their probabilities or, by the
-    # option `confidence`, their margins or exp(-entropy).
+    # Each is between 0 and 1, and comes from the forward that predicted the token. It is the
+    # token's probability or, by the option `confidence`, its margin or exp(-entropy).
     confidences: list[float]
     block: int
-    need: int
+    need: int  # how many positions the schedule asked for
     anchor_age: int  # steps since that forward
     cached: bool  # the step's last forward reused keys and values
 
     def copy(self) -> "Step":
-        """One that shares no list with this."""
+        """Return a copy that shares no list with this step."""
         return replace(
             self,
             positions=list(self.positions),

@@ -14,7 +14,7 @@ from lown.layers.batch import Array
 from lown_kernels import predict
 
 # A sort takes about 20 bytes a logit, so top_p takes this many rows at a time.
-_ROWS_A_SORT = 64
+_ROWS_PER_SORT = 64
 
 
 @dataclass(frozen=True)
@@ -43,33 +43,35 @@ class SamplerBatch(Generic[Array]):
 
 
 def sampler_batch(
-    states: Sequence[State], candidates: int, banned: Sequence[int]
+    states: Sequence[State], num_candidates: int, banned: Sequence[int]
 ) -> SamplerBatch[np.ndarray]:
+    """Return the options of the states' candidates, end to end and padded to `num_candidates`."""
     counts = [len(state.candidates) for state in states]
-    every = [state.settings for state in states]
+    all_settings = [state.settings for state in states]
 
     def by_candidate(
-        option: Callable[[Settings], object], dtype: type, idle: int = 0
+        option: Callable[[Settings], object], dtype: type, padding: int = 0
     ) -> np.ndarray:
-        values: np.ndarray = np.full(candidates, idle, dtype)
-        values[: sum(counts)] = np.repeat(np.array(list(map(option, every)), dtype), counts)
+        by_state: np.ndarray = np.array([option(settings) for settings in all_settings], dtype)
+        values: np.ndarray = np.full(num_candidates, padding, dtype)
+        values[: sum(counts)] = np.repeat(by_state, counts)
         return values
 
     noise = top_p = top_k = None
-    if any(settings.temperature for settings in every):
-        offset = np.zeros(candidates, np.int64)
+    if any(settings.temperature for settings in all_settings):
+        offset = np.zeros(num_candidates, np.int64)
         offset[: sum(counts)] = np.concatenate([state.noise_offsets() for state in states])
         noise = Noise(
             temperature=by_candidate(lambda settings: settings.temperature, np.float32),
             seed=by_candidate(lambda settings: settings.seed or 0, np.int64),
             offset=offset,
         )
-    if any(settings.top_p < 1 for settings in every):
-        top_p = by_candidate(lambda settings: settings.top_p, np.float32, idle=1)
-    if largest_top_k := max(settings.top_k for settings in every):
+    if any(settings.top_p < 1 for settings in all_settings):
+        top_p = by_candidate(lambda settings: settings.top_p, np.float32, padding=1)
+    if largest_top_k := max(settings.top_k for settings in all_settings):
         top_k = by_candidate(lambda settings: settings.top_k, np.int64)
     ranks_by = {}
-    in_use = {settings.confidence for settings in every}
+    in_use = {settings.confidence for settings in all_settings}
     if in_use != {"probability"}:
         names = by_candidate(lambda settings: settings.confidence, object)
         ranks_by = {name: names == name for name in CONFIDENCES if name in in_use}
@@ -112,15 +114,18 @@ def sample(
     sampled = _sample_nucleus(logits, top_p, noise, backend)
     if "probability" in in_use:  # the one score that depends on which token was chosen
         chosen_logit, scored_logit = logits.gather(1, torch.stack([sampled, tokens], 1)).float().T
-        moved = scores + (chosen_logit - scored_logit)
+        sampled_scores = scores + (chosen_logit - scored_logit)
         if not sampler.ranks_by:
-            return sampled, moved
-        scores = torch.where(sampler.ranks_by["probability"], moved, scores)
+            return sampled, sampled_scores
+        scores = torch.where(sampler.ranks_by["probability"], sampled_scores, scores)
     return sampled, scores
 
 
 def _keep_top_k(logits: Tensor, top_k: Tensor, largest_top_k: int) -> None:
-    """Logits that tie with the k-th largest stay, as they do in transformers and in Dream."""
+    """Set all but each row's `top_k` largest logits to -inf.
+
+    Logits that tie with the k-th largest stay, as they do in transformers and in Dream.
+    """
     largest = logits.topk(min(largest_top_k, logits.shape[1])).values
     kth = largest.gather(1, top_k.clamp(1, largest.shape[1])[:, None] - 1)
     floor = kth.masked_fill(top_k[:, None] == 0, -torch.inf)
@@ -132,8 +137,8 @@ def _sample_nucleus(
 ) -> Tensor:
     """Sample among the fewest top tokens whose tempered probabilities sum to `top_p`."""
     tokens = []
-    for start in range(0, len(logits), _ROWS_A_SORT):
-        rows = slice(start, start + _ROWS_A_SORT)
+    for start in range(0, len(logits), _ROWS_PER_SORT):
+        rows = slice(start, start + _ROWS_PER_SORT)
         top_p = all_top_p[rows, None]
         temperature = noise.temperature[rows]
         falling = logits[rows].sort(descending=True).values

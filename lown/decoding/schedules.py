@@ -39,14 +39,17 @@ class Schedule:
         return cls(kind, check_number("the schedule's shift", shift, 1e6))
 
     def counts_by_block(self, masks: Sequence[int], steps: int) -> list[list[int]]:
-        """The positive counts of blocks with these numbers of masks, and `steps` over them all."""
+        """Return how many positions each step unmasks, for each block.
+
+        `masks` holds each block's number of masks, and the blocks share `steps` equally.
+        """
         if self.kind == "listed":
             return self._listed_by_block(masks)
         by_masks = {n: self.counts(n, steps // len(masks)) if n else [] for n in set(masks)}
         return [by_masks[n] for n in masks]
 
     def listed_steps(self, masks: Sequence[int]) -> int:
-        """A list covers the whole response, or else each block in turn."""
+        """Return the number of steps of a list, which covers the response or else each block."""
         return len(self.listed) * (1 if sum(self.listed) == sum(masks) else len(masks))
 
     def _listed_by_block(self, masks: Sequence[int]) -> list[list[int]]:
@@ -72,7 +75,7 @@ class Schedule:
         return blocks
 
     def counts(self, masks: int, steps: int) -> list[int]:
-        """Positive counts that sum to `masks`, in at most `steps` steps."""
+        """Return at most `steps` positive counts that sum to `masks`."""
         if self.kind == "dream":
             return _dream_counts(masks, steps)
         steps = min(steps, masks)
@@ -80,6 +83,7 @@ class Schedule:
             return [masks // steps + (step < masks % steps) for step in range(steps)]
         marks = (self._curve(steps).nan_to_num(1.0).clamp(0, 1) * masks).long()
         counts = marks.diff().clamp(min=1).tolist()
+        # Raising each count to 1 may have added too many, which the larger counts give back.
         excess = sum(counts) - masks
         for step in itertools.cycle(range(steps)):
             if excess <= 0:
@@ -91,8 +95,8 @@ class Schedule:
         return counts[::-1]
 
     def _curve(self, steps: int) -> torch.Tensor:
-        """LaViDa's curves, in its float32 arithmetic: float64 gives other counts."""
-        # torch.linspace's values, spelled out because its rounding depends on the processor.
+        """Return LaViDa's curve at each step, in float32 as it does: float64 gives other counts."""
+        # These are torch.linspace's values, spelled out since its rounding varies by processor.
         gap = torch.tensor(1 / steps, dtype=torch.float32).item()
         points = [
             gap * i if i < (steps + 1) // 2 else 1 - gap * (steps - i) for i in range(steps + 1)
@@ -108,7 +112,11 @@ class Schedule:
 
 
 def _dream_counts(masks: int, steps: int) -> list[int]:
-    """Dream's time falls evenly from 1 to 0.001, and a step unmasks the share that it loses."""
+    """Return the counts of Dream's schedule.
+
+    Its time falls evenly from 1 to 0.001. A step from time t to time s unmasks the share
+    1 - s / t of the masks that are left.
+    """
     counts = []
     step = 0
     while masks > 1:

@@ -20,7 +20,7 @@ CONFIDENCES = {"probability": "probability", "margin": "log_margin", "entropy": 
 
 @dataclass(frozen=True)
 class Settings:
-    """A field that is named as one of a request's options takes that option's value."""
+    """One request's options, as the loop uses them. A field named as an option takes its value."""
 
     mask_id: int
     repeatable_token: int | None
@@ -62,7 +62,7 @@ def _check_confidence(options: Mapping[str, Any]) -> None:
 
 
 def _lengths(options: Mapping[str, Any], is_mask: Sequence[bool]) -> dict[str, Any]:
-    """`steps` and `block_length`, which default to `gen_length`, and the schedule's counts."""
+    """Return `steps` and `block_length`, which default to `gen_length`, and each step's count."""
     gen_length = options["gen_length"]
     block_length = options["block_length"] or gen_length
     if gen_length % block_length:
@@ -93,7 +93,7 @@ def make_settings(
     has_image: bool,
     text_stops: TextStops | None = None,
 ) -> Settings:
-    """Takes a request's checked options, with `gen_length` set."""
+    """Return the settings for a request's checked options, in which `gen_length` must be set."""
     _check_confidence(options)
     gen_length = options["gen_length"]
     stop = tuple(check_ids("each stop", ids) for ids in options["stop"] or ())
@@ -131,10 +131,10 @@ def warn_of_idle_options(given: Mapping[str, Any], settings: Settings) -> None:
     """Point out an option that the caller gave, and that the others leave with nothing to do."""
     problems = []
     schedule = given["schedule"]
-    takes_one_a_step = all(max(counts, default=1) == 1 for counts in settings.counts_by_block)
+    takes_one_per_step = all(max(counts, default=1) == 1 for counts in settings.counts_by_block)
     if schedule and settings.parallel and settings.policy == BASELINE:
         problems.append("schedule has no effect on the baseline with parallel, which replaces it")
-    elif schedule and schedule.kind in CURVES and takes_one_a_step:
+    elif schedule and schedule.kind in CURVES and takes_one_per_step:
         problems.append("schedule has no effect while each step unmasks one token: lower steps")
     if given["accept"] and not given["policy"].whole_prefix:
         problems.append("accept has no effect unless the policy is lown")

@@ -28,13 +28,15 @@ class State:
         self.text = np.full(length, NO_TOKEN, np.int64)
         self.anchor = np.full(length, NO_TOKEN, np.int64)
         self.log_confidence = np.zeros(length, np.float32)
-        self.stop_at = length
-        # If a string starts in the token at `stop_at`, the end of the run of tokens that holds it.
+        self.stop_at = length  # where the earliest stop so far begins
+        # If a stop string starts in the token at `stop_at`, this is where the run of unmasked
+        # tokens that holds the string ends.
         self.stop_run_end: int | None = None
         self.block = -1
         self.candidates = np.empty(0, np.int64)  # ascending positions
         self.view: View = "full"  # the forward that is due
-        # Of the forward that ran last. A model that knows better sets them.
+        # How many tokens the last forward ran, and whether it used a cache. `Job.commit` sets
+        # these after each forward.
         self.rows_run = 1
         self.cached = False
 
@@ -59,6 +61,7 @@ class State:
 
     @property
     def k(self) -> int:
+        """How many positions the schedule asks this step to unmask."""
         settings = self.settings
         if settings.parallel and self.view == "full" and not settings.policy.certifies:
             return 1  # the parallel rule stands in for the schedule
@@ -67,7 +70,11 @@ class State:
         return counts[min(step, len(counts) - 1)]
 
     def noise_offsets(self) -> np.ndarray:
-        """A certificate needs the same noise in both views and all steps; others draw anew."""
+        """Return the noise stream of each candidate.
+
+        A policy that certifies compares samples, so it needs the same noise in both views and at
+        every step. Any other policy draws new noise at each step.
+        """
         step = 0 if self.settings.policy.certifies else len(self.trace)
         return step * self.settings.gen_length + self.candidates
 
@@ -147,6 +154,7 @@ class State:
                 self.stop_run_end = end
 
     def _open_step(self) -> None:
+        """Go on to the next block that has masks, if need be, and choose the step's first view."""
         while len(self.candidates) == 0:
             if self.block_span[1] >= self.stop_at:
                 return

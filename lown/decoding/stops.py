@@ -8,7 +8,7 @@ import numpy as np
 
 
 def first_id_stop(response: np.ndarray, stops: Sequence[tuple[int, ...]], before: int) -> int:
-    """The first position at which one of `stops` starts, or `before` if none starts before it."""
+    """Return the first position at which a stop starts, or `before` if none starts before it."""
     for stop in stops:
         for start in np.flatnonzero(response[:before] == stop[0]).tolist():
             if tuple(response[start : start + len(stop)].tolist()) == stop:
@@ -18,7 +18,7 @@ def first_id_stop(response: np.ndarray, stops: Sequence[tuple[int, ...]], before
 
 
 def unmasked_runs(response: np.ndarray, mask_id: int) -> Iterator[tuple[int, int]]:
-    """The start and end of each run of unmasked tokens."""
+    """Return the start and end of each run of unmasked tokens."""
     is_written = np.concatenate([[False], response != mask_id, [False]])
     edges = np.flatnonzero(is_written[1:] != is_written[:-1]).tolist()
     return zip(edges[::2], edges[1::2], strict=True)
@@ -36,7 +36,7 @@ class TextStops:
         return min((place for place in places if place >= 0), default=None)
 
     def first_token(self, run: Sequence[int]) -> int | None:
-        """The index, in a run of unmasked tokens, of the token in which a string starts."""
+        """Return the index of the first token of `run` in which a stop string starts, if any."""
         character = self.first_character(self.decode(run))
         if character is None:
             return None

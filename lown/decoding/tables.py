@@ -103,10 +103,10 @@ def _fill_row(tables: StateTables[np.ndarray], row: int, state: State) -> None:
     if settings.repeatable_token is not None:
         tables.repeatable_token[row] = settings.repeatable_token
     if rule := settings.accept:
-        tables.accept[row] = rule.factor, rule.threshold
+        tables.accept[row] = rule
 
     if (rule := settings.parallel) and state.view == "full":
-        tables.parallel[row] = rule.factor, rule.threshold
+        tables.parallel[row] = rule
         # Under a certificate the step writes its own choice, and a second unsure token beside that
         # would break the sentence. So only the other policies keep Fast-dLLM's floor of one.
         tables.also_top[row] = 0 if settings.policy.certifies else 1

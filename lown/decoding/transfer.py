@@ -48,7 +48,8 @@ def flatten(batch: object, path: str = "") -> dict[str, np.ndarray]:
     """Return the arrays in a dataclass of arrays, of further such dataclasses, and of dicts."""
     if isinstance(batch, np.ndarray):
         return {path: batch}
-    if isinstance(batch, int):  # a CUDA graph is chosen by its arrays' shapes, so this becomes one
+    if isinstance(batch, int):
+        # A CUDA graph is chosen by its arrays' shapes, so a number travels as an empty array's.
         return {path: np.empty((0, batch), np.int64)}
     arrays: dict[str, np.ndarray] = {}
     for name, member in _members(batch).items():
@@ -75,7 +76,7 @@ def _members(batch: object) -> dict[str, Any]:
 
 
 def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
-    """One copy, which does not wait for the device."""
+    """Return the arrays on the device, after one copy that does not wait for it."""
     if device.type == "cpu":  # with no bus to cross, packing would only cost time
         return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
     packing = Packing(arrays)
@@ -86,7 +87,7 @@ def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def download(tensor: Tensor) -> np.ndarray:
-    """An iteration's one read, which waits for the device."""
+    """Return the tensor on the host. This is the one time that an iteration waits."""
     return tensor.cpu().numpy()
 
 

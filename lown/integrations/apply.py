@@ -28,7 +28,7 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "top_p": (None, 1),
 }
 # LLaDA-V's evaluation passes these, and its decoder has no use for them either.
-_IDLE = ("pad_token_id", "use_cache", "do_sample", "max_new_tokens")
+_UNUSED = ("pad_token_id", "use_cache", "do_sample", "max_new_tokens")
 
 
 def apply(
@@ -103,7 +103,7 @@ def _generate(
         return tokenizer.encode(text, add_special_tokens=False)
 
     backbone = model.get_model()
-    prompt, text_rows = _embed_prompt(model, inputs, images, image_sizes, modalities)
+    prompt, text_positions = _embed_prompt(model, inputs, images, image_sizes, modalities)
     device = prompt.device
     suffix = torch.tensor(
         encode(generation_suffix) if generation_suffix else [], dtype=torch.long, device=device
@@ -111,7 +111,7 @@ def _generate(
     positions = torch.arange(len(prompt) + gen_length + len(suffix), device=device)
     views = {
         True: (prompt, positions),
-        False: (prompt[text_rows], torch.cat([text_rows, positions[len(prompt) :]])),
+        False: (prompt[text_positions], torch.cat([text_positions, positions[len(prompt) :]])),
     }
 
     def forward(response_ids: Tensor, with_image: bool) -> Tensor:
@@ -125,7 +125,7 @@ def _generate(
             )[0]
             return model.lm_head(hidden[0, len(embeddings) : len(embeddings) + gen_length])
 
-    has_image = len(text_rows) < len(prompt)
+    has_image = len(text_positions) < len(prompt)
     result = decode(
         forward,
         mask_id=mask_id,
@@ -147,7 +147,7 @@ def _generate(
 def _refuse_unsupported(model: Any, arguments: Mapping[str, Any]) -> None:
     known = [
         *_NEUTRAL,
-        *_IDLE,
+        *_UNUSED,
         "steps",
         "gen_length",
         "block_length",
@@ -173,7 +173,7 @@ def _refuse_unsupported(model: Any, arguments: Mapping[str, Any]) -> None:
 def _embed_prompt(
     model: Any, inputs: Tensor, images: Any, sizes: Any, modalities: Sequence[str]
 ) -> tuple[Tensor, Tensor]:
-    """The spliced [tokens, width] prompt, and which of its rows are text."""
+    """Return the prompt's [tokens, width] embeddings, and the positions of its text tokens."""
     placeholders = int((inputs == PLACEHOLDER).sum())
     if placeholders != (given := 0 if images is None else len(images)):
         raise ValueError(f"inputs has {placeholders} placeholders for {given} images")
@@ -185,10 +185,10 @@ def _embed_prompt(
         )
     else:
         embeddings = model.get_model().embed_tokens(inputs)
-    text_rows = (labels[0] == 0).nonzero()[:, 0].to(embeddings.device)
-    if len(text_rows) != inputs.shape[1] - placeholders:
+    text_positions = (labels[0] == 0).nonzero()[:, 0].to(embeddings.device)
+    if len(text_positions) != inputs.shape[1] - placeholders:
         raise ValueError(
             "the prompt is over tokenizer_model_max_length, and would be cut: use fewer images or "
             "less text"
         )
-    return embeddings[0], text_rows
+    return embeddings[0], text_positions

@@ -31,7 +31,7 @@ class _FirstLogits:
         self._text_only: Tensor | None = None
 
     def compare(self, logits: Tensor, with_image: bool) -> None:
-        """Only the first step is sure to run both views on one state."""
+        """Warn if the two views of the first step, which see one state, give the same logits."""
         if self._state.trace or not self._state.settings.policy.certifies:
             return
         if not with_image:
