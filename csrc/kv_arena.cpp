@@ -8,7 +8,7 @@ namespace lown {
 using std::invalid_argument;
 using std::to_string;
 
-KVArena::KVArena(int64_t capacity) {
+KVArena::KVArena(int64_t capacity) : capacity_(capacity) {
   if (capacity < 1) throw invalid_argument("capacity_tokens must be at least 1");
   free_[0] = capacity;
 }
@@ -46,10 +46,42 @@ int64_t KVArena::allocate(int64_t full_length, int64_t text_length) {
 
 void KVArena::release(int64_t handle) {
   const Slot& slot = find_slot(handle);
-  const int64_t length = slot.full.written_at.size() + slot.text.written_at.size();
-  const auto freed = free_.emplace(slot.full.offset, length).first;
+  add_free_range(slot.full.offset, slot.length());
   slots_.erase(handle);
+}
 
+void KVArena::grow(int64_t capacity) {
+  if (capacity <= capacity_) {
+    throw invalid_argument("capacity_tokens must be more than the present " + to_string(capacity_));
+  }
+  add_free_range(capacity_, capacity - capacity_);
+  capacity_ = capacity;
+}
+
+std::vector<int64_t> KVArena::handles() const {
+  std::map<int64_t, int64_t> by_offset;
+  for (const auto& [handle, slot] : slots_) by_offset[slot.full.offset] = handle;
+  std::vector<int64_t> ordered;
+  for (const auto& [offset, handle] : by_offset) ordered.push_back(handle);
+  return ordered;
+}
+
+void KVArena::slide_down(int64_t handle) {
+  Slot& slot = find_slot(handle);
+  const auto after = free_.lower_bound(slot.full.offset);
+  if (after == free_.begin()) return;
+  const auto before = std::prev(after);
+  const auto [offset, gap] = *before;
+  if (offset + gap != slot.full.offset) return;
+  free_.erase(before);
+  slot.full.offset -= gap;
+  slot.text.offset -= gap;
+  add_free_range(offset + slot.length(), gap);
+}
+
+// Joins the new range to any free range that it touches.
+void KVArena::add_free_range(int64_t offset, int64_t length) {
+  const auto freed = free_.emplace(offset, length).first;
   const auto join_next = [&](Ranges::iterator range) {
     const auto next = std::next(range);
     if (next == free_.end() || range->first + range->second != next->first) return;

@@ -23,6 +23,13 @@ class KVArena {
   void release(int64_t handle);
   int64_t free_tokens() const;
 
+  // Adds free rows at the end.
+  void grow(int64_t capacity);
+  // The live handles, in the order of their rows.
+  std::vector<int64_t> handles() const;
+  // Moves a request to the start of the free range just before it, if there is one.
+  void slide_down(int64_t handle);
+
   // The view's first row in the arena, and its length.
   std::pair<int64_t, int64_t> span(int64_t handle, const std::string& view);
 
@@ -39,15 +46,21 @@ class KVArena {
     std::vector<int64_t> written_at;  // by row: the number of its last write, or 0
     int64_t writes = 0;
   };
-  struct Slot { View full, text; };
+  // A request's two views, which lie end to end.
+  struct Slot {
+    View full, text;
+    int64_t length() const { return full.written_at.size() + text.written_at.size(); }
+  };
   using Ranges = std::map<int64_t, int64_t>;
   using Rows = std::pair<std::vector<int64_t>::iterator, std::vector<int64_t>::iterator>;
 
   Ranges::const_iterator best_fit(int64_t full_length, int64_t text_length) const;
+  void add_free_range(int64_t offset, int64_t length);
   Slot& find_slot(int64_t handle);
   View& find_view(int64_t handle, const std::string& view);
   static Rows rows(View& view, int64_t start, Stop stop);
 
+  int64_t capacity_;
   Ranges free_;  // offset to length; no two ranges touch
   std::unordered_map<int64_t, Slot> slots_;
   int64_t next_handle_ = 0;  // never reused, so a stale handle cannot reach another request

@@ -63,6 +63,10 @@ class KVViews:
         return self._storage
 
     @property
+    def capacity_tokens(self) -> int:
+        return self._storage.shape[2]
+
+    @property
     def free_tokens(self) -> int:
         return self._arena.free_tokens()
 
@@ -76,6 +80,38 @@ class KVViews:
 
     def release(self, handle: int) -> None:
         self._arena.release(handle)
+
+    def grow(self, capacity_tokens: int) -> None:
+        """Move to a larger tensor. Each view keeps its span, its contents and its age.
+
+        Both tensors are held during the copy. If memory runs out, nothing changes. `storage` and
+        the tensors of views must be asked for again afterwards.
+        """
+        shape = list(self._storage.shape)
+        shape[2] = integer("capacity_tokens", capacity_tokens, self.capacity_tokens + 1)
+        larger = self._storage.new_empty(shape)
+        for handle in self._arena.handles():
+            slots = self._slots(handle)
+            larger[:, :, slots] = self._storage[:, :, slots]
+        self._storage = larger
+        self._arena.grow(capacity_tokens)
+
+    def compact(self) -> None:
+        """Move the views to the start of `storage`, so that all free tokens are in one range.
+
+        Each view keeps its contents and its age. Spans and the tensors of views must be asked for
+        again afterwards. It takes memory for a copy of one request's views.
+        """
+        first_free = 0
+        for handle in self._arena.handles():
+            slots = self._slots(handle)
+            if slots.start > first_free:
+                # The two places may overlap. Copying first also loses nothing if memory runs out.
+                contents = self._storage[:, :, slots].clone()
+                self._arena.slide_down(handle)
+                self._storage[:, :, self._slots(handle)] = contents
+                del contents  # before the next is made
+            first_free += slots.stop - slots.start
 
     def span(self, handle: int, view: str) -> tuple[int, int]:
         """The "full" or "text" view's first token in `storage`, and its length."""
@@ -106,3 +142,9 @@ class KVViews:
     ) -> bool:
         """Whether a row is unwritten, or the next forward would find it `interval` forwards old."""
         return self._arena.needs_refresh(handle, view, interval, start, stop)
+
+    def _slots(self, handle: int) -> slice:
+        """Return the tokens of `storage` that hold both of a request's views."""
+        start, full_length = self.span(handle, "full")
+        _, text_length = self.span(handle, "text")
+        return slice(start, start + full_length + text_length)

@@ -54,14 +54,14 @@ def bucket_for(batch: ForwardBatch[np.ndarray], sizes: TableSizes) -> Bucket | N
 
 
 def padded(
-    batch: ForwardBatch[np.ndarray], bucket: Bucket, spare_slot: int | None
+    batch: ForwardBatch[np.ndarray], bucket: Bucket, padding_slot: int | None
 ) -> ForwardBatch[np.ndarray]:
     """Padding rows lie in no span, and write their keys to a slot that nothing reads."""
     rows = bucket.rows
     spans = bucket.tables.states
     cache_slots = batch.cache_slots
-    if spare_slot is not None:
-        cache_slots = _extended(cache_slots, rows, spare_slot)
+    if padding_slot is not None:
+        cache_slots = _extended(cache_slots, rows, padding_slot)
     return ForwardBatch(
         token_ids=_extended(batch.token_ids, rows, 0),
         positions=_extended(batch.positions, rows, 0),

@@ -13,9 +13,10 @@ from typing import Protocol
 from lown.decoding.loop import iterate
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import result_with_text
-from lown.engine.cache import bytes_a_token
+from lown.engine.arena import Arena
 from lown.engine.graphs import StepGraphs
 from lown.engine.job import ForwardPlan, Job
+from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, Tiles, make_plan
 from lown.engine.runner import PackedForward, decoding_mode, group_into_passes
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget, Scheduler, Ticket
@@ -93,7 +94,8 @@ class Engine:
         self._parts = model.parts
         self._graphs = model.graphs
         self._budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
-        self._scheduler = Scheduler(self._parts, self._budget, self._graphs)
+        self._arena = Arena(self._parts, max_cache_bytes, self._graphs)
+        self._scheduler = Scheduler(self._parts, self._budget, self._arena)
         self._tickets: dict[int, Ticket] = {}
         self._next_id = 0
         self._events: list[Event] = []  # kept here, so that an interrupted step loses none
@@ -110,11 +112,10 @@ class Engine:
     @property
     def stats(self) -> Stats:
         with self._exclusive():
-            arena = self._scheduler.arena
             return Stats(
                 live=len(self._scheduler.live),
                 waiting=len(self._scheduler.waiting),
-                cache_bytes=arena.capacity * bytes_a_token(self._parts) if arena else 0,
+                cache_bytes=self._arena.reserved_bytes,
                 passes=self._passes,
                 full_forwards=self._forwards["full"],
                 text_forwards=self._forwards["text"],
@@ -184,14 +185,13 @@ class Engine:
         scheduler = self._scheduler
         while ticket := scheduler.next_to_admit():
             if ticket.needs_to_be_alone:
-                scheduler.free_unused_memory()
+                self._free_unused_memory()
             started = time.perf_counter()
             if error := _attempt(partial(scheduler.admit, ticket)):
                 self._fail(ticket, error)
-                continue
-            assert ticket.job is not None
-            ticket.job.state.cost.seconds = time.perf_counter() - started
-            self._report(ticket.job)  # a draft with no holes is done already
+            elif ticket.job is not None:
+                ticket.job.state.cost.seconds = time.perf_counter() - started
+                self._report(ticket.job)  # a draft with no holes is done already
         scheduler.read_ahead()
 
     def _run_forwards(self, jobs: Sequence[Job]) -> None:
@@ -204,12 +204,12 @@ class Engine:
         for job in jobs:
             ticket = self._scheduler.live[job]
             if ticket.needs_to_be_alone:
-                self._scheduler.free_unused_memory()
+                self._free_unused_memory()
             if job.state.done:  # Ctrl-C came between its last forward and its report
                 self._report(job)
             elif error := _attempt(partial(plan, job)):
                 self._fail(ticket, error)
-        for group in group_into_passes(self._parts, plans):
+        for group in group_into_passes(self._parts, plans, self._arena):
             self._run_group(group)
 
     def _run_group(self, plans: list[ForwardPlan]) -> None:
@@ -233,7 +233,8 @@ class Engine:
         # A request that is short of memory has none to spare for graphs.
         is_squeezed = self._scheduler.live[plans[0].job].needs_to_be_alone
         views = [state.view for state in states]  # the pass moves each state on to its next view
-        iterate(states, PackedForward(self._parts, plans, None if is_squeezed else self._graphs))
+        graphs = None if is_squeezed else self._graphs
+        iterate(states, PackedForward(self._parts, plans, self._arena, graphs))
         self._passes += 1
         for view in views:
             self._forwards[view] += 1
@@ -264,6 +265,12 @@ class Engine:
         else:
             self._remove(ticket)
             self._events.append(Event(ticket.request_id, error=error))
+
+    def _free_unused_memory(self) -> None:
+        self._arena.free_unused_memory()
+        if self._graphs:
+            self._graphs.free_memory()
+        picture_cache(self._parts).clear()
 
     def _remove(self, ticket: Ticket) -> None:
         self._scheduler.remove(ticket)

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
-from lown.engine.cache import Arena
 from lown.errors import is_out_of_memory, one_line
 
 # A capture costs a few eager iterations, so a shape must first show that it recurs.
@@ -30,8 +29,6 @@ _USES_BEFORE_CAPTURE = 2
 _USES_BEFORE_RETRY = 256
 MOST_GRAPHS = 64
 _MOST_SHAPES_COUNTED = 1024
-# A graph that reads an arena is of no use without it, so one up to this size outlives its engine.
-MOST_IDLE_ARENA_BYTES = 4 * 2**30
 _one_capture_at_a_time = threading.Lock()  # torch allows no more in a process
 _STREAMS_IN_TORCHS_POOL = 32
 _stream_owners: weakref.WeakValueDictionary[int, "StepGraphs"] = weakref.WeakValueDictionary()
@@ -73,7 +70,6 @@ class StepGraphs:
         self._graphs: dict[tuple, _Graph] = {}
         self._begun: list[torch.cuda.CUDAGraph] = []  # those whose capture failed included
         self._uses: Counter[tuple] = Counter()
-        self._idle_arena: Arena | None = None
         self._lock = threading.RLock()
         self._capture_stream: torch.cuda.Stream | None = None
 
@@ -89,6 +85,8 @@ class StepGraphs:
         `compute` may depend only on the model, its uploaded arrays and `cache`. `pool_bytes` is
         enough memory for it and for somewhat larger shapes.
         """
+        # The key holds the cache's address, so a graph replays only while a live tensor of the same
+        # shape is there. Once the arena has moved, its old graphs are never looked up.
         cache_key = None if cache is None else (cache.data_ptr(), cache.shape)
         key = (cache_key, *((name, array.shape) for name, array in arrays.items()))
         with self._lock, torch.cuda.device(self._device):
@@ -102,21 +100,10 @@ class StepGraphs:
             # A wrong replay may have written to the cache.
             return transfer.run_eagerly(arrays, compute, self._device)
 
-    def take_arena(self) -> Arena | None:
-        with self._lock:
-            arena, self._idle_arena = self._idle_arena, None
-        return arena
-
-    def keep_arena(self, arena: Arena) -> None:
-        """Take an empty arena, for the next engine."""
-        if arena.storage.nbytes <= MOST_IDLE_ARENA_BYTES:
-            self._idle_arena = arena
-
     def free_memory(self) -> None:
         with self._lock:
             self._drop_graphs()
             self._uses.clear()
-            self._idle_arena = None
 
     def _drop_graphs(self) -> None:
         self._graphs.clear()

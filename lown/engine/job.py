@@ -8,7 +8,8 @@ from torch import Tensor
 from lown.decoding import transfer
 from lown.decoding.cost import Cost
 from lown.decoding.state import State
-from lown.engine.cache import Arena, RequestCache
+from lown.engine.arena import Arena
+from lown.engine.cache import RequestCache
 from lown.engine.planning import Plan, Tiles
 from lown.engine.prompt import EncodedPrompt, encode_prompt
 from lown.models.loaded import LoadedModel
@@ -60,6 +61,7 @@ class Job:
 
     def __init__(self, parts: LoadedModel, plan: Plan, tiles: Tiles, arena: Arena | None) -> None:
         self.plan = plan
+        self.arena = arena if any(plan.cache_lengths) else None
         self.state = State(plan.settings, Cost(visual_tokens=plan.visual_tokens))
         self.cache: RequestCache | None = None
         self._parts = parts
@@ -69,7 +71,7 @@ class Job:
         self._probed_attention: Tensor | None = None
         self._paper_flops = 0
         prompt, self._executed_flops, self._scoring_flops = encode_prompt(parts, plan, tiles)
-        self._use_prompt(prompt, arena if any(plan.cache_lengths) else None)
+        self._use_prompt(prompt)
 
     def plan_forward(self) -> ForwardPlan:
         """Lay out the state's due forward. Changes nothing, so a failed one can be tried again."""
@@ -133,7 +135,7 @@ class Job:
         masked, visual = transfer.upload(on_host, self._parts.device).values()
         keep = self.plan.pruning.kept(len(visual))
         picks = most_attended(self._probed_attention.index_select(1, visual), masked, keep)
-        self._use_prompt(self.prompt.keep_visual(picks), self.cache.arena if self.cache else None)
+        self._use_prompt(self.prompt.keep_visual(picks))
         self._probed_attention = None
         self._awaits_redvtp = False
 
@@ -159,7 +161,7 @@ class Job:
         first_logit_row = prompt_length + self.state.block_span[0] - self._parts.family.logit_shift
         return min(start, max(first_logit_row, 0)), stop
 
-    def _use_prompt(self, prompt: EncodedPrompt, arena: Arena | None) -> None:
+    def _use_prompt(self, prompt: EncodedPrompt) -> None:
         """Both views' positions follow from the prompt, so both caches start anew."""
         full_length = self.plan.text_length + len(prompt.visual_positions)
         full_ids = np.zeros(prompt.length, np.int64)
@@ -173,12 +175,13 @@ class Job:
             "text": (prompt.text_ids, text_positions),
         }
         self.release_cache()
-        if arena is not None:
-            self.cache = RequestCache(arena, self.plan, full_length)
+        if self.arena is not None:
+            self.cache = RequestCache(self.arena.views, self.plan, full_length)
 
 
 def standalone_job(parts: LoadedModel, plan: Plan) -> Job:
     """A job outside any engine, with an arena of its own, for looking at single forwards."""
-    cache_tokens = sum(plan.cache_lengths)
-    arena = Arena(parts, cache_tokens) if cache_tokens else None
+    arena = Arena(parts)
+    if any(plan.cache_lengths):
+        arena.reserve_exactly(sum(plan.cache_lengths))
     return Job(parts, plan, plan.read_tiles(), arena)

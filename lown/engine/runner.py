@@ -14,7 +14,7 @@ from lown.decoding.loop import decide
 from lown.decoding.policies import View
 from lown.decoding.tables import TableSizes
 from lown.engine import buckets
-from lown.engine.cache import Arena
+from lown.engine.arena import Arena
 from lown.engine.graphs import StepGraphs
 from lown.engine.job import ForwardPlan, Job
 from lown.layers.attention import (
@@ -38,7 +38,9 @@ def decoding_mode(parts: LoadedModel) -> Iterator[None]:
         yield
 
 
-def group_into_passes(parts: LoadedModel, plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
+def group_into_passes(
+    parts: LoadedModel, plans: Sequence[ForwardPlan], arena: Arena
+) -> list[list[ForwardPlan]]:
     """A pass reads all its keys from the arena, or all from its own rows.
 
     With the `attend` kernel, short forwards also run apart from long ones, so that they fit a
@@ -48,9 +50,8 @@ def group_into_passes(parts: LoadedModel, plans: Sequence[ForwardPlan]) -> list[
     short = [plan for plan in plans if has_kernel and plan.is_short]
     others = [plan for plan in plans if not (has_kernel and plan.is_short)]
     # A second short pass would read all the weights again. Spare room in the arena avoids it.
-    arena = _arena_of(short)
     uncached_rows = _uncached_rows(short)
-    if arena and uncached_rows and arena.can_allocate(uncached_rows, 0):
+    if _has_cache(short) and uncached_rows and arena.has_free_range(uncached_rows):
         groups = [short, *_by_cache(others)]
     else:
         groups = [*_by_cache(short), *_by_cache(others)]
@@ -63,20 +64,19 @@ def _by_cache(plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
     return [cached, uncached]
 
 
-def _arena_of(plans: Sequence[ForwardPlan]) -> Arena | None:
-    return next((plan.job.cache.arena for plan in plans if plan.job.cache), None)
+def _has_cache(plans: Sequence[ForwardPlan]) -> bool:
+    return any(plan.job.cache for plan in plans)
 
 
 def _uncached_rows(plans: Sequence[ForwardPlan]) -> int:
     return sum(plan.rows for plan in plans if not plan.job.cache)
 
 
-def pack(plans: Sequence[ForwardPlan]) -> ForwardBatch[np.ndarray]:
-    """The plans' rows end to end."""
-    arena = _arena_of(plans)
+def pack(plans: Sequence[ForwardPlan], arena: Arena | None) -> ForwardBatch[np.ndarray]:
+    """Return the plans' rows end to end. Give the arena only if the pass reads its keys there."""
     # A request with no cache keeps its keys in its own rows, or beside others in unused slots.
     uncached_rows = _uncached_rows(plans)
-    next_free_key = arena.free_range(uncached_rows) if arena and uncached_rows else 0
+    next_free_key = arena.lend(uncached_rows) if arena and uncached_rows else 0
     query_offsets, key_starts, key_lengths = [0], [], []
     cache_slots = [np.empty(0, np.int64)]
     logit_rows = []
@@ -119,7 +119,11 @@ class PackedForward:
     """One pass, as the loop's `Forward`. It takes one of `group_into_passes`' groups, or a part."""
 
     def __init__(
-        self, parts: LoadedModel, plans: Sequence[ForwardPlan], graphs: StepGraphs | None = None
+        self,
+        parts: LoadedModel,
+        plans: Sequence[ForwardPlan],
+        arena: Arena | None = None,
+        graphs: StepGraphs | None = None,
     ) -> None:
         self.predict_backend: str | None = parts.backend_of("predict")
         self.selection_backend: str | None = parts.backend_of("certify_and_select")
@@ -129,11 +133,12 @@ class PackedForward:
             self.sizes = replace(self.sizes, length=buckets.padded_length(self.sizes.length))
         self._parts = parts
         self._plans = plans
-        self._batch = pack(plans)
+        if not _has_cache(plans):
+            arena = None
+        self._batch = pack(plans, arena)
         self._is_short = all(plan.is_short for plan in plans)
         self._max_queries = max(plan.rows for plan in plans)
         self._probes: dict[Job, AttentionProbe] = {}
-        arena = _arena_of(plans)
         self._cache = arena.storage if arena else None
 
         # A step is padded even before its graph is captured, so that it rounds the same way.
@@ -141,7 +146,7 @@ class PackedForward:
         may_replay = graphs is not None and graphs.problem is None and self._is_short
         if may_replay and (bucket := buckets.bucket_for(self._batch, self.sizes)):
             self._graphs = graphs
-            self._batch = buckets.padded(self._batch, bucket, arena.spare_slot if arena else None)
+            self._batch = buckets.padded(self._batch, bucket, arena.padding_slot if arena else None)
             self._max_queries = len(self._batch.token_ids)
             self.sizes = bucket.tables
 
@@ -207,5 +212,7 @@ class PackedForward:
 def predict_view(parts: LoadedModel, job: Job, view: View) -> tuple[np.ndarray, np.ndarray]:
     """The candidates' tokens and log-confidences in one view. The state does not advance."""
     job.state.view = view
-    tokens, log_confidence, _ = decide([job.state], PackedForward(parts, [job.plan_forward()]))
+    tokens, log_confidence, _ = decide(
+        [job.state], PackedForward(parts, [job.plan_forward()], job.arena)
+    )
     return tokens, log_confidence

@@ -1,17 +1,14 @@
-"""Which requests are live and which wait: the queue, the budget and the arena."""
+"""Which requests are live and which wait: the queue and the budget."""
 
 import itertools
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from lown.engine.buckets import power_of_two_from
-from lown.engine.cache import Arena, bytes_a_token, default_cache_bytes
-from lown.engine.graphs import MOST_IDLE_ARENA_BYTES, StepGraphs
+from lown.engine.arena import Arena, bytes_per_token
 from lown.engine.job import Job
-from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, Tiles
-from lown.errors import check_integer, is_out_of_memory
+from lown.errors import check_integer
 from lown.models.loaded import LoadedModel
 
 DEFAULT_BATCH_SIZE = 8
@@ -42,7 +39,7 @@ class Budget:
                 f"the request has {plan.full_length} tokens: raise max_batch_tokens from "
                 f"{self.max_batch_tokens}"
             )
-        needed = sum(plan.cache_lengths) * bytes_a_token(parts)
+        needed = sum(plan.cache_lengths) * bytes_per_token(parts)
         if self.max_cache_bytes and needed > self.max_cache_bytes:
             raise ValueError(
                 f"the request's cache takes {needed} bytes: raise max_cache_bytes from "
@@ -66,13 +63,12 @@ class Ticket:
 class Scheduler:
     """Admits requests in their order of arrival, so that a large one is never starved."""
 
-    def __init__(self, parts: LoadedModel, budget: Budget, graphs: StepGraphs | None) -> None:
+    def __init__(self, parts: LoadedModel, budget: Budget, arena: Arena) -> None:
         self.waiting: deque[Ticket] = deque()
         self.live: dict[Job, Ticket] = {}
-        self.arena: Arena | None = None
         self._parts = parts
         self._budget = budget
-        self._graphs = graphs
+        self._arena = arena
         self._readers = ThreadPoolExecutor(_READER_THREADS, "lown-reader")
 
     def read_ahead(self) -> None:
@@ -90,16 +86,18 @@ class Scheduler:
             return ticket
         return None
 
-    def admit(self, ticket: Ticket) -> Job:
-        """Encode the first waiting request's images, and make it live."""
+    def admit(self, ticket: Ticket) -> None:
+        """Encode the first waiting request's images, and make it live.
+
+        It goes on waiting if the device turns out to lack the memory for the arena to grow.
+        """
         plan = ticket.plan
         tiles = ticket.tiles.result() if ticket.tiles else plan.read_tiles()
-        if any(plan.cache_lengths) and not self._arena_suits(ticket):
-            self._replace_arena(ticket)
-        ticket.job = Job(self._parts, plan, tiles, self.arena)
+        if not self._make_room_for_cache(ticket):
+            return
+        ticket.job = Job(self._parts, plan, tiles, self._arena)
         ticket.tiles = None
         self.live[ticket.job] = self.waiting.popleft()
-        return ticket.job
 
     def runnable(self) -> list[Job]:
         """A request that needs to be alone is paused until the others have ended."""
@@ -116,10 +114,8 @@ class Scheduler:
         if ticket.tiles:
             ticket.tiles.cancel()
             ticket.tiles = None
-        if self.arena and not self.live and not self.waiting:
-            if self._graphs:
-                self._graphs.keep_arena(self.arena)
-            self.arena = None
+        if not self.live and not self.waiting:
+            self._arena.put_away()
 
     def isolate(self, ticket: Ticket) -> None:
         """Let a request try again when no other runs.
@@ -132,13 +128,6 @@ class Scheduler:
             ticket.job = None
             self.waiting.appendleft(ticket)
 
-    def free_unused_memory(self) -> None:
-        if self.arena and self.arena.is_empty:
-            self.arena = None
-        if self._graphs:
-            self._graphs.free_memory()
-        picture_cache(self._parts).clear()
-
     def _has_room(self, ticket: Ticket) -> bool:
         budget = self._budget
         together = [ticket, *self.live.values()]
@@ -147,9 +136,8 @@ class Scheduler:
         tokens = sum(each.plan.full_length for each in together)
         if tokens > (budget.max_batch_tokens or _DEFAULT_BATCH_TOKENS):
             return False
-        if not any(ticket.plan.cache_lengths) or self.arena is None or self.arena.is_empty:
-            return True
-        return self._arena_suits(ticket)
+        cache_tokens = sum(ticket.plan.cache_lengths)
+        return cache_tokens == 0 or self._arena.can_make_room(cache_tokens)
 
     def _is_read(self, ticket: Ticket) -> bool:
         self.read_ahead()
@@ -160,51 +148,19 @@ class Scheduler:
             wait([ticket.tiles], PATIENCE_SECONDS)
         return ticket.tiles.done()
 
-    def _arena_suits(self, ticket: Ticket) -> bool:
-        """An arena cannot grow, so one that is far too small is left to empty, and replaced."""
-        if self.arena is None or not self.arena.can_allocate(*ticket.plan.cache_lengths):
-            return False
-        return self._wanted_capacity(ticket) < 2 * self.arena.capacity
+    def _make_room_for_cache(self, ticket: Ticket) -> bool:
+        cache_tokens = sum(ticket.plan.cache_lengths)
+        if cache_tokens == 0:
+            return True
+        if ticket.needs_to_be_alone:
+            self._arena.reserve_exactly(cache_tokens)
+            return True
+        return self._arena.make_room(cache_tokens, self._cache_tokens_of_a_batch())
 
-    def _wanted_capacity(self, ticket: Ticket) -> int:
-        """Tokens for a whole batch like the requests that are known, within the budget."""
-        own_need = sum(ticket.plan.cache_lengths)
+    def _cache_tokens_of_a_batch(self) -> int:
+        """Return the tokens of cache for a whole batch like the requests that are known."""
         batch_size = self._budget.batch_size
-        if ticket.needs_to_be_alone or batch_size == 1:
-            return own_need
         known = itertools.islice(itertools.chain(self.live.values(), self.waiting), batch_size)
         # A request with no cache counts too: in a shared pass its short view borrows room.
         needs = [sum(each.plan.cache_lengths) or each.plan.text_length for each in known]
-        whole_batch = sum(needs) + (batch_size - len(needs)) * max(needs)
-        allowed_bytes = self._budget.max_cache_bytes or default_cache_bytes(self._parts.device)
-        return max(min(whole_batch, allowed_bytes // bytes_a_token(self._parts)), own_need)
-
-    def _replace_arena(self, ticket: Ticket) -> None:
-        self.arena = None  # the old one is empty, and its memory may be needed
-        own_need = sum(ticket.plan.cache_lengths)
-        capacity = self._wanted_capacity(ticket)
-        spare_slots = 1 if self._graphs else 0
-        if self._graphs and not ticket.needs_to_be_alone:
-            self.arena = self._idle_arena(capacity)
-            capacity = self._reusable_capacity(capacity)
-        while self.arena is None:
-            try:
-                self.arena = Arena(self._parts, capacity + spare_slots, bool(spare_slots))
-            except (MemoryError, RuntimeError) as error:
-                if capacity == own_need or not is_out_of_memory(error):
-                    raise
-                capacity = max(capacity // 2, own_need)
-
-    def _idle_arena(self, capacity: int) -> Arena | None:
-        """The arena of an earlier engine, whose graphs are already captured, if it will do."""
-        arena = self._graphs.take_arena() if self._graphs else None
-        if arena is None or arena.capacity < capacity:
-            return None
-        limit = self._budget.max_cache_bytes
-        return None if limit and arena.capacity * bytes_a_token(self._parts) > limit else arena
-
-    def _reusable_capacity(self, capacity: int) -> int:
-        """Round up an arena that will be kept, so that the next call's request fits it too."""
-        tokens = power_of_two_from(capacity + 1)  # with the spare slot
-        limit = min(self._budget.max_cache_bytes or MOST_IDLE_ARENA_BYTES, MOST_IDLE_ARENA_BYTES)
-        return tokens - 1 if tokens * bytes_a_token(self._parts) <= limit else capacity
+        return sum(needs) + (batch_size - len(needs)) * max(needs)

@@ -2,6 +2,8 @@ import pytest
 
 from lown.engine import engine, scheduler
 from lown.engine.picture_cache import picture_cache
+from tests.engine.test_batching import ragged_requests
+from tests.helpers import answer
 
 
 @pytest.fixture(autouse=True)
@@ -14,6 +16,12 @@ def patient(monkeypatch):
 def every_picture_is_encoded(demo, monkeypatch):
     """These tests count and break the shared model's encodings, whatever ran before them."""
     monkeypatch.setattr(picture_cache(demo.parts), "capacity_bytes", 0)
+
+
+@pytest.fixture(scope="session")
+def solos(demo):
+    """Requests with all kinds of options, each with the result that it gives alone."""
+    return [(request, answer(demo, request)) for request in ragged_requests()]
 
 
 @pytest.fixture

@@ -47,11 +47,6 @@ def ragged_requests():
     ]
 
 
-@pytest.fixture(scope="module")
-def solo(demo):
-    return [answer(demo, request) for request in ragged_requests()]
-
-
 def same(results, expected):
     assert [steps_of(result) for result in results] == [steps_of(result) for result in expected]
     for ours, theirs in zip(results, expected, strict=True):
@@ -62,13 +57,15 @@ def same(results, expected):
 
 
 @pytest.mark.parametrize("batch_size", [3, 16])
-def test_every_row_equals_its_solo_run(demo, solo, batch_size):
-    same(demo.generate_batch(ragged_requests(), batch_size), solo)
+def test_every_row_equals_its_solo_run(demo, solos, batch_size):
+    requests, expected = zip(*solos, strict=True)
+    same(demo.generate_batch(requests, batch_size), expected)
 
 
-def test_threads_share_a_model(demo, solo):
+def test_threads_share_a_model(demo, solos):
+    requests, expected = zip(*solos[::2], strict=True)
     with ThreadPoolExecutor(2) as pool:
-        same(list(pool.map(lambda request: answer(demo, request), ragged_requests())), solo)
+        same(list(pool.map(lambda request: answer(demo, request), requests)), expected)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 import doctest
 import gc
 import itertools
-import random
 import threading
 import weakref
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,10 +14,10 @@ from safetensors.torch import load_file
 import lown
 from lown.engine import engine as engine_module
 from lown.engine import scheduler
-from lown.engine.runner import PackedForward
 from lown.vision import sources
 from tests.conformance import cases
-from tests.engine.test_batching import ragged_requests, same
+from tests.engine.churn import fail_forwards
+from tests.engine.test_batching import same
 from tests.helpers import (
     answer,
     demo_request,
@@ -30,24 +28,6 @@ from tests.helpers import (
     write_requests,
 )
 from tests.models.test_loading import rewrite
-
-
-def tokens_in_use(engine):
-    arena = engine._scheduler.arena
-    return 0 if arena is None else arena.capacity - arena.free_tokens
-
-
-def fail_forwards(monkeypatch, should_fail, error=torch.OutOfMemoryError):
-    """Fail after the transformer has run, and so after it has written to the cache."""
-    logits = PackedForward.logits
-
-    def failing(forward, uploaded):
-        computed = logits(forward, uploaded)
-        if should_fail([plan.job for plan in forward._plans]):
-            raise error("injected")
-        return computed
-
-    monkeypatch.setattr(PackedForward, "logits", failing)
 
 
 def test_docstring_example():
@@ -70,22 +50,13 @@ def test_a_request_added_in_mid_run_joins_and_gives_its_solo_tokens(demo, live_s
     assert engine.step() == []
 
 
-def test_a_request_too_large_for_the_arena_gets_a_new_one(demo):
-    requests = [lown.Request("What?", cache="dual", gen_length=4), demo_request(cache="dual")]
-    engine = lown.Engine(demo, batch_size=2)
-    engine.add(requests[0])
-    engine.step()
-    engine.add(requests[1])
-    same(list(drain(engine).values()), [answer(demo, request) for request in requests])
-
-
 def test_an_abort_frees_the_cache_at_once(demo):
     engine = lown.Engine(demo, batch_size=2)
     live, kept, waiting = (engine.add(demo_request(i, cache="prefix")) for i in range(3))
     engine.step()
-    both = tokens_in_use(engine)
+    both = engine._arena.used_tokens
     assert engine.abort(live) and engine.abort(waiting) and not engine.abort(live)
-    assert (len(engine), 2 * tokens_in_use(engine)) == (1, both) and both > 0
+    assert (len(engine), 2 * engine._arena.used_tokens) == (1, both) and both > 0
     assert list(drain(engine)) == [kept]
     with pytest.raises(ValueError, match="no request the id 3"):
         engine.abort(3)
@@ -97,62 +68,6 @@ def test_a_bad_request_raises_as_it_is_added(demo):
         with pytest.raises(ValueError, match=message):
             engine.add(bad)
     assert len(engine) == 0
-
-
-@pytest.fixture(scope="module")
-def solos(demo):
-    return [(request, answer(demo, request)) for request in ragged_requests()]
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_adds_steps_aborts_and_failures(demo, solos, monkeypatch, seed):
-    rng = random.Random(seed)
-    engine = lown.Engine(demo, rng.choice([1, 3, 6]), max_cache_bytes=rng.choice([None, 3 * 10**6]))
-    doomed, expected, aborted = set(), {}, set()
-    steps, outcomes = defaultdict(list), {}
-
-    def should_fail(jobs):
-        ids = {engine._scheduler.live[job].request_id for job in jobs}
-        # A failure by chance passes, unless it strikes a request that is already on its own.
-        is_retry = engine._scheduler.live[jobs[0]].needs_to_be_alone
-        return bool(ids & doomed) or (not is_retry and rng.random() < 0.1)
-
-    def step():
-        for event in engine.step():
-            assert event.request_id not in outcomes and event.request_id not in aborted
-            steps[event.request_id] += [event.step] if event.step else []
-            if event.result or event.error:
-                outcomes[event.request_id] = event.result or event.error
-
-    fail_forwards(monkeypatch, should_fail)
-    for _ in range(90):
-        unfinished = sorted(expected.keys() - outcomes.keys() - aborted)
-        assert len(engine) == len(unfinished)
-        live = engine._scheduler.live
-        held = [job.cache.arena.span(job.cache._handle, "full") for job in live if job.cache]
-        text = sum(job.plan.cache_lengths[1] for job in live)
-        assert tokens_in_use(engine) == sum(length for _, length in held) + text
-        action = rng.random()
-        if action < 0.2:
-            request, result = rng.choice(solos)
-            expected[engine.add(request)] = result
-        elif action < 0.24 and unfinished:
-            aborted.add(victim := rng.choice(unfinished))
-            assert engine.abort(victim)
-        elif action < 0.27 and unfinished:
-            doomed.add(rng.choice(unfinished))
-        else:
-            step()
-    while len(engine):
-        step()
-
-    assert outcomes.keys() == expected.keys() - aborted and engine._scheduler.arena is None
-    for request_id, outcome in outcomes.items():
-        if request_id in doomed:
-            assert isinstance(outcome, OSError) and "out of memory" in str(outcome)
-        else:
-            same([outcome], [expected[request_id]])
-            assert steps[request_id] == outcome.trace
 
 
 def test_a_batch_too_large_for_memory_runs_in_parts(demo, monkeypatch, live_states):
@@ -193,19 +108,15 @@ def test_a_file_whose_fourth_row_fails_answers_the_rest(cli, tmp_path, monkeypat
     assert status == 1 and "requests.jsonl, line 4: " in err
 
 
-def test_memory_that_runs_out_in_the_encoder_or_the_arena(demo, monkeypatch):
+def test_memory_that_runs_out_in_the_encoder(demo, monkeypatch):
     requests = [demo_request(index, cache="prefix") for index in range(4)]
     expected = [answer(demo, request) for request in requests]
-    calls, tower, make_arena = itertools.count(), demo.parts.vision.tower, scheduler.Arena
+    calls, tower = itertools.count(), demo.parts.vision.tower
 
     def failing_tower(pixels):
         return torch.empty(2**60) if next(calls) == 1 else tower(pixels)
 
-    def small_arena(parts, capacity, *rest):
-        return make_arena(parts, capacity if capacity < 800 else 2**40, *rest)
-
     monkeypatch.setattr(demo.parts.vision, "tower", failing_tower)
-    monkeypatch.setattr(scheduler, "Arena", small_arena)
     same(demo.generate_batch(requests), expected)
 
 

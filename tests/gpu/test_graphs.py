@@ -1,6 +1,8 @@
 """What CUDA graphs can get wrong: stale buffers, reused memory, threads, and their own failure."""
 
 import gc
+import itertools
+import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +16,15 @@ import lown
 from benchmarks.scripted import repeated_iteration
 from lown.decoding import transfer
 from lown.decoding.state import State
-from lown.engine import graphs
+from lown.engine import arena, graphs
 from lown.engine.picture_cache import picture_cache
 from lown.engine.runner import PackedForward
+from tests.engine.churn import Churn, watch_the_arena
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run
 from tests.helpers import answer, demo_request, drain, scene
 
 pytestmark = ON_THE_FAST_PATHS
+EXHAUSTIVE = pytest.mark.exhaustive
 
 
 def short(index, gen_length=7, **options):
@@ -97,6 +101,44 @@ def test_an_abort_between_replays(model, demo):
     assert_as_on_the_cpu([outcomes[i] for i in others], demo, requests[1:])
 
 
+def text_only(prompt_length, gen_length, cache="prefix"):
+    """Even its first forward is short, and so may be replayed."""
+    prompt = [10 + index % 20 for index in range(prompt_length)]
+    return lown.Request(prompt, gen_length=gen_length, cache=cache, policy="baseline", stop=[])
+
+
+def test_a_graph_is_captured_again_once_the_arena_has_grown(model, demo, monkeypatch):
+    moves = watch_the_arena(monkeypatch)
+    requests = [text_only(3, 10), text_only(40, 1)]
+    engine = lown.Engine(model, 2)
+    engine.add(requests[0])
+    while not model.graphs.captures:
+        engine.step()
+    engine.add(requests[1])
+    engine.step()
+    torch.cuda.empty_cache()
+    outcomes = drain(engine)
+    assert_as_on_the_cpu([outcomes[0]], demo, requests[:1])
+    assert (moves["grow"], model.graphs.captures) == (1, 2)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=EXHAUSTIVE) for seed in (1, 2, 3))])
+def test_random_adds_aborts_failures_and_growth(model, demo, monkeypatch, seed):
+    rng = random.Random(seed)
+    # They get larger, so that the arena grows more than once.
+    lengths = (2, 60, 2, 4, 3, 2, 5, 200, 4, 6)
+    caches = itertools.cycle(["prefix", "dual", None, "prefix"])
+    requests = [text_only(length, rng.randint(5, 8), next(caches)) for length in lengths]
+    replay = mock.patch.object(
+        graphs._Graph, "replay", autospec=True, side_effect=graphs._Graph.replay
+    )
+    with monkeypatch.context() as patches, replay as replays:
+        churn = Churn(model, patches, rng, 3)
+        answered, results = zip(*churn.run(requests, add_rate=0.3), strict=True)
+    assert_as_on_the_cpu(results, demo, answered)
+    assert churn.moves["grow"] > 0 and replays.call_count > model.graphs.captures > 1
+
+
 @pytest.mark.parametrize("make", [short, cached])
 def test_two_engines_take_turns_on_one_model(model, demo, make):
     requests, results = [make(0), make(1)], {}
@@ -145,11 +187,11 @@ def test_cached_and_uncached_requests_share_a_pass(model, demo, monkeypatch):
 
 def test_the_graphs_and_the_idle_arena_are_bounded(model, demo, monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
-    monkeypatch.setattr(graphs, "MOST_IDLE_ARENA_BYTES", 1000)
+    monkeypatch.setattr(arena, "MAX_IDLE_BYTES", 1000)
     requests = [short(0, 5), cached(1, 5), short(2, 5)]
     assert_as_on_the_cpu([answer(model, request) for request in requests], demo, requests)
     assert (model.graphs.captures, len(model.graphs._graphs)) == (3, 1)
-    assert model.graphs.take_arena() is None
+    assert model.graphs not in arena._idle_views
 
 
 def square(step_graphs, size, times=1, pool_bytes=0):

@@ -20,7 +20,13 @@ def test_against_a_simple_model(seed):
     owner, live, released = [None] * CAPACITY, {}, []
     for stamp in range(500):
         action = rng.choice(["allocate", "release", "write", "write", "write", "invalidate"])
-        if action == "allocate":
+        if rng.random() < 0.02:
+            owner += [None] * rng.randint(1, 8)
+            views.grow(len(owner))
+        elif rng.random() < 0.04:
+            owner.sort(key=lambda taken: taken is None)
+            views.compact()
+        elif action == "allocate":
             lengths = {"full": rng.randint(1, 20), "text": rng.randint(0, 6)}
             gaps = [len(list(run)) for taken, run in itertools.groupby(owner) if taken is None]
             fits = sum(lengths.values()) <= max(gaps, default=0)
@@ -60,7 +66,8 @@ def test_against_a_simple_model(seed):
                 rows[:] = [row and (row[0], row[1] + 1) for row in rows]
                 rows[start:stop] = [(stamp, 0)] * (stop - start)
 
-        assert views.free_tokens == owner.count(None)
+        assert (views.capacity_tokens, views.free_tokens) == (len(owner), owner.count(None))
+        assert [views.span(handle, "full")[0] for handle in live] == [*map(owner.index, live)]
         for handle, view in itertools.product(live, ["full", "text"]):
             rows = live[handle][view]
             stored = views.all_layers(handle, view)[..., 2, 3].flatten(0, 1).T.tolist()
@@ -88,6 +95,7 @@ def test_against_a_simple_model(seed):
         (lambda views, handle: views.invalidate(handle, "full", 5, 4), "outside"),
         (lambda views, handle: views.needs_refresh(handle, "full", 0), "interval"),
         (lambda views, handle: views.release(handle + 1), "never allocated"),
+        (lambda views, handle: views.grow(CAPACITY), "capacity_tokens"),
         (lambda views, handle: views.allocate(0, 0), "full_length"),
         (lambda views, handle: views.allocate(1, -1), "text_length"),
         (lambda views, handle: views.allocate(2**63 - 1, 2**63 - 1), "no free range"),
@@ -99,6 +107,14 @@ def test_misuse_is_refused_and_changes_nothing(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse(views, handle)
     assert views.free_tokens == CAPACITY - 14
+
+
+def test_a_growth_that_lacks_memory_changes_nothing():
+    views = make_views()
+    storage = views.storage
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        views.grow(2**50)
+    assert views.storage is storage and views.free_tokens == CAPACITY
 
 
 def test_any_device():
