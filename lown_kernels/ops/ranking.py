@@ -138,7 +138,7 @@ def _run(
     backend = resolve_backend(backend, confidence.device)
     if backend == "reference":
         return reference.select_top(confidence, candidates, k, rule, scale).contiguous()
-    unmask = _empty_output(confidence)
+    unmask = _empty_output(confidence, candidates)
     if unmask.numel() == 0:
         return unmask
     if backend == "triton":
@@ -148,8 +148,8 @@ def _run(
     return unmask
 
 
-def _empty_output(confidence: Tensor, *_: Any) -> Tensor:
-    return confidence.new_empty(confidence.shape, dtype=torch.bool)
+def _empty_output(confidence: Tensor, candidates: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(candidates, memory_format=torch.contiguous_format)
 
 
 def _registered(
