@@ -1,5 +1,10 @@
 """A plain Llama-style diffusion decoder, and the same one on lown's kernels, with no engine."""
 
+import copy
+import statistics
+import time
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
@@ -13,7 +18,7 @@ from lown_kernels import (
     swiglu,
 )
 
-VOCAB, MASK_ID, WIDTH, HEADS, FFN_WIDTH, EPS = 1000, 999, 256, 4, 768, 1e-5
+VOCAB, MASK_ID, WIDTH, HEADS, FFN_WIDTH, EPS = 1000, 999, 1024, 8, 2816, 1e-5
 HEAD_DIM = WIDTH // HEADS
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -37,7 +42,7 @@ class Llama(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCAB, WIDTH)
-        self.layers = nn.ModuleList(Layer() for _ in range(4))
+        self.layers = nn.ModuleList(Layer() for _ in range(2))
         self.norm = nn.Parameter(torch.ones(WIDTH))
         self.head = nn.Linear(WIDTH, VOCAB, bias=False)
 
@@ -99,12 +104,24 @@ def decode(model: Llama, prompt: Tensor, gen_length: int) -> list[int]:
     return response[0].tolist()
 
 
+def seconds(forward: Callable[[Llama, Tensor], Tensor], model: Llama, ids: Tensor) -> float:
+    started = time.perf_counter()
+    forward(model, ids)[0, 0].item()  # reading a value waits for a GPU
+    return time.perf_counter() - started
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model = Llama().to(DEVICE).requires_grad_(False)
-    prompt = torch.randint(MASK_ID, (40,), device=DEVICE)
-    expected = plain_forward(model, prompt)
-    round_to_eight_bits(model)
-    error = (fused_forward(model, prompt) - expected).norm() / expected.norm()
-    print(f"tokens: {decode(model, prompt, 8)}")
+    plain = Llama().to(DEVICE).requires_grad_(False)
+    fused = copy.deepcopy(plain)
+    round_to_eight_bits(fused)
+    prompt = torch.randint(MASK_ID, (128,), device=DEVICE)
+    expected = plain_forward(plain, prompt)
+    error = (fused_forward(fused, prompt) - expected).norm() / expected.norm()
+    speedups = [
+        seconds(plain_forward, plain, prompt) / seconds(fused_forward, fused, prompt)
+        for _ in range(5)
+    ]
+    print(f"tokens: {decode(fused, prompt, 8)}")
+    print(f"a forward is {statistics.median(speedups):.1f} times as fast as the plain float32 one")
     print(f"the logits differ from the plain model's by {error:.4f}")
