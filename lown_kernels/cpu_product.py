@@ -11,7 +11,16 @@ from lown_kernels.reference.w8a8 import IntegerProduct, product_in_float32
 
 def product_in_int8(values: Tensor, weight_values: Tensor) -> Tensor:
     """Return oneDNN's `values @ weight_values.T`, which is not exact on every processor."""
-    return torch._int_mm(values.contiguous(), weight_values.contiguous().T)
+    # oneDNN tells a matrix's layout from its strides, and silently misreads an axis of 1 whose
+    # stride is unusual. With one column, no strides can tell it that the weight is transposed.
+    if values.shape[1] == 1:
+        return product_in_float32(values, weight_values)
+    return torch._int_mm(_row_major(values), _row_major(weight_values).T)
+
+
+def _row_major(matrix: Tensor) -> Tensor:
+    """Return the matrix with the strides (width, 1), which `contiguous` alone does not promise."""
+    return matrix.contiguous().as_strided(matrix.shape, (matrix.shape[1], 1))
 
 
 def cpu_product() -> IntegerProduct:

@@ -30,6 +30,23 @@ def product(backend, *arguments):
 
 
 @on_every_backend
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 1, 3), (1, 70, 3), (5, 70, 1), (1, 70, 1)])
+def test_an_axis_of_1_may_have_any_stride(backend, sizes):
+    num_rows, width, outputs = sizes
+    operands = [*random_operand(num_rows, width), *random_operand(outputs, width)]
+    for odd_stride in (0, 1, 999):
+        for index in (0, 2):
+            shape = operands[index].shape
+            strides = [
+                odd_stride if size == 1 else usual
+                for size, usual in zip(shape, (width, 1), strict=True)
+            ]
+            operands[index] = operands[index].as_strided(shape, strides)
+        arguments = (*operands, None, torch.float32)
+        assert torch.equal(product(backend, *arguments), exact(*arguments))
+
+
+@on_every_backend
 @pytest.mark.parametrize("seed", range(15))
 def test_the_product_is_exact(backend, seed):
     rng = random.Random(seed)
