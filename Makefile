@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/lown demo
 
 serve: $(VENV)/.serve
-	$(BIN)/lown serve --model demo
+	$(BIN)/lown serve --model demo --max-gen-length 48
 
 test: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal
