@@ -9,11 +9,13 @@ import numpy as np
 CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9", ".avi": "mpeg4"}
 
 
-def write_clip(path, frames, rate=10, times=None, size=(64, 48), codec=None, **muxer):
+def write_clip(path, frames, rate=10, times=None, size=(64, 48), codec=None, tags=(), **muxer):
     """`times` are in milliseconds. The top left corner is red."""
     with av.open(str(path), "w", container_options=muxer) as container:
         stream = container.add_stream(codec or CODECS[path.suffix], rate=rate)
         stream.width, stream.height = size
+        for name, value in dict(tags).items():
+            setattr(stream.codec_context, name, value)
         unit = Fraction(1, 1000 if times else rate)
         stream.codec_context.time_base = unit
         for index in range(frames):

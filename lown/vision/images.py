@@ -33,6 +33,7 @@ ImageSource = (
 )
 _UNNAMED = "the image"
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_JPEG_XL_SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _WHITE_IS_ZERO = 0  # a value of TIFF's PhotometricInterpretation
 # What makes the pixels upright, by EXIF orientation.
 _TURNS = {
@@ -145,6 +146,8 @@ def _open_file(file: IO[bytes]) -> Image.Image:
         # Opening EPS would run Ghostscript on the file.
         return Image.open(file, formats=[name for name in Image.ID if name != "EPS"])
     except Image.UnidentifiedImageError:
+        if head.startswith(_JPEG_XL_SIGNATURES):
+            return _open_jpeg_xl(file)
         if head[8:] not in _HEIF_BRANDS:
             raise ValueError("not an image, or one in a format that Pillow cannot read") from None
     try:
@@ -153,6 +156,14 @@ def _open_file(file: IO[bytes]) -> Image.Image:
         raise ValueError("reading HEIC needs a plugin: pip install pillow-heif") from None
     pillow_heif.register_heif_opener()
     return Image.open(file, formats=["HEIF"])
+
+
+def _open_jpeg_xl(file: IO[bytes]) -> Image.Image:
+    try:
+        import pillow_jxl  # noqa: F401 (importing it registers the format)
+    except ImportError:
+        raise ValueError("reading JPEG XL needs a plugin: pip install pillow-jxl-plugin") from None
+    return Image.open(file, formats=["JXL"])
 
 
 def _orientation(image: Image.Image) -> int:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from lown.digests import file_digest
+from lown.errors import install_advice, notify
 from lown.paths import existing_file
 from lown.vision import animation
 from lown.vision.images import check_size
@@ -21,6 +23,8 @@ from lown.vision.sampling import FrameSampling
 _SLACK_SECONDS = 0.25
 # A comparison sizes each of its samples several times over. A clip takes little memory.
 _REMEMBERED_CLIPS = 2**16
+# FFmpeg's numbers for the transfer functions of high dynamic range.
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,12 @@ def probe(name: str | os.PathLike) -> Clip:
     path = existing_file(name)
     if not animation.is_animation(path):
         with _opened(path) as (container, stream):
-            if _has_one_frame_a_packet(container, stream):
+            if transfer := _HDR_TRANSFERS.get(stream.codec_context.color_trc):
+                notify(
+                    f"the video has high dynamic range ({transfer}) and is not tone-mapped, so the "
+                    "model sees washed-out colours: convert it to standard range first"
+                )
+            if _has_one_frame_per_packet(container, stream):
                 packets, rate = _scan(path, container, stream)
                 return _clip(path, packets.times, rate, packets.video_end)
     return _probe_by_decoding(path, file_digest(path))
@@ -78,7 +87,7 @@ def _probe_by_decoding(path: Path, digest: bytes) -> Clip:
     return _clip(path, times, rate, packets.video_end)
 
 
-def _has_one_frame_a_packet(container: Any, stream: Any) -> bool:
+def _has_one_frame_per_packet(container: Any, stream: Any) -> bool:
     """VP8 has hidden frames, and other formats may split fields or start between key frames."""
     is_indexed = container.format.name.startswith(("mov", "matroska"))
     return is_indexed and stream.codec_context.name != "vp8"
@@ -167,7 +176,7 @@ def _frames_at(clip: Clip, wanted: Collection[int]) -> Iterator[tuple[int, Image
         for index, frame in enumerate(container.decode(stream)):
             decoded += 1
             if index in wanted:
-                yield index, _as_displayed(frame)
+                yield index, _as_displayed(frame, stream.sample_aspect_ratio, clip.path)
             if index == last:
                 return
     raise ValueError(
@@ -175,9 +184,13 @@ def _frames_at(clip: Clip, wanted: Collection[int]) -> Iterator[tuple[int, Image
     )
 
 
-def _as_displayed(frame: Any) -> Image.Image:
-    """Turn and mirror a frame as its display matrix says."""
+def _as_displayed(frame: Any, pixel_aspect: Fraction | None, path: Path) -> Image.Image:
+    """Return a frame as a player shows it: with square pixels, and then turned and mirrored."""
     image = frame.to_image()
+    if pixel_aspect and pixel_aspect != 1:
+        width = max(round(image.width * pixel_aspect), 1)
+        check_size(path, width, image.height)
+        image = image.resize((width, image.height), Image.Resampling.BICUBIC)
     if (side_data := frame.side_data.get("DISPLAYMATRIX")) is not None:
         matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)
         # The angle follows the frame's top edge, so what is left of a mirror flips it vertically.
@@ -191,9 +204,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     try:
         import av
     except ImportError:
-        raise ValueError(
-            f"{path}: reading video needs PyAV: install lown's `video` extra, or `pip install av`"
-        ) from None
+        raise ValueError(f"{path}: reading video needs PyAV: {install_advice('video')}") from None
     # Before version 19, a title that is not UTF-8 would make the whole file unreadable.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:

@@ -271,6 +271,7 @@ def test_extreme_shapes(demo, size, mode):
         (b"hello", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 5 5\n", "not an image"),
         (b"\0\0\0\x18ftypheic" + bytes(20), "pip install pillow-heif"),
+        (b"\xff\x0a" + bytes(20), "pip install pillow-jxl-plugin"),
         (
             b"\x89PNG\r\n\x1a\n"
             + chunk(b"IHDR", struct.pack(">IIBBBBB", 10**5, 10**5, 8, 2, 0, 0, 0))
@@ -278,11 +279,12 @@ def test_extreme_shapes(demo, size, mode):
             "pixels",
         ),
     ],
-    ids=["missing", "empty", "text", "eps", "heic", "huge"],
+    ids=["missing", "empty", "text", "eps", "heic", "jxl", "huge"],
 )
 @pytest.mark.parametrize("pillow_limit", [None, 10**8])
 def test_bad_files_are_named(tmp_path, monkeypatch, content, message, pillow_limit):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setitem(sys.modules, "pillow_jxl", None)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillow_limit)
     if content is not None:
         (tmp_path / "bad.png").write_bytes(content)

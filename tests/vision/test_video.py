@@ -2,6 +2,7 @@ import re
 import struct
 import sys
 import wave
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image, features
 
 import lown
 from lown.engine.planning import make_plan
+from lown.errors import collect_notices
 from lown.evaluation import Sample, compare
 from lown.vision import video as video_module
 from lown.vision.sampling import FrameSampling
@@ -229,3 +231,19 @@ def test_the_time_instruction_follows_the_placeholder(demo, tmp_path):
         demo.parts, lown.Request(timed.visuals[0].time_text + "What?", video=path, fps=1)
     )
     assert timed.prompt_ids.tolist() == typed.prompt_ids.tolist()
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".avi"])
+@pytest.mark.parametrize(("aspect", "width"), [(Fraction(3, 2), 96), (Fraction(1, 2), 32)])
+def test_pixels_that_are_not_square_are_stretched_before_the_turn(tmp_path, suffix, aspect, width):
+    path = clips.write_clip(tmp_path / f"a{suffix}", 2, tags={"sample_aspect_ratio": aspect})
+    assert sampled(path, FrameSampling(1))[0].size == (width, 48)
+    if suffix == ".mp4":
+        assert sampled(clips.turn_clockwise(path), FrameSampling(1))[0].size == (48, width)
+
+
+@pytest.mark.parametrize(("transfer", "names"), [(1, []), (16, ["PQ"]), (18, ["HLG"])])
+def test_high_dynamic_range_gets_a_notice(tmp_path, transfer, names):
+    with collect_notices() as notices:
+        probe(clips.write_clip(tmp_path / "a.mp4", 2, tags={"color_trc": transfer}))
+    assert re.findall("PQ|HLG", "".join(notices)) == names
