@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import suggestion
-from lown.evaluation import Sample, demo_samples, read_samples
 from lown.models.options import LOAD_OPTIONS, read_load_option
 from lown.request import OPTIONS, OTHER_NAMES, read_option
 from lown.text import readers
@@ -130,37 +129,3 @@ def budget_options(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name in vars(Budget()) if (value := getattr(args, name)) is not None}
     Budget(**given)  # refuse a bad value before the model loads
     return given
-
-
-def add_data_arguments(parser: argparse.ArgumentParser, demo_scenes: int = 100) -> None:
-    parser.set_defaults(demo_scenes=demo_scenes)
-    parser.add_argument(
-        "--data",
-        help="JSON Lines or CSV of prompts, images and optional answers (default for demo: unseen "
-        "scenes)",
-    )
-    parser.add_argument(
-        "--limit",
-        type=int,
-        help=f"the first this many samples (default: all, or {demo_scenes} scenes)",
-    )
-    parser.add_argument(
-        "--seed",
-        dest="data_seed",
-        type=int,
-        default=0,
-        help="for the scenes, sampling and the bootstrap",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def load_samples(args: argparse.Namespace) -> list[Sample]:
-    if args.data is not None:
-        return read_samples(args.data, args.limit, **request_options(args))
-    if args.model != "demo":
-        raise ValueError("give --data: only the demo model has scenes of its own")
-    return demo_samples(
-        args.demo_scenes if args.limit is None else args.limit,
-        args.data_seed,
-        **request_options(args),
-    )

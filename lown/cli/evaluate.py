@@ -6,7 +6,7 @@ from pathlib import Path
 
 import lown
 from lown import demo
-from lown.cli import arguments
+from lown.cli import arguments, data
 from lown.cli.metric import add_metric_argument, read_metric
 from lown.cli.terminal import note, print_paragraph, printable
 from lown.evaluation import compare
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a policy and its options, as in lown,cache=prefix or baseline,steps=T/2; repeatable "
         "(default: baseline, lown)",
     )
-    arguments.add_data_arguments(parser)
+    data.add_data_arguments(parser)
     add_metric_argument(parser)
     parser.add_argument(
         "--output", type=Path, help="append a record for each sample here; a rerun resumes it"
@@ -49,10 +49,9 @@ def run(args: argparse.Namespace) -> int:
     # Loading takes a while, so refuse first what can be told without the model.
     for label in policies:
         Variant.parse(label)
-    samples = arguments.load_samples(args)
-    check_outputs(
-        [args.output, args.report, args.figure, args.csv], [args.data, *files_of(samples)]
-    )
+    samples = data.load_samples(args)
+    outputs = {".html": args.report, ".svg": args.figure, ".csv": args.csv}
+    check_outputs(args.output, outputs, [args.data, *files_of(samples)])
     metric = read_metric(args.metric)
     choose_metric(samples, metric)
 

@@ -9,18 +9,21 @@ from typing import Any
 
 import lown
 from lown import demo
-from lown.cli import arguments
+from lown.cli import arguments, data
 from lown.cli.terminal import LiveAnswer, cost_line, note, print_answer, printable, spans
 from lown.decoding.result import Result
 from lown.engine.planning import check_options
 from lown.errors import check_number
 from lown.files.answering import FileRun
+from lown.files.entries import Selection
 from lown.files.folders import is_media
 from lown.files.ranks import Ranks
 from lown.model import Model
 from lown.paths import existing_file, expanded
 from lown.progress import is_terminal
 from lown.vision.images import image_size
+
+_ERRORS_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="on a terminal, hold each step this long",
     )
     files = parser.add_argument_group("many requests")
-    files.add_argument(
-        "--input",
-        type=Path,
-        help="a folder, a glob in quotes, a list of files, or requests as JSON Lines or CSV",
-    )
+    files.add_argument("--input", type=Path, help=data.INPUT_FORMS)
+    files.add_argument("--prompt", dest="prompt_flag", metavar="TEXT", help="the same as PROMPT")
+    data.add_selection_arguments(files)
     files.add_argument("--output", type=Path, help="JSON Lines of answers; a rerun resumes it")
     files.add_argument("--csv", type=Path, help="also write the answers here, for a spreadsheet")
     files.add_argument(
@@ -65,18 +66,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = arguments.request_options(args)
     budget = arguments.budget_options(args)
+    selection = data.read_selection(args)
     if args.prompt is not None:
         _refuse_file_as_prompt(args.prompt)
+        if args.prompt_flag is not None:
+            raise ValueError("the prompt is given twice, with --prompt and without")
+    else:
+        args.prompt = args.prompt_flag
     if args.input is None:
-        if args.output or args.csv or args.sidecar or budget:
-            raise ValueError("--output, --csv, --sidecar and the batching flags need --input")
+        if args.output or args.csv or args.sidecar or budget or selection != Selection():
+            raise ValueError(
+                "--output, --csv, --sidecar, the flags that choose rows and the batching flags "
+                "need --input"
+            )
         return _answer_one(args, options)
     if args.images or args.video or args.json or args.pause:
         raise ValueError("with --input, leave out --image, --video, --json and --pause")
     is_sidecars_alone = args.sidecar and not args.output and not args.csv
     if not is_sidecars_alone and (args.output is None or args.output.suffix.lower() == ".csv"):
         raise ValueError("--input needs --output, which is JSON Lines; for a spreadsheet add --csv")
-    return _answer_many(args, options, budget)
+    return _answer_many(args, options, budget, selection)
 
 
 def _refuse_file_as_prompt(prompt: str) -> None:
@@ -140,11 +149,14 @@ def _print_result(model: Model, result: Result) -> None:
     note(cost_line(model, result))
 
 
-def _answer_many(args: argparse.Namespace, options: dict[str, Any], budget: dict[str, Any]) -> int:
+def _answer_many(
+    args: argparse.Namespace, options: dict[str, Any], budget: dict[str, Any], selection: Selection
+) -> int:
     # Loading takes a while, so refuse first what can be told without the model.
     check_options(lown.Request("", **options))
     defaults = options if args.prompt is None else {"prompt": args.prompt, **options}
-    file_run = FileRun(args.input, args.output, defaults, args.csv, args.sidecar)
+    with data.printing_notices():
+        file_run = FileRun(args.input, args.output, defaults, args.csv, args.sidecar, selection)
 
     ranks = Ranks()
     model = lown.load(args.model, **arguments.load_options(args))
@@ -154,6 +166,9 @@ def _answer_many(args: argparse.Namespace, options: dict[str, Any], budget: dict
     total = len(file_run.entries)
     note(f"{total - len(errors)} of {total} requests are answered in {args.output or 'sidecars'}")
     if errors:
-        records = "; the records give each error" if args.output else ""
-        note(f"lown: error: {len(errors)} failed{records}. The first: {errors[0]}")
+        note(f"lown: error: {len(errors)} failed:")
+        for error in errors[:_ERRORS_SHOWN]:
+            note(f"  {error}")
+        if len(errors) > _ERRORS_SHOWN:
+            note(f"  and {len(errors) - _ERRORS_SHOWN} more; --csv lists every error")
     return 1 if errors else 0

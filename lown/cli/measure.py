@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 import lown
-from lown.cli import arguments
+from lown.cli import arguments, data
 from lown.cli.terminal import print_paragraph
 from lown.engine.planning import check_options
 from lown.evaluation import (
@@ -14,6 +14,7 @@ from lown.evaluation import (
     certificate_reliability,
     image_dependence,
 )
+from lown.evaluation.samples import media_problem, report_left_out
 from lown.evaluation.table import markdown_table
 from lown.progress import Progress
 
@@ -22,18 +23,23 @@ _SHADES = ".:-=+*#%@"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("measurement", choices=["dependence", "reliability"])
-    arguments.add_data_arguments(parser)
+    data.add_data_arguments(parser)
     arguments.add_model_arguments(parser)
     arguments.add_decoding_arguments(parser, without=("policy", "seed"))
 
 
 def run(args: argparse.Namespace) -> int:
-    seeded = []
-    for index, sample in enumerate(arguments.load_samples(args)):
+    samples = data.load_samples(args)
+    seeded, problems = [], []
+    for index, sample in enumerate(samples):
+        if problem := media_problem(sample):
+            problems.append(problem)
+            continue
         request = sample.request
         check_options(request)  # a typo should not wait for the model
         seed = args.data_seed + index if request.seed is None else request.seed
         seeded.append(replace(request, seed=seed))
+    report_left_out(problems, len(samples))
     model = lown.load(args.model, **arguments.load_options(args))
     measure = image_dependence if args.measurement == "dependence" else certificate_reliability
     with Progress(len(seeded), args.measurement, "sample", leave=False) as progress:

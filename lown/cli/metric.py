@@ -16,7 +16,8 @@ def add_metric_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metric",
         help=f"{', '.join(METRIC_NAMES)}, or a function(text, reference) as FILE.py:NAME or "
-        "MODULE:NAME (default: exact with answers, facts on demo scenes, else agreement)",
+        "MODULE:NAME (default: choice with choices, exact with answers, facts on demo scenes, "
+        "else agreement)",
     )
 
 

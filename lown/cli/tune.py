@@ -11,7 +11,7 @@ from typing import Any
 
 import lown
 from lown import demo
-from lown.cli import arguments
+from lown.cli import arguments, data
 from lown.cli.metric import add_metric_argument, read_metric
 from lown.cli.terminal import note, print_paragraph, printable
 from lown.errors import check_number
@@ -29,7 +29,7 @@ _DEMO_SCENES = 120  # enough for the default tolerance
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_data_arguments(parser, _DEMO_SCENES)
+    data.add_data_arguments(parser, _DEMO_SCENES)
     parser.add_argument(
         "--tolerance",
         default=str(DEFAULT_TOLERANCE),
@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
     budget = arguments.budget_options(args)
     for label in args.policies or ():
         Variant.parse(label)
-    samples = arguments.load_samples(args)
-    check_outputs([args.output], [args.data, *files_of(samples)])
+    samples = data.load_samples(args)
+    check_outputs(args.output, {}, [args.data, *files_of(samples)])
     check_sample_count(samples)
     metric = read_metric(args.metric)
     choose_metric(samples, metric)

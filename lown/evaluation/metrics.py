@@ -5,10 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lown.errors import install_advice
+
 MetricFunction = Callable[[str, str], float]  # given the text and then the reference
 
 
-def _normalised(text: str) -> str:
+def normalised(text: str) -> str:
+    """Return the text in lower case, with single spaces and no final full stop."""
     return " ".join(text.casefold().split()).removesuffix(".").strip()
 
 
@@ -58,10 +61,7 @@ def load_chrf() -> Any:
     try:
         from sacrebleu.metrics import CHRF
     except ImportError:
-        raise ValueError(
-            "the metric chrf needs sacrebleu: install lown's `chrf` extra, or "
-            "`pip install sacrebleu`"
-        ) from None
+        raise ValueError(f"for the metric chrf, {install_advice('chrf')}") from None
     return CHRF()
 
 
@@ -73,7 +73,7 @@ def _chrf(text: str, reference: str) -> float:
 
 
 def _on_normalised_text(function: MetricFunction) -> MetricFunction:
-    return lambda text, reference: function(_normalised(text), _normalised(reference))
+    return lambda text, reference: function(normalised(text), normalised(reference))
 
 
 METRICS: dict[str, MetricFunction] = {

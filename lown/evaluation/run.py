@@ -34,8 +34,8 @@ from lown.request import OPTIONS, Request, changed_options
 
 NO_IMAGES = (
     "NO SAMPLE HAS AN IMAGE OR A VIDEO. Without one, every policy decodes as the baseline does, "
-    "so these figures say nothing about LOWN. Name the data's column of pictures `image`, "
-    "`images`, `file_name` or `video`."
+    "so these figures say nothing about LOWN. Name the data's column of pictures with "
+    "--column image=NAME."
 )
 
 

@@ -1,17 +1,20 @@
 """What is evaluated: requests, with what a right answer would be."""
 
-import itertools
+import numbers
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lown import demo
 from lown.demo.scenes import Scene, make_scene
-from lown.engine.media import media_paths
-from lown.errors import check_integer
-from lown.files.entries import read_entries
+from lown.engine.media import as_list, is_list, lift_media, media_paths
+from lown.errors import INPUT_ERRORS, check_integer, collect_notices
+from lown.files.entries import Selection, read_entries
 from lown.request import Request
+from lown.vision import video
+from lown.vision.images import read_image
 
 MAX_DEMO_SCENES = 20_000  # each is drawn at once, and takes 64 kB
 
@@ -26,6 +29,17 @@ class Sample:
     scene: Scene | None = None
     fingerprint: str = ""  # lets a resumed run tell that the sample changed
     origin: str | None = None  # for error messages
+    choices: tuple[str, ...] = ()  # the texts of the choices A, B and so on, for `choice`
+
+    def __post_init__(self) -> None:
+        # A bare "yes" is one answer, and not three.
+        answers: Any = self.answers
+        is_single = isinstance(answers, (str, numbers.Number))
+        listed = [answers] if is_single else () if answers is None else answers
+        object.__setattr__(self, "answers", tuple(str(each) for each in listed if each != ""))
+        if isinstance(self.choices, str):
+            raise ValueError("choices must be a list of texts, with one for each letter")
+        object.__setattr__(self, "choices", tuple(map(str, self.choices)))
 
     @property
     def location(self) -> str:
@@ -34,7 +48,7 @@ class Sample:
 
 
 def demo_samples(count: int = 100, seed: int = 0, **options: Any) -> list[Sample]:
-    """Scenes from a stream that the demo model was not trained on."""
+    """Return scenes from a stream that the demo model was not trained on."""
     scenes = [
         make_scene("test", seed, i)
         for i in range(check_integer("limit", count, 1, MAX_DEMO_SCENES))
@@ -50,22 +64,71 @@ def demo_samples(count: int = 100, seed: int = 0, **options: Any) -> list[Sample
     ]
 
 
-def read_samples(path: str | os.PathLike, limit: int | None = None, **options: Any) -> list[Sample]:
-    """The first `limit` rows of a JSON Lines or CSV file. A bad row raises."""
+def read_samples(
+    path: str | os.PathLike,
+    limit: int | None = None,
+    *,
+    split: str | None = None,
+    subset: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    **options: Any,
+) -> list[Sample]:
+    """Return the first `limit` samples of a data file, a data set or a folder. A bad row raises.
+
+    Args:
+        split, subset: which part of a data set's folder or hub id to read.
+        columns: the column that holds each of our fields, as in {"prompt": "query"}.
+        options: fields of `Request`, the prompt among them, for the rows that lack their own.
+    """
+    selection = Selection(limit, split, subset, columns or {})
     samples = []
-    stop = None if limit is None else check_integer("limit", limit, 1)
-    for entry in itertools.islice(read_entries(path, options, is_data_set=True), stop):
-        origin = f"{path}, line {entry.line}"
+    for entry in read_entries(path, options, is_data_set=True, selection=selection):
         if isinstance(entry.request, ValueError):
-            raise ValueError(f"{origin}: {entry.request}")
+            raise ValueError(f"{entry.origin}: {entry.request}")
         samples.append(
-            Sample(entry.id, entry.request, entry.answers, None, entry.fingerprint, origin)
+            Sample(
+                entry.id,
+                entry.request,
+                entry.answers,
+                fingerprint=entry.fingerprint,
+                origin=entry.origin,
+                choices=entry.choices,
+            )
         )
     return samples
 
 
+def media_problem(sample: Sample) -> str | None:
+    """Return why a sample's images or video cannot be decoded, or None if they can."""
+    request = lift_media(sample.request)
+    try:
+        with collect_notices():  # its own request gives them again
+            if isinstance(request.video, (str, os.PathLike)):
+                clip = video.probe(request.video)
+                video.read_frames(clip, [clip.frames - 1], shrink=lambda frame: frame)
+            elif is_list(request.video):
+                request = replace(request, images=request.video)
+            for image in as_list(request.images):
+                read_image(image)
+    except INPUT_ERRORS as error:
+        return f"{sample.location}: {error}"
+    return None
+
+
+def report_left_out(problems: Sequence[str], num_samples: int) -> None:
+    """Warn of the samples whose media cannot be decoded, or raise if that is all of them."""
+    if len(problems) == num_samples:
+        raise ValueError(f"no sample can be read. The first: {problems[0]}")
+    if problems:
+        warnings.warn(
+            f"{len(problems)} of {num_samples} samples are left out, since their pictures or "
+            f"videos cannot be read. The first: {problems[0]}",
+            stacklevel=2,
+        )
+
+
 def files_of(samples: Iterable[Sample]) -> list[str | os.PathLike]:
-    """The image and video files that the samples read."""
+    """Return the image and video files that the samples read."""
     files = []
     for sample in samples:
         try:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from lown.errors import check_choice
+from lown.evaluation.choice import choice_score
 from lown.evaluation.metrics import METRICS, MetricFunction, load_chrf
 from lown.evaluation.samples import Sample
 
-# Besides the metrics on text, there are the demo's facts, and the baseline's very tokens.
-METRIC_NAMES = (*METRICS, "facts", "agreement")
+# The last three need more than two texts: a sample's choices, its scene, or the baseline's tokens.
+METRIC_NAMES = (*METRICS, "choice", "facts", "agreement")
 _RESAMPLES = 2000
 
 
@@ -35,6 +36,8 @@ class Metric:
         if self.name == "facts":
             assert sample.scene is not None
             return sample.scene.fact_score(text)
+        if self.name == "choice":
+            return max(choice_score(text, reference, sample.choices) for reference in references)
         return max(METRICS[self.name](text, reference) for reference in references)
 
     def score_for_record(self, sample: Sample, text: str) -> float | None:
@@ -63,7 +66,7 @@ class Metric:
 
 
 def choose_metric(samples: Sequence[Sample], asked: str | MetricFunction | None) -> Metric:
-    """By default "exact" with answers, "facts" on demo scenes, and otherwise "agreement"."""
+    """Return the metric that was asked for, or else the one that suits the samples."""
     unanswered = [sample for sample in samples if not sample.answers]
     are_scenes = all(sample.scene for sample in samples)
     if asked is not None and not callable(asked):
@@ -77,6 +80,8 @@ def choose_metric(samples: Sequence[Sample], asked: str | MetricFunction | None)
     if callable(asked):
         return Metric(getattr(asked, "__name__", type(asked).__name__), asked)
     if asked is None:
+        if any(sample.choices for sample in samples):
+            return Metric("choice")
         if not unanswered:
             return Metric("exact")
         return Metric("facts" if are_scenes else "agreement")
@@ -85,10 +90,10 @@ def choose_metric(samples: Sequence[Sample], asked: str | MetricFunction | None)
     elif asked == "facts":
         if not are_scenes:
             raise ValueError("the metric facts applies only to the demo model's own scenes")
-    elif unanswered:
+    elif unanswered and asked != "choice":
         raise ValueError(
             f"{unanswered[0].location}: there is no answer, which the metric {asked} needs; "
-            "chrf and agreement compare with the baseline's answer instead"
+            "chrf, choice and agreement compare with the baseline's answer instead"
         )
     return Metric(asked)
 

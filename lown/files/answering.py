@@ -16,13 +16,12 @@ from lown.engine.media import as_list, media_paths
 from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS
 from lown.files.contents import checkpoint_digest, media_digest, refuse_other_media
-from lown.files.entries import Entry, NoPromptError, read_entries
-from lown.files.folders import names_media
+from lown.files.entries import Entry, NoPromptError, Selection, read_entries
 from lown.files.journal import Journal
 from lown.files.outputs import check_outputs
 from lown.files.ranks import Ranks
 from lown.files.records import Record
-from lown.files.sidecars import sidecar_paths, write_sidecar
+from lown.files.sidecars import Sidecars
 from lown.files.tables import write_csv
 from lown.model import Model
 from lown.paths import expanded
@@ -75,6 +74,7 @@ class FileRun:
         defaults: fields of `Request` for the requests that do not give their own.
         csv: a table of the answers, in the order of the requests.
         sidecar: write `name.txt` beside each picture.
+        selection: which of the source's rows and columns are read.
     """
 
     def __init__(
@@ -84,25 +84,31 @@ class FileRun:
         defaults: Mapping[str, Any],
         csv: Path | None = None,
         sidecar: bool = False,
+        selection: Selection | None = None,
     ) -> None:
-        check_outputs([output, csv], [source])
-        self.entries = list(read_entries(source, defaults))
-        self._source = source
-        self._is_folder = names_media(source)
+        check_outputs(output, {".csv": csv}, [source])  # before a long read, and again after it
+        self.entries = list(read_entries(source, defaults, selection=selection))
         if all(isinstance(entry.request, NoPromptError) for entry in self.entries):
             raise ValueError(f"{source}: {self.entries[0].request}")
+        self._source = source
+        self._is_folder = self.entries[0].origin is None
+        self._is_limited = selection is not None and selection.limit == len(self.entries)
         self._output = output
         self._defaults = defaults
         self._csv = csv
-        self._sidecars = sidecar_paths(self.entries) if sidecar else {}
-        if output is None:
-            self._skip_captioned()
+        self._sidecars = Sidecars(self.entries) if sidecar else None
+        if self._sidecars and not self._sidecars.paths and self._sidecars.errors:
+            raise ValueError(next(iter(self._sidecars.errors.values())))
+        if self._sidecars and output is None:
+            self._skip_captioned(self._sidecars)
         self._requests: dict[str, tuple[Entry, Request]] = {}  # the readable ones, by id
         for entry in self.entries:
             if isinstance(entry.request, Request):
                 self._requests[str(entry.id)] = (entry, entry.request)
         files = [path for _, request in self._requests.values() for path in media_paths(request)]
-        check_outputs([output, csv], [*files, *self._sidecars.values()])
+        if self._sidecars:
+            files += self._sidecars.paths.values()
+        check_outputs(output, {".csv": csv}, [source, *files])
 
     def answer(self, model: Model, budget: Mapping[str, Any], ranks: Ranks) -> list[str]:
         """Every process must call it. The first gets the errors, in the requests' order."""
@@ -113,19 +119,24 @@ class FileRun:
             journal = Journal(path, "answer", self._settings(model), ranks, _Answer.from_record)
             with journal.resumed(self._refuse_other_requests):
                 own_errors = self._answer_the_rest(model, budget, ranks, journal)
-        errors = dict(sorted(pair for share in ranks.gather(own_errors) for pair in share))
-        if ranks.is_first:
-            if self._csv:
-                header = ["id", "text", "error", *_CSV_COSTS, "images", "video", "metadata"]
-                write_csv(self._csv, header, self._csv_rows(journal.done, errors))
-            self._complete_sidecars(journal.done)
-        return list(errors.values())
+        errors = dict(pair for share in ranks.gather(own_errors) for pair in share)
+        if not ranks.is_first:
+            return []
+        if self._sidecars:
+            self._sidecars.complete({key: done.text or "" for key, done in journal.done.items()})
+            for index, entry in enumerate(self.entries):
+                if error := self._sidecars.errors.get(str(entry.id)):
+                    errors.setdefault(index, self._located(entry, error))
+        if self._csv:
+            header = ["id", "text", "error", *_CSV_COSTS, "images", "video", "metadata"]
+            write_csv(self._csv, header, self._csv_rows(journal.done, errors))
+        return [errors[index] for index in sorted(errors)]
 
-    def _skip_captioned(self) -> None:
-        captioned = {key for key, path in self._sidecars.items() if os.path.lexists(path)}
-        if captioned:
-            warnings.warn(f"skipping {len(captioned)} files that have a sidecar", stacklevel=2)
-        self.entries = [entry for entry in self.entries if str(entry.id) not in captioned]
+    def _skip_captioned(self, sidecars: Sidecars) -> None:
+        rest = [entry for entry in self.entries if not sidecars.exists(str(entry.id))]
+        if skipped := len(self.entries) - len(rest):
+            warnings.warn(f"skipping {skipped} files that have a sidecar", stacklevel=2)
+        self.entries = rest
 
     def _settings(self, model: Model) -> dict[str, Any]:
         options = dict(self._defaults)
@@ -135,7 +146,7 @@ class FileRun:
     def _refuse_other_requests(self, done: Mapping[str, _Answer]) -> None:
         gone = done.keys() - self._requests.keys()
         # Weeding a folder is harmless. If none of its pictures is left, it is another folder.
-        was_weeded = self._is_folder and 0 < len(gone) < len(done)
+        was_weeded = (self._is_folder or self._is_limited) and 0 < len(gone) < len(done)
         for key, answer in done.items():
             if key in gone and was_weeded:
                 continue
@@ -180,7 +191,7 @@ class FileRun:
                 record |= {"line": entry.line, "fingerprint": entry.fingerprint, "media": media}
                 journal.append(record)
                 if self._sidecars and isinstance(outcome, Result):
-                    write_sidecar(self._sidecars[str(entry.id)], outcome.text or "")
+                    self._sidecars.write(str(entry.id), outcome.text or "")
         return errors
 
     def _outcomes(
@@ -212,34 +223,20 @@ class FileRun:
                 yield index, digests.pop(index, None), outcome
 
     def _located(self, entry: Entry, error: object) -> str:
-        if not self._is_folder:
-            return f"{self._source}, line {entry.line}: {error}"
+        if entry.origin is not None:
+            return f"{entry.origin}: {error}"
         return str(error) if str(entry.id) in str(error) else f"{entry.id}: {error}"
 
     def _csv_rows(
         self, done: Mapping[str, _Answer], errors: Mapping[int, str]
     ) -> Iterator[list[object]]:
         for index, entry in enumerate(self.entries):
-            if index in errors:
-                outcome: list[object] = [None, errors[index], *(None for _ in _CSV_COSTS)]
-            else:
-                answer = done[str(entry.id)]
-                outcome = [answer.text, None, *answer.costs]
+            # A request whose sidecar failed has both an answer and an error.
+            answer = done.get(str(entry.id)) if isinstance(entry.request, Request) else None
+            costs = answer.costs if answer else [None] * len(_CSV_COSTS)
+            outcome = [answer.text if answer else None, errors.get(index), *costs]
             files = [_files_cell(entry.labels.get(name)) for name in ("images", "video")]
             yield [entry.id, *outcome, *files, _json_cell(entry.labels.get("metadata"))]
-
-    def _complete_sidecars(self, done: Mapping[str, _Answer]) -> None:
-        """Write those that an earlier run did not, and say which were in the way."""
-        in_the_way = []
-        for key, path in self._sidecars.items():
-            if key in done and not write_sidecar(path, done[key].text or ""):
-                in_the_way.append(path)
-        if in_the_way:
-            warnings.warn(
-                f"{len(in_the_way)} of the sidecars already held other text, and were left as they "
-                f"are. The first: {in_the_way[0]}",
-                stacklevel=2,
-            )
 
 
 def answer_file(
@@ -264,4 +261,4 @@ def _files_cell(names: object) -> object:
 def _json_cell(value: object) -> object:
     if value is None or isinstance(value, str):
         return value
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, default=str)

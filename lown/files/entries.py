@@ -1,23 +1,34 @@
-"""A file of requests, or a folder of pictures, as requests with their ids and expected answers."""
+"""A request file, a data set or a folder of pictures, as requests with their ids and answers."""
 
 import hashlib
+import itertools
 import json
 import os
+import reprlib
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lown.engine.media import as_list, lift_media
-from lown.files.fields import FILE_COLUMNS, PROMPT_COLUMNS, read_answers, read_fields
-from lown.files.folders import has_video_suffix, list_media, names_media
+from lown.errors import check_integer, notify
+from lown.files import data_sets
+from lown.files.columns import Columns
+from lown.files.data_sets import DataSet
+from lown.files.fields import FieldReader
+from lown.files.folders import Listing, count_by_suffix, has_video_suffix, is_file_group, list_media
 from lown.files.tables import Row, read_rows
-from lown.paths import existing_file
-from lown.request import Request
+from lown.paths import existing_file, expanded
+from lown.request import Request, applicable_defaults
+from lown.text.messages import is_messages
 from lown.vision.payloads import path_of
 
-_HOW_TO_GIVE_A_PROMPT = 'as in: lown generate "Describe the image." --input ...'
+_HOW_TO_GIVE_A_PROMPT = 'as in --prompt "Describe the image."'
+# The bytes of a picture are left out, since a record has a digest of its media too.
+_FINGERPRINT_ENCODER = json.JSONEncoder(
+    sort_keys=True, default=lambda value: None if isinstance(value, bytes) else str(value)
+)
 
 
 class NoPromptError(ValueError):
@@ -25,159 +36,268 @@ class NoPromptError(ValueError):
 
 
 @dataclass(frozen=True)
+class Selection:
+    """Which rows of an input are read, and which of its columns are our fields."""
+
+    limit: int | None = None
+    split: str | None = None
+    subset: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)  # from our name to theirs
+
+    def __post_init__(self) -> None:
+        if self.limit is not None:
+            check_integer("limit", self.limit, 1)
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether it has a meaning only for a table, and not for a folder of pictures."""
+        return bool(self.split or self.subset or self.columns)
+
+
+@dataclass(slots=True)
 class Entry:
     """One row of a file, or one picture of a folder."""
 
     id: str | int
-    line: int  # for a folder, the picture's place in the sorted list, from 1
+    line: int  # for a data set or a folder, the place in it, from 1
+    origin: str | None  # how a message names the row. A folder's picture has None
     request: Request | ValueError
     answers: tuple[str, ...] = ()
-    fingerprint: str = ""  # of what the row asks, so that a resumed run can tell an edit
+    choices: tuple[str, ...] = ()
+    fingerprint: str = ""  # a hash of what the row asks, so that a resumed run can tell an edit
     # What its record carries along: `images` or `video` as the row names them, and `metadata`.
     labels: Mapping[str, Any] = field(default_factory=dict)
 
 
 def fingerprint(content: object) -> str:
-    text = json.dumps(content, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    """Return a short hash of a value that JSON can hold."""
+    return hashlib.sha256(_FINGERPRINT_ENCODER.encode(content).encode()).hexdigest()[:16]
 
 
 def read_entries(
-    name: str | os.PathLike, defaults: Mapping[str, Any], is_data_set: bool = False
+    name: str | os.PathLike,
+    defaults: Mapping[str, Any],
+    is_data_set: bool = False,
+    selection: Selection | None = None,
 ) -> Iterator[Entry]:
-    """A row's own fields override `defaults`, which may hold a prompt. Paths start at its file.
+    """Return an input's entries, which are read as they are asked for.
 
-    A data set may have other fields, which get a warning unless they look like typos.
+    Args:
+        defaults: fields of `Request`, the prompt among them, for the rows that lack their own.
+        is_data_set: the rows will be scored, and may have any other column.
     """
-    if names_media(name):
-        return _folder_entries(name, defaults)
-    return _file_entries(existing_file(name), defaults, is_data_set)
+    selection = selection or Selection()
+    source = _locate(name, "prompt" in defaults, selection)
+    if isinstance(source, Listing):
+        return itertools.islice(_folder_entries(source, defaults), selection.limit)
+    if isinstance(source, DataSet):
+        columns = Columns(selection.columns, is_data_set=True)
+        rows = data_sets.stream_rows(source, selection.split, selection.subset)
+    else:
+        if selection.split or selection.subset:
+            raise ValueError(f"{name}: only a folder or a hub id has splits and subsets")
+        columns = Columns(selection.columns, is_data_set)
+        rows = read_rows(source, columns.key_names, columns.known_names)
+    reader = _RowReader(source, columns, defaults, needs_answers=is_data_set)
+    return reader.entries(itertools.islice(rows, selection.limit))
 
 
-def _folder_entries(source: str | os.PathLike, defaults: Mapping[str, Any]) -> Iterator[Entry]:
-    listing = list_media(source)
-    if "prompt" not in defaults:
-        raise ValueError(f"{source}: pictures need a prompt, {_HOW_TO_GIVE_A_PROMPT}")
+def _locate(
+    name: str | os.PathLike, has_prompt: bool, selection: Selection
+) -> Listing | DataSet | Path:
+    """Return what a name stands for: pictures, a data set, or a file of text."""
+    text, path = os.fspath(name), expanded(name)
+    if data_sets.is_hub_id(text):
+        return DataSet(text, Path(), loader=text)
+    if not is_file_group(name):
+        loader = data_sets.format_of(existing_file(name))
+        return DataSet(text, path.parent, loader, (path,)) if loader else path
+
+    listing = list_media(name)
+    if listing.names and has_prompt and not selection.needs_rows:
+        return listing
+    if not path.is_dir():
+        if shards := data_sets.shards_among(text, listing.folder, listing.other_files):
+            return shards
+    elif selection.needs_rows or data_sets.is_data_set_folder(listing.other_files):
+        return DataSet(text, path, loader=str(path.resolve()))
+    if not listing.names:
+        found = count_by_suffix(listing.other_files) or "none"
+        raise ValueError(f"{name}: there is no picture or video among its files ({found})")
+    if selection.needs_rows:
+        raise ValueError(f"{name}: pictures have no splits, subsets or columns")
+    raise ValueError(f"{name}: pictures need a prompt, {_HOW_TO_GIVE_A_PROMPT}")
+
+
+def _folder_entries(listing: Listing, defaults: Mapping[str, Any]) -> Iterator[Entry]:
+    if listing.other_files:
+        notice = f"Files of other kinds are skipped: {count_by_suffix(listing.other_files)}."
+        if data_sets.is_data_set_folder(listing.other_files):
+            notice += " To read the folder as a data set, give --split."
+        notify(notice)
     for line, name in enumerate(listing.names, 1):
         path = listing.folder / name
         if has_video_suffix(name):
             labels: dict[str, Any] = {"video": name}
-            request = Request(**_applicable(defaults, name), video=path)
+            request = Request(**applicable_defaults(defaults, name), video=path)
         else:
             labels = {"images": [name]}
-            request = Request(**_applicable(defaults, None), images=[path])
-        yield Entry(name, line, request, (), fingerprint(labels), labels)
-
-
-def _file_entries(path: Path, defaults: Mapping[str, Any], is_data_set: bool) -> Iterator[Entry]:
-    reader = _RowReader(path.parent, defaults, is_data_set)
-    entry = None
-    for number, row in enumerate(read_rows(path, PROMPT_COLUMNS, FILE_COLUMNS)):
-        entry = reader.read(number, row)
-        yield entry
-    if entry is None:
-        raise ValueError(f"{path}: the file has no requests")
-    if "prompt" in defaults and not reader.took_default_prompt:
-        warnings.warn(f"the prompt is not used, since the rows of {path} have theirs", stacklevel=2)
+            request = Request(**applicable_defaults(defaults, None), images=[path])
+        yield Entry(name, line, None, request, fingerprint=fingerprint(labels), labels=labels)
 
 
 class _RowReader:
-    """Turns one file's rows into entries. It remembers their ids, so that none is used twice."""
+    """Turns one input's rows into entries. It remembers their ids, so that none is used twice."""
 
-    def __init__(self, folder: Path, defaults: Mapping[str, Any], is_data_set: bool) -> None:
-        self.took_default_prompt = False
-        self._folder = folder
+    def __init__(
+        self,
+        source: DataSet | Path,
+        columns: Columns,
+        defaults: Mapping[str, Any],
+        needs_answers: bool,
+    ) -> None:
+        self._is_text_file = isinstance(source, Path)
+        self._name = str(source) if isinstance(source, Path) else source.name
+        self._folder = source.parent if isinstance(source, Path) else source.folder
+        self._row_word = "line" if self._is_text_file else "row"
+        self._columns = columns
         self._defaults = defaults
-        self._skipped: set[str] | None = set() if is_data_set else None
+        self._fields = FieldReader(
+            columns, defaults.get("prompt"), needs_answers, has_own_columns=not self._is_text_file
+        )
+        self._took_default_prompt = False
+        self._has_seen_media = False
         self._first_lines: dict[str, int] = {}
 
-    def read(self, number: int, row: Row) -> Entry:
+    def entries(self, rows: Iterable[Row]) -> Iterator[Entry]:
+        """Yield an entry for each row, and then say what is amiss with the input as a whole."""
+        entry = None
+        for number, row in enumerate(rows):
+            entry = self._entry(number, row)
+            if number == 0 and not self._is_text_file:
+                self._check_columns()  # all of its rows have the same, and there may be millions
+            yield entry
+        if entry is None:
+            raise ValueError(f"{self._name}: the file has no requests")
+        if self._is_text_file:
+            self._check_columns()
+        if "prompt" in self._defaults and not self._took_default_prompt:
+            warnings.warn(
+                f"the prompt is not used, since the rows of {self._name} have theirs", stacklevel=2
+            )
+
+    def _check_columns(self) -> None:
+        try:
+            self._columns.check_renames()
+        except ValueError as error:
+            raise ValueError(f"{self._name}: {error}") from None
+        if self._has_seen_media or not self._columns.lacks_pictures:
+            return
+        problem = f"{self._name}: no image is found: {self._columns.advice('image')}"
+        if not self._is_text_file:
+            raise ValueError(f"{problem}. For text alone, give --column image=")
+        if self._columns.likeliest("image"):  # a file of requests may well be text alone
+            warnings.warn(problem, stacklevel=2)
+
+    def _entry(self, number: int, row: Row) -> Entry:
+        origin = f"{self._name}, {self._row_word} {row.line}"
         if isinstance(row.fields, ValueError):
-            return Entry(number, row.line, row.fields)
+            return Entry(number, row.line, origin, row.fields)
         key: str | int = number
         labels = {}
-        if row.fields.get("metadata") is not None:
-            labels["metadata"] = row.fields["metadata"]
         try:
-            given_id = _checked_id(row.fields.get("id"))
-            key = number if given_id is None else given_id
-            options = read_fields(row.fields, row.is_text, self._skipped)
-            answers = read_answers(options.pop("answer", []))
-            written = self._as_written(options)
-            labels = _file_names(written) | labels
-            if given_id is None and "prompt" not in options:
+            # Until the columns have been read, the usual ones label the record of an error.
+            labels = _metadata_label(row.fields)
+            if _is_id(row.fields.get("id")):
+                key = row.fields["id"]
+            fields = self._columns.pick(row.fields)
+            labels = _metadata_label(fields)
+            key = fields.get("id", number)
+            if not _is_id(key):
+                key = number
+                raise ValueError("id must be text or a whole number")
+            content = self._fields.read(fields, row.is_text, row.fields.get("index"))
+            self._took_default_prompt |= "prompt" not in fields
+
+            given = self._with_prompt(content.options)
+            images, video = given.get("images"), given.get("video")
+            labels = _file_names(images, video) | labels
+            if "id" not in fields and "prompt" not in fields:
                 key = self._id_from_file(labels) or number
             self._claim(key, row.line)
-            request = replace(
-                written,
-                images=_located(written.images, self._folder),
-                video=_located(written.video, self._folder),
-            )
-            return Entry(key, row.line, request, answers, fingerprint(options), labels)
+            self._has_seen_media |= images is not None or video is not None
+            located = {"images": self._located(images), "video": self._located(video)}
+            request = Request(**applicable_defaults(self._defaults, video) | given | located)
         except ValueError as error:
             self._first_lines.setdefault(str(key), row.line)
-            return Entry(key, row.line, error, labels=labels)
+            return Entry(key, row.line, origin, error, labels=labels)
+        asked = fingerprint(content.options)
+        return Entry(
+            key, row.line, origin, request, content.answers, content.choices, asked, labels
+        )
 
-    def _as_written(self, options: Mapping[str, Any]) -> Request:
-        """With the defaults filled in, and with its paths as the row spells them."""
+    def _with_prompt(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return a row's options with a prompt, and with the media moved out of its messages."""
         if "prompt" not in options:
             if "prompt" not in self._defaults:
                 raise NoPromptError(
-                    "there is no prompt: add that field, or give one for all rows, "
-                    f"{_HOW_TO_GIVE_A_PROMPT}"
+                    f"there is no prompt: {self._columns.advice('prompt')}. Or give one for all "
+                    f"rows, {_HOW_TO_GIVE_A_PROMPT}"
                 )
-            self.took_default_prompt = True
             if not options.get("images") and not options.get("video"):
-                raise ValueError("there is no prompt, image or video")
-        own = lift_media(Request(**{"prompt": self._defaults.get("prompt"), **options}))
-        applicable = _applicable(self._defaults, own.video)
-        return replace(own, **{name: applicable[name] for name in applicable.keys() - options})
+                raise ValueError(
+                    f"there is no prompt, image or video: {self._columns.advice('image')}"
+                )
+            options = {**options, "prompt": self._defaults["prompt"]}
+        if not is_messages(options["prompt"]):
+            return options
+        lifted = lift_media(Request(**options))
+        return {**options, "prompt": lifted.prompt, "images": lifted.images, "video": lifted.video}
 
     def _id_from_file(self, labels: Mapping[str, Any]) -> str | None:
-        """In a list of files, a row is known by its file, unless an earlier row is."""
+        """Return the name of a row's one file, unless an earlier row has that as its id."""
         names = as_list(labels.get("images")) + as_list(labels.get("video"))
         return names[0] if len(names) == 1 and names[0] not in self._first_lines else None
 
     def _claim(self, key: str | int, line: int) -> None:
-        if str(key) in self._first_lines:
-            first_line = self._first_lines[str(key)]
-            raise ValueError(f"the id {key!r} is already that of line {first_line}")
+        first_line = self._first_lines.get(str(key))
+        if first_line is not None:
+            raise ValueError(
+                f"the id {reprlib.repr(key)} is already that of {self._row_word} {first_line}; to "
+                "number the rows instead, give --column id="
+            )
         self._first_lines[str(key)] = line
 
+    def _located(self, media: Any) -> Any:
+        """Return images or a video with their relative paths starting at the input's folder."""
+        if media is None:
+            return None
+        if isinstance(media, list):
+            return [each if isinstance(each, list) else self._located(each) for each in media]
+        name = path_of(media)
+        if not isinstance(name, str) or "://" in name or name.startswith("~/"):
+            return media
+        # Windows writes backslashes, which elsewhere could also be part of a name.
+        if "\\" in name and not os.path.lexists(self._folder / name):
+            name = name.replace("\\", "/")
+        return self._folder / name
 
-def _checked_id(given: object) -> str | int | None:
-    if given is None or (isinstance(given, (str, int)) and not isinstance(given, bool)):
-        return given
-    raise ValueError("id must be text or a whole number")
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, (str, int)) and not isinstance(value, bool)
 
 
-def _applicable(defaults: Mapping[str, Any], video: object) -> dict[str, Any]:
-    """Among both images and videos, each request takes only the defaults for its kind."""
-    others = [] if video is None else ["image_mode", "min_pixels", "max_pixels"]
-    if not isinstance(video, str):
-        others += ["max_frames", "fps", "time_instruction"]
-    return {name: value for name, value in defaults.items() if name not in others}
+def _metadata_label(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {} if fields.get("metadata") is None else {"metadata": fields["metadata"]}
 
 
-def _file_names(request: Request) -> dict[str, Any]:
-    """A picture that the row holds itself, as a data URI, has None for a name."""
+def _file_names(images: Any, video: Any) -> dict[str, Any]:
+    """Return the names of a row's files. A picture that the row holds itself has None."""
     names: dict[str, Any] = {}
-    if images := as_list(request.images):
-        names["images"] = [path_of(image) for image in images]
-    if isinstance(request.video, list):
-        names["video"] = [path_of(frame) for frame in request.video]
-    elif request.video is not None:
-        names["video"] = path_of(request.video)
+    if listed := as_list(images):
+        names["images"] = [path_of(image) for image in listed]
+    if isinstance(video, list):
+        names["video"] = [path_of(frame) for frame in video]
+    elif video is not None:
+        names["video"] = path_of(video)
     return names
-
-
-def _located(media: Any, folder: Path) -> Any:
-    if isinstance(media, list):
-        return [each if isinstance(each, list) else _located(each, folder) for each in media]
-    name = path_of(media)
-    if not isinstance(name, str) or "://" in name or name.startswith("~/"):
-        return media
-    # Windows writes backslashes, which elsewhere could also be part of a name.
-    if "\\" in name and not os.path.lexists(folder / name):
-        name = name.replace("\\", "/")
-    return folder / name

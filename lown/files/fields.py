@@ -1,102 +1,167 @@
-"""The fields of one row of a request or data file, under their usual names and as values."""
+"""The values of one row of a request or data file, in the forms that a request takes."""
 
-import difflib
-import warnings
+import ast
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from lown.engine.media import as_list
+from lown.files.choices import AnswerLetters, cell_text, read_choices, with_choices
+from lown.files.columns import Columns
+from lown.files.conversations import is_stored_conversation, split_conversation
 from lown.files.folders import has_video_suffix
-from lown.request import FIELDS, OPTIONS, check_option_name, read_option, reader_of
+from lown.request import NEWER_OPTIONS, OPTIONS, read_option, reader_of
 from lown.text import readers
 
-_ALIASES = {
-    "question": "prompt",
-    "messages": "prompt",
-    "image": "images",
-    "image_path": "images",
-    "answers": "answer",
-}
-PROMPT_COLUMNS = ("prompt", "question")
-_MEDIA_COLUMNS = ("image", "images", "image_path", "video")
-# Beside one of those, a column with one of these names is only a label.
-_FILE_COLUMNS = (
-    *("file_name", "filename", "file_names", "file_path", "filepath", "image_file", "image_name"),
-    *("image_paths", "img", "img_path", "video_path", "file", "path"),
-)
-FILE_COLUMNS = _MEDIA_COLUMNS + _FILE_COLUMNS
-_KNOWN = (*FIELDS, "id", "answer")
-# Data sets that the first release read may have columns of their own by these names, or near them.
-_NEWER_OPTIONS = ("accept", "confidence", "top_k", "top_p", "min_pixels", "max_pixels")
 _NUMERIC = (readers.WHOLE_NUMBER, readers.NUMBER)
+# How JPEG, PNG, GIF, WebP, BMP and TIFF files start in base64. A file's name would have a dot.
+_BASE64_PICTURE = re.compile(r"(/9j/|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{60}")
 
 
-def read_fields(
-    fields: Mapping[str, Any], is_text: bool, skipped: set[str] | None
-) -> dict[str, Any]:
-    """The fields of `Request` that a row gives, and its `answer`.
+@dataclass
+class RowContent:
+    """What a row asks, and what counts as right."""
 
-    An unknown field raises, unless `skipped` is there to collect its name.
+    options: dict[str, Any]  # fields of `Request`, with paths as the row spells them
+    answers: tuple[str, ...]
+    choices: tuple[str, ...]
+
+
+class FieldReader:
+    """Reads the fields of one file's rows.
+
+    Args:
+        columns: where a column that turns out not to be ours is reported.
+        default_prompt: the question for a row that has choices, but no question of its own.
+        needs_answers: the rows will be scored, so each answer must name one of the choices.
+        has_own_columns: any column may have an option's name by chance.
     """
-    options: dict[str, Any] = {}
-    for given, value in _with_file_column(fields).items():
-        name = _ALIASES.get(given, given)
-        if name in ("id", "metadata") or name.startswith("_") or value is None:
-            continue
-        is_own_column = skipped is not None and name in _NEWER_OPTIONS and not _fits(name, value)
-        if name not in _KNOWN or is_own_column:
-            _skip_or_refuse(given[:50], skipped)
-            continue
-        if name in options:
-            raise ValueError(f"{given!r} gives {name} a second time")
-        if name == "answer":
-            value = readers.text_or_list(value) if is_text else value
-        elif is_text or (reader_of(name) in _NUMERIC and isinstance(value, (str, float))):
-            value = read_option(name, str(value))  # data frames write 16 as 16.0 in JSON too
-        options[name] = value
-    return options
+
+    def __init__(
+        self, columns: Columns, default_prompt: Any, needs_answers: bool, has_own_columns: bool
+    ) -> None:
+        self._columns = columns
+        self._default_prompt = default_prompt
+        self._needs_answers = needs_answers
+        self._reads_answers = needs_answers or not has_own_columns
+        self._doubtful_options = OPTIONS if has_own_columns else NEWER_OPTIONS * needs_answers
+        self._letters = AnswerLetters()
+        self._pictures_by_index: dict[str, Any] = {}
+
+    def read(self, fields: dict[str, Any], is_text: bool, index: object) -> RowContent:
+        """Return a row's content. `index` is the value of its column of that name, if any."""
+        options: dict[str, Any] = {}
+        for name, value in fields.items():
+            if name in OPTIONS:
+                self._add_option(options, name, value, is_text)
+            elif name == "images":
+                options[name] = self._pictures(_listed(value) if is_text else value, index)
+            elif name in ("video", "file") or name.startswith("stored "):
+                _add_media(options, name, _listed(value) if is_text else value)
+
+        answer = fields.get("answer")
+        if is_text and answer is not None:
+            answer = _listed(answer)
+        if (prompt := fields.get("prompt")) is not None:
+            turns = readers.text_or_list(prompt) if is_text else prompt
+            if is_stored_conversation(turns):
+                num_images = len(as_list(options.get("images")))
+                prompt, last_turn = split_conversation(turns, num_images, "video" in options)
+                answer = last_turn if answer is None else answer
+            options["prompt"] = prompt
+
+        choices = self._add_choices(options, fields, is_text)
+        answers = _answers_in(answer) if self._reads_answers else []
+        if choices and self._needs_answers:
+            answers = [self._letters.letter(each, choices) for each in answers]
+        return RowContent(options, tuple(map(str, answers)), choices)
+
+    def _add_option(self, options: dict[str, Any], name: str, value: Any, is_text: bool) -> None:
+        try:
+            # Data frames write 16 as 16.0, in JSON too.
+            if is_text or (reader_of(name) in _NUMERIC and isinstance(value, (str, float))):
+                value = read_option(name, str(value))
+            if name in self._doubtful_options:
+                OPTIONS[name].check(name, value)
+        except ValueError as error:
+            if name not in self._doubtful_options:
+                raise
+            self._columns.report_unused(name, f", since it is not lown's option: {error}")
+        else:
+            options[name] = value
+
+    def _pictures(self, given: Any, index: object) -> Any:
+        """Return a row's images, with data URIs for the bare base64 of VLMEvalKit's tables."""
+        if isinstance(given, list):
+            pictures: Any = [_as_data_uri(each) for each in given]
+        elif self._pictures_by_index and str(given).isdecimal():
+            # To save room, those tables give a picture once, and then the index of its row.
+            if str(given) not in self._pictures_by_index:
+                raise ValueError(f"the image is that of index {given}, which no earlier row has")
+            return self._pictures_by_index[str(given)]
+        else:
+            pictures = _as_data_uri(given)
+        if index is not None and pictures != given:
+            self._pictures_by_index[str(index)] = pictures
+        return pictures
+
+    def _add_choices(
+        self, options: dict[str, Any], fields: Mapping[str, Any], is_text: bool
+    ) -> tuple[str, ...]:
+        """Lay a row's choices out in its question, and return them."""
+        choices: tuple[str, ...] | None = ()
+        if (given := fields.get("choices")) is not None:
+            choices = read_choices(_listed(given) if isinstance(given, str) else given)
+            if choices is None:
+                self._columns.report_unused("choices", ", since it is not a list of texts")
+        question = options.get("prompt", self._default_prompt)
+        if choices and isinstance(question, str):
+            options["prompt"] = with_choices(question, choices, cell_text(fields.get("hint")))
+        elif "hint" in fields and cell_text(fields["hint"]):
+            self._columns.report_unused("hint", " in a row that has no choices")
+        return choices or ()
 
 
-def read_answers(given: Any) -> tuple[str, ...]:
-    listed = given if isinstance(given, list) else [given]
-    for answer in listed:
+def _listed(text: str) -> Any:
+    """Return the list that a cell spells in JSON, or as pandas writes one, or else its text."""
+    if not text.startswith(("['", '["')):
+        return readers.text_or_list(text)
+    value = readers.text_or_list(text)
+    try:
+        return ast.literal_eval(text) if isinstance(value, str) else value
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def _as_data_uri(image: Any) -> Any:
+    is_base64 = isinstance(image, str) and "." not in image and _BASE64_PICTURE.match(image)
+    return f"data:;base64,{image}" if is_base64 else image
+
+
+def _add_media(options: dict[str, Any], field: str, value: Any) -> None:
+    """Add a value that may be an image or a video."""
+    name = value.get("path") if isinstance(value, dict) else value
+    if field != "video" and not (isinstance(name, str) and has_video_suffix(name)):
+        earlier = options.get("images")
+        options["images"] = value if earlier is None else [*as_list(earlier), *as_list(value)]
+    elif isinstance(value, dict) and value.get("bytes") is not None:
+        raise ValueError("a video inside a data set is not read: save it as a file, and name that")
+    else:
+        options["video"] = value
+
+
+def _answers_in(given: Any) -> list[Any]:
+    """Return a row's right answers. VQAv2 has an object for each, with the text in `answer`."""
+    if isinstance(given, Mapping):
+        given = given.get("answer", given)
+    answers = []
+    for answer in as_list(given):
+        if isinstance(answer, Mapping):
+            answer = answer.get("answer")
         is_nan = answer != answer
         if is_nan or not isinstance(answer, (str, int, float)):
             raise ValueError("answer must be text, a number, or a list of them")
-    return tuple(str(answer) for answer in listed if answer != "")
-
-
-def _with_file_column(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Rename a column such as `file_name` to `images` or `video`, if the row has neither."""
-    column = next((name for name in FILE_COLUMNS if fields.get(name) is not None), None)
-    if column not in _FILE_COLUMNS:
-        return fields
-    renamed = dict(fields)
-    value = renamed.pop(column)
-    is_video = column == "video_path" or (isinstance(value, str) and has_video_suffix(value))
-    renamed["video" if is_video else "images"] = value
-    return renamed
-
-
-def _fits(option: str, value: Any) -> bool:
-    try:
-        OPTIONS[option].check(option, read_option(option, str(value)))
-    except ValueError:
-        return False
-    return True
-
-
-def _skip_or_refuse(name: str, skipped: set[str] | None) -> None:
-    older_names = [known for known in (*_KNOWN, *_ALIASES) if known not in _NEWER_OPTIONS]
-    looks_like_typo = difflib.get_close_matches(name, older_names, cutoff=0.8)
-    if skipped is not None and not looks_like_typo:
-        if name not in skipped:
-            skipped.add(name)
-            warnings.warn(f"the data's field {name!r} is not used", stacklevel=2)
-        return
-    try:
-        check_option_name(name, [*_KNOWN, "image"])
-    except ValueError as error:
-        advice = str(error).rpartition(": ")[2]
-        raise ValueError(
-            f"unknown field {name!r} (start its name with _ to have it skipped): {advice}"
-        ) from None
+        if answer != "":
+            answers.append(answer)
+    return answers

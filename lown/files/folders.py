@@ -1,26 +1,28 @@
 """The pictures and videos under a folder, or those that match a glob."""
 
-import glob
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
+from lown.files.walking import find_files, is_glob
 from lown.paths import expanded
 
 PICTURE_SUFFIXES = (
-    *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".j2k", ".jfif", ".jp2", ".jpe"),
-    *(".jpeg", ".jpg", ".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga", ".tif"),
-    *(".tiff", ".webp"),
+    *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2"),
+    *(".jpe", ".jpeg", ".jpg", ".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga"),
+    *(".tif", ".tiff", ".webp"),
 )
 VIDEO_SUFFIXES = (
     *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"),
     *(".ogv", ".webm", ".wmv"),
 )
 # A file with no suffix, as a download may be, is a picture if it has one of these formats.
-_COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+_COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF")
+_SUFFIXES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Listing:
 
     folder: Path
     names: list[str]  # sorted, relative to the folder, and with forward slashes
+    other_files: list[Path]  # those of other kinds, less the pictures' sidecars
 
 
 def has_video_suffix(name: str) -> bool:
@@ -40,7 +43,7 @@ def has_media_suffix(name: str) -> bool:
 
 
 def is_media(path: Path) -> bool:
-    """By its suffix, so that a damaged picture is reported and not skipped."""
+    """Return whether this is a picture or a video. The suffix decides, so a damaged one counts."""
     if path.suffix or not os.path.isfile(path):  # noqa: PTH113 (Path's own raises on a long name)
         return has_media_suffix(path.name)
     try:
@@ -52,51 +55,27 @@ def is_media(path: Path) -> bool:
         return True  # its request will say what is wrong
 
 
-def names_media(name: str | os.PathLike) -> bool:
-    """Whether this is a folder, a glob or one picture, and not a file of requests."""
+def is_file_group(name: str | os.PathLike) -> bool:
+    """Return whether this is a folder, a glob or one picture, and not a file of rows."""
     path = expanded(name)
-    return path.is_dir() or _is_glob(path) or (path.is_file() and is_media(path))
+    return path.is_dir() or is_glob(path) or (path.is_file() and is_media(path))
 
 
 def list_media(name: str | os.PathLike) -> Listing:
-    """Hidden files and folders are skipped, and so are files of other kinds."""
+    """Return the pictures and videos of a folder, of a glob, or of one picture's name."""
     path = expanded(name)
-    if path.is_dir():
-        folder, found = path, list(_walk(path))
-    elif _is_glob(path):
-        folder, pattern = _split_glob(path)
-        matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (skips hidden)
-        found = [folder / match for match in set(matches) if not (folder / match).is_dir()]
-    else:
-        folder, found = path.parent, [path]
-    names = sorted(file.relative_to(folder).as_posix() for file in found if is_media(file))
-    if not names:
-        raise ValueError(f"{path}: there is no picture or video among its {len(found)} files")
-    return Listing(folder, names)
+    folder, files = (path.parent, [path]) if path.is_file() else find_files(path)
+    media = {file for file in files if is_media(file)}
+    sidecars = {file.with_suffix(".txt") for file in media}
+    return Listing(
+        folder,
+        names=sorted(file.relative_to(folder).as_posix() for file in media),
+        other_files=[file for file in files if file not in media and file not in sidecars],
+    )
 
 
-def _is_glob(path: Path) -> bool:
-    return glob.has_magic(str(path)) and not path.exists()
-
-
-def _split_glob(path: Path) -> tuple[Path, str]:
-    """The folder that it starts in, which may have brackets in its name, and the pattern."""
-    folder = Path()
-    for part in path.parts[:-1]:
-        if _is_glob(folder / part):
-            break
-        folder /= part
-    return folder, str(path.relative_to(folder))
-
-
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, except to a folder that is being walked."""
-    if folder.resolve() in above:
-        return
-    for path in folder.iterdir():
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from _walk(path, (*above, folder.resolve()))
-        else:
-            yield path
+def count_by_suffix(files: Collection[Path]) -> str:
+    """Return a count such as "3 .raw, 1 with no suffix"."""
+    counts = Counter(file.suffix.lower() or "with no suffix" for file in files)
+    shown = [f"{count} {suffix}" for suffix, count in counts.most_common(_SUFFIXES_SHOWN)]
+    return ", ".join(shown) + (", and others" if len(counts) > len(shown) else "")

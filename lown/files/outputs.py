@@ -1,30 +1,64 @@
 """Writing files so that nothing is lost: checks before the work, and atomic writes."""
 
+import codecs
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lown.files.records import RECORD_OPENING
 from lown.paths import expanded
+
+# How each kind of file that lown writes in one go begins, by its usual suffix.
+_OPENINGS = {".csv": codecs.BOM_UTF8 + b'"', ".html": b"<!doctype html>", ".svg": b"<svg "}
 
 
 def check_outputs(
-    outputs: Iterable[Path | None], inputs: Iterable[str | os.PathLike | None]
+    records: Path | None,
+    others: Mapping[str, Path | None],
+    inputs: Iterable[str | os.PathLike | None],
 ) -> None:
-    """Refuse, before the work, a file that could not be written or would overwrite another."""
-    taken = {file_identity(expanded(name)) for name in inputs if name}
-    for path in filter(None, outputs):
+    """Refuse, before the work, an output that could not be written or would destroy a file.
+
+    Args:
+        records: the file that is appended to. It is checked further when it is opened.
+        others: the files that will be replaced, each under the suffix of its kind.
+        inputs: the files and folders that are read.
+    """
+    input_paths = [expanded(name) for name in inputs if name]
+    taken = set(map(file_identity, input_paths))
+    for path in filter(None, [records, *others.values()]):
+        if path.is_dir():
+            raise OSError(f"{path}: a folder, not a file")
         if file_identity(path) in taken:
             raise ValueError(
                 f"{path}: this file is also an input or another output, and would be overwritten"
             )
-        if path.is_dir():
-            raise OSError(f"{path}: a folder, not a file")
         if not path.parent.is_dir():
             raise OSError(f"{path}: its folder does not exist")
         taken.add(file_identity(path))
+    for suffix, other in others.items():
+        if other and other.is_file() and not _may_replace(other, suffix, input_paths):
+            raise ValueError(
+                f"{other}: this file holds something else, which would be overwritten: delete it, "
+                "or choose another name"
+            )
+
+
+def _may_replace(path: Path, suffix: str, inputs: Iterable[Path]) -> bool:
+    """Return whether a file is empty, an earlier output, or by its suffix meant to be one."""
+    with path.open("rb") as file:
+        head = file.read(100)
+    if not head or head.startswith(_OPENINGS[suffix]):
+        return True
+    real_path = path.resolve()
+    if real_path.suffix.lower() != suffix or head.startswith(RECORD_OPENING):
+        return False
+    # A table in the input's folder, such as metadata.csv, is a part of the data.
+    folders_above = set(map(file_identity, real_path.parents))
+    return folders_above.isdisjoint(map(file_identity, inputs))
 
 
 def file_identity(path: Path) -> object:

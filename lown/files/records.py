@@ -10,7 +10,7 @@ from lown_kernels import __version__
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
-_OPENING = b'{"format_version": '
+RECORD_OPENING = b'{"format_version": '
 _REQUIRED_FIELDS = {"format_version", "kind", "id", "settings"}
 _LONGEST_RECORD = 2**26
 
@@ -23,7 +23,8 @@ def versions() -> dict[str, str]:
 
 
 def encode(record: Mapping[str, Any]) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **record}).encode() + b"\n"
+    """Return a record as a line. A value of a data set's metadata, such as a date, becomes text."""
+    return json.dumps({"format_version": FORMAT_VERSION, **record}, default=str).encode() + b"\n"
 
 
 def _is_cut(line: bytes, follows_record: bool) -> bool:
@@ -31,7 +32,7 @@ def _is_cut(line: bytes, follows_record: bool) -> bool:
     if follows_record and b"\0" in line:
         return True
     written = line.rstrip(b"\0")
-    opens_as_record = written.startswith(_OPENING) or _OPENING.startswith(written)
+    opens_as_record = written.startswith(RECORD_OPENING) or RECORD_OPENING.startswith(written)
     return opens_as_record and not line.endswith((b"\n", b"\r"))
 
 

@@ -1,7 +1,9 @@
-"""`name.txt` beside each picture, as training tools expect. No file is ever overwritten."""
+"""`name.txt` beside each picture, as training tools expect. No text is ever overwritten."""
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lown.engine.media import media_paths
@@ -11,35 +13,75 @@ from lown.paths import expanded
 from lown.request import Request
 
 
-def sidecar_paths(entries: Iterable[Entry]) -> dict[str, Path]:
-    """By id. Two requests that would share one are refused, since one caption would be wrong."""
-    sidecars = {}
-    owners: dict[Path, Entry] = {}
-    for entry in entries:
-        if not isinstance(entry.request, Request):
-            continue
-        files = media_paths(entry.request)
+class Sidecars:
+    """The sidecars of one run, by the ids of its entries. Each one fails alone.
+
+    `errors` says why an entry has none.
+    """
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.paths: dict[str, Path] = {}
+        self.errors: dict[str, str] = {}
+        for entry in entries:
+            if isinstance(entry.request, Request):
+                self._place(str(entry.id), entry.request)
+        self._fail_clashes()
+
+    def exists(self, key: str) -> bool:
+        return key in self.paths and _is_taken(self.paths[key])
+
+    def write(self, key: str, text: str) -> bool:
+        """Write an entry's sidecar if it can be. Return false if other text is in the way."""
+        if key in self.errors:
+            return True
+        path, content = self.paths[key], text.encode(errors="replace")
+        try:
+            if _is_taken(path):
+                is_same_size = path.is_file() and path.stat().st_size == len(content)
+                return is_same_size and path.read_bytes() == content
+            write_atomically(path, [content])
+        except OSError as error:
+            self.errors[key] = str(error)
+        return True
+
+    def complete(self, texts: Mapping[str, str]) -> None:
+        """Write those that are still missing, and warn of those that hold other text."""
+        keys = [key for key in self.paths if key in texts]
+        in_the_way = [self.paths[key] for key in keys if not self.write(key, texts[key])]
+        if in_the_way:
+            warnings.warn(
+                f"{len(in_the_way)} of the sidecars already held other text, and were left as they "
+                f"are. The first: {in_the_way[0]}",
+                stacklevel=2,
+            )
+
+    def _place(self, key: str, request: Request) -> None:
+        files = media_paths(request)
         if len(files) != 1:
-            raise ValueError(
-                f"--sidecar needs one file in each request, but {entry.id!r} has {len(files)}"
-            )
+            self.errors[key] = f"--sidecar needs one file in each request, not {len(files)}"
+            return
         file = expanded(files[0])
-        sidecar = file.parent.resolve() / f"{file.stem}.txt"
-        owner = owners.setdefault(sidecar, entry)
-        if owner is not entry:
-            raise ValueError(
-                f"{owner.id!r} and {entry.id!r} would share the sidecar {sidecar}: rename one, or "
-                "leave it out with a glob or a list"
-            )
-        sidecars[str(entry.id)] = sidecar
-    return sidecars
+        try:
+            self.paths[key] = Path(os.path.realpath(file.parent), f"{file.stem}.txt")
+        except ValueError as error:  # no file can have this name
+            self.errors[key] = str(error)
+
+    def _fail_clashes(self) -> None:
+        """Fail the entries that would share a sidecar, since it would be wrong for one of them."""
+        owners = defaultdict(list)
+        for key, path in self.paths.items():
+            owners[path].append(key)
+        for path, keys in owners.items():
+            if len(keys) > 1:
+                error = (
+                    f"{keys[0]!r} and {keys[1]!r} would share the sidecar {path}: rename one, or "
+                    "leave it out with a glob or a list"
+                )
+                self.errors |= dict.fromkeys(keys, error)
 
 
-def write_sidecar(path: Path, text: str) -> bool:
-    """Returns false if a file with other content is in the way. A kill leaves no half caption."""
-    content = text.encode(errors="replace")
-    if os.path.lexists(path):
-        is_same_size = path.is_file() and path.stat().st_size == len(content)
-        return is_same_size and path.read_bytes() == content
-    write_atomically(path, [content])
-    return True
+def _is_taken(path: Path) -> bool:
+    """Return whether something is there. An empty file, as a crash may leave, does not count."""
+    if not os.path.lexists(path):
+        return False
+    return path.is_symlink() or not path.is_file() or path.stat().st_size > 0

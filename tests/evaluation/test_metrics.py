@@ -6,7 +6,7 @@ import pytest
 
 import lown
 from lown.evaluation import Sample, compare, demo_samples, metrics
-from lown.evaluation.scoring import score
+from lown.evaluation.scoring import choose_metric, score
 from lown.evaluation.variants import Variant
 from tests.helpers import demo_request, read_jsonl, write_requests
 
@@ -94,3 +94,27 @@ def test_the_command_line_takes_a_function_from_a_file_or_a_module(cli, tmp_path
 def test_a_setting_may_hold_a_list():
     options = Variant.parse("lown,draft=9,2,7,cache=prefix").options
     assert options == {"draft": [9, 2, 7], "cache": "prefix"}
+
+
+@pytest.mark.parametrize(
+    ("letter", "texts"),
+    [
+        ("A", ["A", "(A)", "a.", "A. a cat", "**A**", "A) no dog", "A is right", "It is the cat"]),
+        ("B", ["A dog.", "The answer is B.", "Not A. Answer: (B)", "I think B", "It is a dog"]),
+        ("B", ["<think>A?</think> B", "B. Vitamin C", "Option B, since a cat is small"]),
+        ("C", ["5", "It is 5."]),
+        (None, ["", "A bird", "A or B", "The answer is A or B", "A. the cat B. a dog", "D", "5.5"]),
+    ],
+)
+def test_choice_reads_the_letter_that_a_text_picks(letter, texts):
+    for text in texts:
+        samples = {each: Sample(0, None, each, choices=("the cat", "a dog", "5")) for each in "ABC"}
+        picked = [each for each, sample in samples.items() if score("choice", sample, text)]
+        assert picked == ([letter] if letter else []), text
+
+
+def test_choice_is_the_default_with_choices_and_needs_none():
+    lettered, open_question = Sample(0, None, "A", choices=("x", "y")), Sample(1, None, "Plan B")
+    assert choose_metric([lettered, open_question], None).name == "choice"
+    assert [score("choice", open_question, text) for text in ("plan b.", "B")] == [1, 0]
+    assert [score("choice", Sample(0, None, "A"), text) for text in ("(A)", "A cat")] == [1, 0]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lown.files.entries import read_entries
+from lown.files.entries import Selection, read_entries
 from lown.files.tables import write_csv
 from tests.helpers import write_jsonl
 
@@ -140,7 +140,7 @@ def test_fuzzed_files_are_read_or_named(tmp_path):
             }
         except ValueError as error:
             assert "data.txt" in str(error)
-    assert outcomes == {"Request", "ValueError"}
+    assert outcomes == {"Request", "ValueError", "NoPromptError"}
 
 
 def test_csv_output_cannot_start_a_formula(tmp_path):
@@ -233,3 +233,31 @@ def test_a_data_sets_own_column_may_be_named_like_a_newer_option(tmp_path):
     with pytest.warns(UserWarning, match="'(confidence|accepted)' is not used") as warned:
         (entry,) = read_entries(path, {}, is_data_set=True)
     assert (entry.request.confidence, entry.request.accept, len(warned)) == (None, "factor:1", 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "first_image"),
+    [
+        ("image,metadata\n1.png,a\n2.png,question\n", "1.png"),
+        ("image,note\n1,a\n2,question\n", "1"),
+        ("Images,\nFile,export\nimage,question\n1.png,a\n2.png,b\n", "1.png"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_the_first_row_that_can_be_a_header_is(tmp_path, content, first_image):
+    (tmp_path / "a.csv").write_text(content)
+    first, _ = read_entries(tmp_path / "a.csv", {"prompt": "What?"})
+    assert first.request.images == tmp_path / first_image
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_is_read_a_piece_at_a_time(tmp_path, monkeypatch, indent):
+    rng = random.Random(0)
+    prompts = ["a ]," * rng.randint(1, 40) for _ in range(200)]
+    text = json.dumps([{"prompt": prompt} for prompt in prompts], indent=indent)
+    monkeypatch.setattr("lown.files.tables._PIECE_LENGTH", 37)
+    read = entries(tmp_path, text)
+    assert [entry.request.prompt for entry in read] == prompts
+    assert read[-1].line == (2 + 3 * 199 if indent else 1)
+    (tmp_path / "cut.json").write_text(text[:-9] + "\0")
+    assert len(list(read_entries(tmp_path / "cut.json", {}, selection=Selection(199)))) == 199

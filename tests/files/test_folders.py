@@ -1,9 +1,17 @@
 """From a folder of pictures to captions."""
 
+import errno
+import glob
+import os
+import random
+from pathlib import Path
+
 import pytest
 
 from lown.demo import PROMPT
 from lown.files.folders import list_media
+from lown.files.outputs import write_atomically
+from lown.files.walking import find_files
 from tests.files.helpers import read_csv
 from tests.helpers import answer, demo_request, read_jsonl, scene
 
@@ -49,6 +57,7 @@ def sidecars(folder):
 def test_every_picture_is_answered_under_its_relative_path(caption, captions, output, tmp_path):
     status, out, err = caption("--csv", tmp_path / "a.csv")
     assert (status, out) == (0, "") and "4 of 4 requests" in err
+    assert "skipped: 1 with no suffix, 1 .db, 1 .md" in err
     records = read_jsonl(output)
     assert {record["id"]: record["text"] for record in records} == captions
     assert all(record["images"] == [record["id"]] for record in records)
@@ -81,6 +90,41 @@ def test_links_and_files_with_no_suffix(photos, tmp_path):
     (photos / "link").symlink_to(tmp_path / "elsewhere")
     (photos / "trip [1]" / "loop").symlink_to(photos)
     assert list_media(photos).names == sorted([*NAMES, "link/download"])
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.*", "**/**/*"])
+def test_a_folder_and_a_glob_find_each_file_once(photos, monkeypatch, pattern):
+    for name in ("@eaDir", "#recycle", "$RECYCLE.BIN", "lost+found"):
+        (photos / name).mkdir()
+        scene(0).save(photos / name / "0.png")
+    (photos / "camera.HIF").touch()
+    (photos / "trip [1]" / "up").symlink_to("..")
+    (photos / "trip [1]" / "deep" / "up").symlink_to("../..")
+    (photos / "a link").symlink_to("trip [1]/deep")
+    real_listdir = os.listdir
+
+    def listdir(folder):
+        if folder.name == "lost+found":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    with pytest.warns(UserWarning, match=r"lost\+found: .*Permission denied") as warned:
+        assert list_media(photos / pattern).names == sorted([*NAMES, "camera.HIF"])
+    assert len(warned) == 1
+
+
+def test_seeded_globs_match_as_the_standard_librarys_do(tmp_path):
+    rng = random.Random(0)
+    for _ in range(60):
+        folder = tmp_path.joinpath(*rng.choices(["a", "ab", ".c"], k=rng.randint(0, 3)))
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / rng.choice(["a.png", "b.png", ".a.png"])).touch()
+    for _ in range(200):
+        folders = rng.choices(["*", "**", "a", "a?", ".*", ".c"], k=rng.randint(0, 3))
+        pattern = str(tmp_path.joinpath(*folders, rng.choice(["*", "**", "[a].png", ".*"])))
+        expected = {Path(name) for name in glob.glob(pattern, recursive=True)}  # noqa: PTH207
+        assert find_files(pattern)[1] == sorted(path for path in expected if path.is_file())
 
 
 def test_a_video_takes_only_the_options_for_videos(caption, photos, output):
@@ -149,13 +193,67 @@ def test_sidecars_alone_resume_by_skipping(caption, captions, photos):
     assert caption("--sidecar", output=())[0] == 0
 
 
-def test_sidecars_that_would_clash_are_refused_first(caption, photos):
+def test_sidecars_that_cannot_be_any_requests_are_refused_first(caption, photos):
     early = ("--sidecar", "--model", "./absent")
     assert "would be overwritten" in caption(*early, "--csv", photos / "a.txt")[2]
     (photos / "pair.jsonl").write_text('{"images": ["a.png", "b.v2.PNG"]}')
     assert "one file in each" in caption(*early, "--input", photos / "pair.jsonl")[2]
-    scene(9).save(photos / "a.jpg")
-    assert "'a.jpg' and 'a.png' would share" in caption(*early)[2]
+
+
+def test_a_sidecar_fails_alone(caption, captions, photos, monkeypatch, tmp_path):
+    """Two pictures clash, one has a name that is too long, and one folder is read-only."""
+    longest, too_long = "x" * 251 + ".png", "y" * 254
+    for name in ("a.jpg", longest, too_long):
+        scene(9).save(photos / name, "PNG")
+    (photos / "b.v2.txt").touch()
+    real_open = Path.open
+
+    def open_unless_read_only(path, mode="r", *args, **options):
+        if path.parent.name == "deep" and "r" not in mode:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, mode, *args, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_read_only)
+    for flags in (("--output", tmp_path / "a.jsonl", "--csv", tmp_path / "a.csv"), ()):
+        status, _, err = caption("--sidecar", output=flags)
+        assert status == 1 and "4 failed" in err and "'a.jpg' and 'a.png' would share" in err
+        assert "Permission denied" in err and "File name too long" in err
+    written = {path.name: path.read_text() for path in photos.rglob("*.txt")}
+    assert written.keys() == {"b.v2.txt", "c.txt", "x" * 251 + ".txt"}
+    assert written["b.v2.txt"] == captions["b.v2.PNG"]
+    rows = read_csv(tmp_path / "a.csv")
+    assert all(row["text"] for row in rows) and sum(bool(row["error"]) for row in rows) == 4
+
+
+def test_two_runs_may_write_one_sidecar(tmp_path):
+    def second_run_meanwhile():
+        yield b"a "
+        write_atomically(tmp_path / "a.txt", [b"a cat"])
+        yield b"cat"
+
+    write_atomically(tmp_path / "a.txt", second_run_meanwhile())
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.txt": "a cat"}
+
+
+def test_an_output_replaces_only_its_own_kind(caption, photos, demo_copy, output, tmp_path):
+    assert caption("--csv", tmp_path / "table.txt")[0] == 0
+    records = output.rename(tmp_path / "records.csv")
+    (photos / "labels.csv").write_text("a,b")
+    (tmp_path / "typo.jsonl").write_text('{"image": "photos/a.png", "stpes": 2}')
+    for path in (demo_copy / "config.json", records, photos / "labels.csv", photos / "a.png"):
+        before = path.read_bytes()
+        source = tmp_path / "typo.jsonl" if path.suffix == ".png" else photos
+        status, _, err = caption("--csv", path, "--input", source)
+        assert status == 2 and "would be overwritten" in err and path.read_bytes() == before
+    (tmp_path / "saved again.csv").write_text("id;text")
+    for name in ("table.txt", "saved again.csv"):
+        assert caption("--csv", tmp_path / name)[0] == 0
+
+
+def test_a_limit_may_be_raised_and_lowered(caption, output):
+    for limit, stored in [(2, 2), (3, 3), (1, 3)]:
+        assert f"{limit} of {limit} requests" in caption("--limit", limit)[2]
+        assert len(read_jsonl(output)) == stored
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.engine.planning import check_options
 from lown.errors import check_choice
 from lown.evaluation.harness.presets import Preset
+from lown.files.conversations import interleave_media
 from lown.files.entries import fingerprint
 from lown.files.folders import VIDEO_SUFFIXES
 from lown.request import OPTIONS, Request, check_option_name, read_option
@@ -131,7 +132,7 @@ class Question:
         prompt: Any = context
         texts = context.split(_IMAGE_MARK)
         if visuals and len(texts) == len(visuals) + 1:  # the harness's way of placing images
-            prompt = [{"role": "user", "content": _between_images(texts)}]
+            prompt = [{"role": "user", "content": interleave_media(texts, "image")}]
         elif self.preset and self.preset.think and think_switch:
             prompt += think_switch.format(self.preset.think)
         if has_video:
@@ -154,16 +155,3 @@ class Question:
 
 def _is_video(visual: Any) -> bool:
     return isinstance(visual, str) and PurePath(visual).suffix.lower() in _VIDEO_SUFFIXES
-
-
-def _between_images(texts: Sequence[str]) -> list[Any]:
-    """A message's parts, with an image between each two texts."""
-    parts: list[Any] = []
-    for text in texts:
-        # Images that open the message get their spaces and newline from the chat layout.
-        if not any(isinstance(part, str) for part in parts):
-            text = text.lstrip()
-        if text:
-            parts.append(text)
-        parts.append({"type": "image"})
-    return parts[:-1]

@@ -1,0 +1,89 @@
+"""The files under a folder, or those that match a glob. Both are found by one walk."""
+
+import fnmatch
+import functools
+import glob
+import os
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from lown.files.outputs import file_identity
+from lown.paths import expanded
+
+# File servers and Windows keep thumbnails and deleted files in these.
+_SYSTEM_FOLDERS = (
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "$recycle.bin", "system volume information"),
+    "__macosx",
+)
+_ANY_DEPTH = "**"
+
+
+def is_glob(path: Path) -> bool:
+    return glob.has_magic(str(path)) and not os.path.lexists(path)
+
+
+def find_files(name: str | os.PathLike) -> tuple[Path, list[Path]]:
+    """Return the folder at which a folder or a glob starts, and its files in sorted order."""
+    path = expanded(name)
+    if not is_glob(path):
+        return path, _walk(path, [_ANY_DEPTH, "*"])
+    root = Path()
+    for part in path.parts[:-1]:
+        if is_glob(root / part):  # a real folder may have brackets in its name
+            break
+        root /= part
+    pattern = list(path.relative_to(root).parts)
+    if pattern[-1] == _ANY_DEPTH:
+        pattern.append("*")
+    return root, _walk(root, pattern)
+
+
+def _walk(root: Path, pattern: Sequence[str]) -> list[Path]:
+    """Return the files that match. A folder is visited once, however many links lead to it."""
+    list_folder = functools.cache(_list_folder)
+    found = []
+    visited = set()
+    # Each item is a folder, and the index of the pattern's part that applies in it. Links go to
+    # the back, so that a folder is known by its real name where it has one.
+    queue = deque([(root, 0)])
+    while queue:
+        folder, index = queue.popleft()
+        visit = (file_identity(folder), index)
+        if visit in visited:
+            continue
+        visited.add(visit)
+        part = pattern[index]
+        is_last = index == len(pattern) - 1
+        if part == _ANY_DEPTH:
+            queue.appendleft((folder, index + 1))
+        if glob.has_magic(part):
+            names = [name for name in list_folder(folder) if _matches(name, part)]
+        else:
+            names = [part] if os.path.lexists(folder / part) else []
+        for name in names:
+            path = folder / name
+            # Path's own tests raise where a folder's permissions hide its files.
+            if not os.path.isdir(path):  # noqa: PTH112
+                if is_last:
+                    found.append(path)
+            elif not is_last:
+                enqueue = queue.append if path.is_symlink() else queue.appendleft
+                enqueue((path, index if part == _ANY_DEPTH else index + 1))
+    return sorted(found)
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """Return the names in a folder. One that cannot be read gets a warning, and has none."""
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208
+    except OSError as error:
+        warnings.warn(f"{folder}: the folder is skipped ({error.strerror})", stacklevel=2)
+        return []
+
+
+def _matches(name: str, part: str) -> bool:
+    """Return whether a wildcard matches. As in a shell, it passes over hidden names."""
+    is_hidden = name.startswith(".") and not part.startswith(".")
+    return not is_hidden and name.lower() not in _SYSTEM_FOLDERS and fnmatch.fnmatch(name, part)
