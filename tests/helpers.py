@@ -8,6 +8,7 @@ import torch
 import lown
 from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
+from lown.engine import single_forward
 from lown.engine.job import standalone_job
 from lown.engine.planning import make_plan
 
@@ -40,6 +41,11 @@ def encoded(parts, visual):
 
 def job_of(parts, request):
     return standalone_job(parts, make_plan(parts, request))
+
+
+def predict_view(parts, job, view):
+    """The tokens and log-confidences of the candidates of the job's own state."""
+    return single_forward.predict_view(parts, job, view, single_forward.Snapshot.of(job.state))
 
 
 def embedded_prompt(job):

@@ -2,19 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lown.decoding.settings import CONFIDENCES, Settings
-from lown.decoding.state import State
 from lown.layers.batch import Array
 from lown_kernels import predict
 
 # A sort takes about 20 bytes a logit, so top_p takes this many rows at a time.
 _ROWS_PER_SORT = 64
+
+
+class Sampled(Protocol):
+    """What the sampler reads of a request's `State`."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def candidates(self) -> np.ndarray: ...
+
+    def noise_offsets(self) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class SamplerBatch(Generic[Array]):
 
 
 def sampler_batch(
-    states: Sequence[State], num_candidates: int, banned: Sequence[int]
+    states: Sequence[Sampled], num_candidates: int, banned: Sequence[int]
 ) -> SamplerBatch[np.ndarray]:
     """Return the options of the states' candidates, end to end and padded to `num_candidates`."""
     counts = [len(state.candidates) for state in states]

@@ -1,7 +1,6 @@
 """One request's KV cache, and which of its rows a forward can skip."""
 
 from lown.decoding.policies import View
-from lown.decoding.state import State
 from lown.engine.planning import Plan
 from lown_kernels import KVViews
 
@@ -18,27 +17,28 @@ class RequestCache:
     def first_slot(self, view: View) -> int:
         return self._views.span(self._handle, view)[0]
 
-    def rows_to_run(self, state: State, prompt_length: int, length: int) -> tuple[int, int]:
+    def rows_to_run(
+        self, view: View, block: int, prompt_length: int, length: int
+    ) -> tuple[int, int]:
         """The start and the stop of the due view's rows that must be computed. Changes nothing."""
         plan = self._plan
-        view = state.view
         if view not in self._written_in_block:
             return 0, length
         # Under prefix_lm the prompt's keys and values never go stale.
         exact_rows = prompt_length if plan.prefix_lm else 0
         if (
             plan.cache is None
-            or self._written_in_block[view] != state.block
+            or self._written_in_block[view] != block
             or self._views.needs_refresh(self._handle, view, plan.refresh_interval, exact_rows)
         ):
             return exact_rows, length
-        block_start, block_end = state.block_span
-        stop = prompt_length + block_end if plan.cache == "dual" else length
-        return prompt_length + block_start, stop
+        block_start = prompt_length + block * plan.settings.block_length
+        stop = block_start + plan.settings.block_length if plan.cache == "dual" else length
+        return block_start, stop
 
-    def mark_written(self, state: State, start: int, stop: int) -> None:
-        self._views.mark_written(self._handle, state.view, start, stop)
-        self._written_in_block[state.view] = state.block
+    def mark_written(self, view: View, block: int, start: int, stop: int) -> None:
+        self._views.mark_written(self._handle, view, start, stop)
+        self._written_in_block[view] = block
 
     def release(self) -> None:
         self._views.release(self._handle)

@@ -199,7 +199,8 @@ class Engine:
 
         def plan(job: Job) -> None:
             job.prune_if_due()
-            plans.append(job.plan_forward())
+            state = job.state
+            plans.append(job.plan_forward(state.view, state.response, state.candidates))
 
         for job in jobs:
             ticket = self._scheduler.live[job]
@@ -232,12 +233,11 @@ class Engine:
         states = [plan.job.state for plan in plans]
         # A request that is short of memory has none to spare for graphs.
         is_squeezed = self._scheduler.live[plans[0].job].needs_to_be_alone
-        views = [state.view for state in states]  # the pass moves each state on to its next view
         graphs = None if is_squeezed else self._graphs
         iterate(states, PackedForward(self._parts, plans, self._arena, graphs))
         self._passes += 1
-        for view in views:
-            self._forwards[view] += 1
+        for plan in plans:
+            self._forwards[plan.view] += 1
 
     def _report(self, job: Job) -> None:
         """Make an event of the job's new step and of its end, if it has either."""

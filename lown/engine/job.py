@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lown.decoding import transfer
 from lown.decoding.cost import Cost
+from lown.decoding.policies import View
 from lown.decoding.state import State
 from lown.engine.arena import Arena
 from lown.engine.cache import RequestCache
@@ -23,6 +24,8 @@ class ForwardPlan:
     """One request's share of a forward. Rows are counted from the start of its view."""
 
     job: "Job"
+    view: View
+    block: int  # the one that holds the candidates
     start: int  # the rows from `start` to `stop` run, and the cache holds the others
     stop: int
     prompt_length: int
@@ -61,6 +64,7 @@ class Job:
 
     def __init__(self, parts: LoadedModel, plan: Plan, tiles: Tiles, arena: Arena | None) -> None:
         self.plan = plan
+        self.settings = plan.settings
         self.arena = arena if any(plan.cache_lengths) else None
         self.state = State(plan.settings, Cost(visual_tokens=plan.visual_tokens))
         self.cache: RequestCache | None = None
@@ -73,29 +77,32 @@ class Job:
         prompt, self._executed_flops, self._scoring_flops = encode_prompt(parts, plan, tiles)
         self._use_prompt(prompt)
 
-    def plan_forward(self) -> ForwardPlan:
-        """Lay out the state's due forward. Changes nothing, so a failed one can be tried again."""
-        state = self.state
-        prompt_ids, positions = self._views[state.view]
-        token_ids = np.concatenate([prompt_ids, state.response, self._suffix])
+    def plan_forward(self, view: View, response: np.ndarray, candidates: np.ndarray) -> ForwardPlan:
+        """Return the forward that predicts `candidates`, ascending positions in a block.
+
+        It changes nothing, so a forward that fails can be tried again.
+        """
+        prompt_ids, positions = self._views[view]
+        token_ids = np.concatenate([prompt_ids, response, self._suffix])
         prompt_length = len(prompt_ids)
         length = len(token_ids)
-        start, stop = self._rows_to_run(prompt_length, length)
+        block = int(candidates[0]) // self.settings.block_length
+        start, stop = self._rows_to_run(view, block, prompt_length, length)
 
-        highest = max(state.trace[-1].tokens) if state.trace else 0
+        highest = int(response.max())
         if highest >= self._parts.transformer.config.embedding_rows:
             raise ValueError(
                 f"the model chose token {highest}, for which its checkpoint has no embedding"
             )
         visual_rows = _NO_ROWS
-        if state.view == "full" and start < prompt_length:
+        if view == "full" and start < prompt_length:
             visual_rows = self.prompt.visual_positions[self.prompt.visual_positions >= start]
         # The first row has none before it, and so gives its own logits.
-        logit_rows = np.maximum(
-            state.candidates + (prompt_length - self._parts.family.logit_shift), 0
-        )
+        logit_rows = np.maximum(candidates + (prompt_length - self._parts.family.logit_shift), 0)
         return ForwardPlan(
             job=self,
+            view=view,
+            block=block,
             start=start,
             stop=stop,
             prompt_length=prompt_length,
@@ -105,14 +112,14 @@ class Job:
             positions=positions[start:stop],
             visual_rows=visual_rows,
             logit_rows=logit_rows,
-            is_probed=self._awaits_redvtp and state.view == "full",
+            is_probed=self._awaits_redvtp and view == "full",
         )
 
     def commit(self, forward: ForwardPlan, probed_attention: Tensor | None) -> None:
         """Record a forward that has run, before the state advances."""
         flops = self._flops
         if self.cache:
-            self.cache.mark_written(self.state, forward.start, forward.stop)
+            self.cache.mark_written(forward.view, forward.block, forward.start, forward.stop)
         if probed_attention is not None:
             self._probed_attention = probed_attention
             self._scoring_flops += 2 * flops.layers * probed_attention.numel() * flops.width
@@ -147,18 +154,21 @@ class Job:
     def total_cost(self) -> None:
         """Fill in the state's cost, once its decode has ended."""
         cost = self.state.cost
-        whole_baseline = self.plan.settings.steps * self._flops.paper_flops(self.plan.full_length)
+        whole_baseline = self.settings.steps * self._flops.paper_flops(self.plan.full_length)
         cost.relative_flops = (self._paper_flops + self._scoring_flops) / whole_baseline
         cost.executed_flops = self._executed_flops + self._scoring_flops
         cost.scoring_flops = self._scoring_flops
         cost.kept_visual_tokens = len(self.prompt.visual_positions)
 
-    def _rows_to_run(self, prompt_length: int, length: int) -> tuple[int, int]:
+    def _rows_to_run(
+        self, view: View, block: int, prompt_length: int, length: int
+    ) -> tuple[int, int]:
         if self.cache is None:
             return 0, length
-        start, stop = self.cache.rows_to_run(self.state, prompt_length, length)
+        start, stop = self.cache.rows_to_run(view, block, prompt_length, length)
         # With shifted logits, the block's first position is predicted by the row before it.
-        first_logit_row = prompt_length + self.state.block_span[0] - self._parts.family.logit_shift
+        block_start = prompt_length + block * self.settings.block_length
+        first_logit_row = block_start - self._parts.family.logit_shift
         return min(start, max(first_logit_row, 0)), stop
 
     def _use_prompt(self, prompt: EncodedPrompt) -> None:

@@ -1,33 +1,23 @@
 """`Model.prepare`: a model and one prompt, as a function from a response to its logits."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from lown.decoding import transfer
+from lown.decoding.policies import View
 from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.engine.job import Job
 from lown.engine.planning import make_plan
-from lown.engine.runner import PackedForward, decoding_mode
+from lown.engine.runner import decoding_mode
+from lown.engine.single_forward import forward_logits
 from lown.errors import check_ids, explain_out_of_memory
 from lown.models.loaded import LoadedModel
-from lown.request import Prompt, Request, check_option_name
+from lown.request import INPUT_OPTIONS, Prompt, Request, check_option_name
 
 # The fields of a request that shape the model's input. The others belong to the caller's loop.
-_INPUT_FIELDS = (
-    "video",
-    "image_mode",
-    "min_pixels",
-    "max_pixels",
-    "max_frames",
-    "fps",
-    "time_instruction",
-    "suffix",
-    "prefix_lm",
-)
+_INPUT_FIELDS = ("video", *INPUT_OPTIONS)
 _WHAT_TO_LOWER = "use a shorter response, or fewer or smaller images"
 
 
@@ -60,13 +50,9 @@ class PreparedForward:
                 f"response_ids must hold 1 to {MAX_GEN_LENGTH} ids, not {len(response)}"
             )
 
-        job = copy.copy(self._job)
-        job.state = copy.copy(job.state)
-        job.state.response = np.array(response, np.int64)
-        job.state.candidates = np.arange(len(response))
-        job.state.view = "full" if with_image else "text"
+        view: View = "full" if with_image else "text"
+        every_position = np.arange(len(response))
+        forward = self._job.plan_forward(view, np.array(response, np.int64), every_position)
         with decoding_mode(parts), explain_out_of_memory(_WHAT_TO_LOWER):
-            forward = PackedForward(parts, [job.plan_forward()])
-            uploaded = transfer.upload(transfer.flatten(forward.inputs), parts.device)
-            logits = forward.logits(transfer.rebuild(forward.inputs, uploaded))
+            logits = forward_logits(parts, forward)
         return logits.clone()  # an ordinary tensor, which the caller may change in place

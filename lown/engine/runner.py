@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
-from lown.decoding.loop import decide
-from lown.decoding.policies import View
 from lown.decoding.tables import TableSizes
 from lown.engine import buckets
 from lown.engine.arena import Arena
@@ -83,7 +81,7 @@ def pack(plans: Sequence[ForwardPlan], arena: Arena | None) -> ForwardBatch[np.n
     for plan in plans:
         first_row = query_offsets[-1]
         if plan.job.cache:
-            first_key = plan.job.cache.first_slot(plan.job.state.view)
+            first_key = plan.job.cache.first_slot(plan.view)
         else:
             first_key = next_free_key
             next_free_key += plan.rows
@@ -128,7 +126,11 @@ class PackedForward:
         self.predict_backend: str | None = parts.backend_of("predict")
         self.selection_backend: str | None = parts.backend_of("certify_and_select")
         self.banned: Sequence[int] = parts.banned_ids
-        self.sizes = TableSizes.fitting([plan.job.state for plan in plans])
+        self.sizes = TableSizes(
+            states=len(plans),
+            length=max(plan.job.settings.gen_length for plan in plans),
+            candidates=sum(len(plan.logit_rows) for plan in plans),
+        )
         if self.selection_backend == "triton":
             self.sizes = replace(self.sizes, length=buckets.padded_length(self.sizes.length))
         self._parts = parts
@@ -196,7 +198,7 @@ class PackedForward:
 
     def _make_probe(self, plan: ForwardPlan, first_row: int) -> AttentionProbe:
         """A probed forward is its view's first, so all its rows run."""
-        gen_length = plan.job.plan.settings.gen_length
+        gen_length = plan.job.settings.gen_length
         response_start = first_row + plan.prompt_length
         weights = torch.zeros(
             gen_length, plan.length, dtype=torch.float32, device=self._parts.device
@@ -206,13 +208,3 @@ class PackedForward:
             key_rows=slice(first_row, first_row + plan.length),
             weights=weights,
         )
-
-
-@torch.inference_mode()
-def predict_view(parts: LoadedModel, job: Job, view: View) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates' tokens and log-confidences in one view. The state does not advance."""
-    job.state.view = view
-    tokens, log_confidence, _ = decide(
-        [job.state], PackedForward(parts, [job.plan_forward()], job.arena)
-    )
-    return tokens, log_confidence

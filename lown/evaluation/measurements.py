@@ -13,7 +13,7 @@ from lown.engine.engine import Engine
 from lown.engine.job import Job, standalone_job
 from lown.engine.loops import run_alone
 from lown.engine.planning import check_options
-from lown.engine.runner import predict_view
+from lown.engine.single_forward import Snapshot, predict_view
 from lown.evaluation.run import NO_IMAGES
 from lown.model import Model
 from lown.models.loaded import LoadedModel
@@ -24,27 +24,23 @@ class _Shadow:
     """A second job for the same request, which stays one step behind and runs extra forwards."""
 
     def __init__(self, parts: LoadedModel, job: Job) -> None:
-        settings = job.state.settings
         # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
-        certifying = replace(settings, policy=Policy.parse("lown"))
+        certifying = replace(job.settings, policy=Policy.parse("lown"))
         self._parts = parts
         self._job = standalone_job(parts, replace(job.plan, settings=certifying))
-        self.state = self._job.state
-        self.state.settings = settings
+        self.catch_up(job.state)
 
     def predictions(self, view: View) -> dict[int, int]:
-        """The view's token for each candidate."""
-        tokens = predict_view(self._parts, self._job, view)[0]
-        return dict(zip(self.state.candidates.tolist(), tokens.tolist(), strict=True))
+        """Return the view's token for each candidate."""
+        tokens, _ = predict_view(self._parts, self._job, view, self._snapshot)
+        return dict(zip(self._snapshot.candidates.tolist(), tokens.tolist(), strict=True))
 
     def write(self, position: int, token: int) -> None:
-        self.state.response[position] = token
-        self.state.candidates = self.state.candidates[self.state.candidates != position]
+        self._snapshot = self._snapshot.with_token(position, token)
 
     def catch_up(self, state: State) -> None:
-        self.state.response[:] = state.response
-        self.state.candidates = state.candidates
-        self.state.trace = list(state.trace)
+        self._snapshot = Snapshot.of(state)
+        self.num_steps = len(state.trace)
 
 
 # Called after each step, with the state after it and the shadow from before it.
@@ -198,7 +194,7 @@ class _WatchedEngine(Engine):
     def _report(self, job: Job) -> None:
         if self._shadow is None:
             self._shadow = _Shadow(self._parts, job)
-        if len(job.state.trace) > len(self._shadow.state.trace):
+        if len(job.state.trace) > self._shadow.num_steps:
             self._watch(job.state, self._shadow)
             self._shadow.catch_up(job.state)
         super()._report(job)

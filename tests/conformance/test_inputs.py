@@ -8,7 +8,6 @@ from PIL import Image
 from pytest import approx
 
 from lown.engine.planning import make_plan
-from lown.engine.runner import predict_view
 from lown.models.llada import CHAT
 from lown.text.chat import PLACEHOLDER, make_turns
 from lown.vision.pixels import normalise
@@ -17,7 +16,7 @@ from lown.vision.sampling import FrameSampling, time_instruction
 from tests.byte_tokenizer import load_byte_tokenizer
 from tests.checkpoints import read
 from tests.conformance import cases
-from tests.helpers import embedded_prompt, encoded, job_of
+from tests.helpers import embedded_prompt, encoded, job_of, predict_view
 
 same_pillow = pytest.mark.skipif(
     int(PIL.__version__.split(".")[0]) < 13,
@@ -164,8 +163,7 @@ def test_dream_vl_probes(tiny, family, case):
     for row, values in probes["prompt_rows"].items():
         assert prompt[int(row), :4].tolist() == approx(values, abs=1e-6)
     for view in ("full", "text"):
-        job.state.view = view
-        forward = job.plan_forward()
+        forward = job.plan_forward(view, job.state.response, job.state.candidates)
         assert forward.positions[forward.prompt_length] == expected["response_position"]
 
 

@@ -6,10 +6,9 @@ import torch
 
 import lown
 from lown.engine.planning import make_plan
-from lown.engine.runner import predict_view
 from lown.layers.attention import SpanAttention
 from tests.conformance import cases
-from tests.helpers import answer, demo_request, job_of, steps_of
+from tests.helpers import answer, demo_request, job_of, predict_view, steps_of
 
 
 @pytest.mark.parametrize("cache", ["prefix", "dual"])

@@ -8,7 +8,6 @@ import torch
 
 import lown
 from lown.decoding import transfer
-from lown.engine.runner import predict_view
 from lown.layers.attention import SpanAttention
 from lown.layers.batch import whole_sequences
 from lown.models import warm_up
@@ -18,7 +17,7 @@ from lown_kernels.backends import triton_kernels
 from tests.conformance import cases
 from tests.engine.test_batching import ragged_requests
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run, sync_mode
-from tests.helpers import answer, demo_request, job_of, python, steps_of
+from tests.helpers import answer, demo_request, job_of, predict_view, python, steps_of
 from tests.models import toy_family
 from tests.models.test_new_family import toy_requests
 
