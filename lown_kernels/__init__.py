@@ -16,6 +16,7 @@ from lown_kernels.ops.swiglu import swiglu
 from lown_kernels.ops.w8a8 import tune_w8a8, w8a8_matmul
 from lown_kernels.recipes import QuantizedRows
 from lown_kernels.rules import ConfidenceRule, parse_rule
+from lown_kernels.sizes import next_power_of_2
 from lown_kernels.version import __version__
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "certify_and_select",
     "cpu_paths",
     "default_backend",
+    "next_power_of_2",
     "parse_rule",
     "predict",
     "quantize_rows",

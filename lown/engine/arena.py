@@ -6,11 +6,10 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from lown.devices import free_bytes
-from lown.engine.buckets import power_of_two_from
 from lown.engine.graphs import StepGraphs
 from lown.errors import is_out_of_memory
 from lown.models.loaded import LoadedModel
-from lown_kernels import KVViews
+from lown_kernels import KVViews, next_power_of_2
 
 _DEFAULT_HOST_BYTES = 4 * 2**30
 # Each growth copies the live caches, and their graphs are captured again, so it should be rare.
@@ -162,7 +161,7 @@ class Arena:
         """Return the wanted capacity within the budget, and its halves down to the needed one."""
         capacity = max(min(wanted, self._max_tokens), needed)
         # A tensor that will be kept is rounded up, so that the next call's request fits it too.
-        rounded = power_of_two_from(capacity + self._num_padding_slots)
+        rounded = next_power_of_2(capacity + self._num_padding_slots)
         will_be_kept = self._graphs and rounded * self._bytes_per_token <= MAX_IDLE_BYTES
         if will_be_kept and rounded <= self._max_tokens:
             capacity = rounded - self._num_padding_slots

@@ -7,6 +7,7 @@ import numpy as np
 from lown.decoding.tables import TableSizes
 from lown.layers.batch import ForwardBatch
 from lown.layers.trials import SHORTEST_RESPONSE
+from lown_kernels import next_power_of_2
 
 # On an H100, LLaDA-V's matrix products take the same time up to 128 rows. Past that, a bucket adds
 # at most a twelfth. Past the last, the GPU outlasts the launches, and a graph saves nothing.
@@ -22,13 +23,9 @@ _CANDIDATE_BUCKETS = tuple(range(128, 512 + 1, 64))
 _FEWEST_SPANS = 8
 
 
-def power_of_two_from(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
-
-
 def padded_length(length: int) -> int:
     """Return the length to pad responses to, so that few builds of the selection serve them all."""
-    return max(power_of_two_from(length), SHORTEST_RESPONSE)
+    return max(next_power_of_2(length), SHORTEST_RESPONSE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def bucket_for(batch: ForwardBatch[np.ndarray], sizes: TableSizes) -> Bucket | N
         return None
     candidates = next(count for count in _CANDIDATE_BUCKETS if count >= sizes.candidates)
     tables = TableSizes(
-        states=max(power_of_two_from(len(batch.key_starts)), _FEWEST_SPANS),
+        states=max(next_power_of_2(len(batch.key_starts)), _FEWEST_SPANS),
         length=padded_length(sizes.length),
         candidates=min(candidates, rows),
     )

@@ -24,6 +24,7 @@ from lown.layers.attention import (
 )
 from lown.layers.batch import Array, ForwardBatch
 from lown.models.loaded import LoadedModel
+from lown_kernels import next_power_of_2
 
 
 @contextmanager
@@ -180,7 +181,7 @@ class PackedForward:
         # The logits, and the most activations that a layer holds at once.
         config = self._parts.transformer.config
         values_a_row = config.vocab + 4 * config.ffn_width + 12 * config.width
-        rows = buckets.power_of_two_from(len(self._batch.token_ids))
+        rows = next_power_of_2(len(self._batch.token_ids))
         pool_bytes = rows * values_a_row * self._parts.dtype.itemsize
         return self._graphs.run(arrays, compute, self._cache, pool_bytes)
 

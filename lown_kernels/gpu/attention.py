@@ -18,9 +18,9 @@ from lown_kernels.gpu.launching import (
     jit,
     launch,
     multiprocessors,
-    next_power_of_2,
     readable_rows,
 )
+from lown_kernels.sizes import next_power_of_2
 
 LOWEST = tl.constexpr(float("-inf"))
 LOOPS_BY_WHILE = tl.constexpr(NEEDS_CONSTANT_BOUNDS)

@@ -55,13 +55,9 @@ INTERPRETED = not isinstance(read_option, triton.JITFunction)
 NEEDS_CONSTANT_BOUNDS = INTERPRETED and _TRITON_VERSION < (3, 8)
 
 
-# Triton has the next two as well, but its own cost microseconds when called from Python.
+# Triton's own `cdiv` and `next_power_of_2` cost microseconds when called from Python.
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
-
-
-def next_power_of_2(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def loop_bound(number: int) -> Any:

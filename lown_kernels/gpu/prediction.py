@@ -12,12 +12,12 @@ from lown_kernels.gpu.launching import (
     ceil_div,
     jit,
     launch,
-    next_power_of_2,
     option_arguments,
     read_option,
 )
 from lown_kernels.plans import Launched
 from lown_kernels.scores import SCORES
+from lown_kernels.sizes import next_power_of_2
 
 _TILE = 4096
 # Each tile leaves the merge a record of these float32 fields.

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import ceil_div, jit, launch, next_power_of_2, readable_rows
+from lown_kernels.gpu.launching import ceil_div, jit, launch, readable_rows
 from lown_kernels.recipes import GROUP_SIZE, RECIPES, QuantizedRows
+from lown_kernels.sizes import next_power_of_2
 
 GROUP = tl.constexpr(GROUP_SIZE)
 LARGEST_INT8 = tl.constexpr(RECIPES["w8a8"].largest)

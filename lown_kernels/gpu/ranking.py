@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from lown_kernels import rules
-from lown_kernels.gpu.launching import jit, launch, next_power_of_2, option_arguments, read_option
+from lown_kernels.gpu.launching import jit, launch, option_arguments, read_option
 from lown_kernels.rules import ConfidenceRule
+from lown_kernels.sizes import next_power_of_2
 
 # From its top bit, a key is: a spare bit, a grade (32 bits), and the inverted position (13 bits).
 POSITION_BITS = tl.constexpr(13)

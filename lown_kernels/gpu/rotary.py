@@ -3,7 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import ceil_div, jit, launch, next_power_of_2
+from lown_kernels.gpu.launching import ceil_div, jit, launch
+from lown_kernels.sizes import next_power_of_2
 
 # A pair is the two values that one angle turns. On an H100, 512 to 2,048 are equally fast.
 _PAIRS_PER_PROGRAM = 1024

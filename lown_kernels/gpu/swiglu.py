@@ -3,9 +3,10 @@
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import ceil_div, jit, launch, next_power_of_2
+from lown_kernels.gpu.launching import ceil_div, jit, launch
 from lown_kernels.gpu.quantization import store_quantized, whole_row_options
 from lown_kernels.recipes import Rows, empty_result
+from lown_kernels.sizes import next_power_of_2
 
 _ELEMENTS_PER_PROGRAM = 2048  # on an H100, 1,024 is as fast, and 4,096 is slower on 168 rows
 

@@ -1,0 +1,6 @@
+"""Arithmetic on sizes, for launches and for padding."""
+
+
+def next_power_of_2(number: int) -> int:
+    """Return the smallest power of two that is at least `number`."""
+    return 1 << max(number - 1, 0).bit_length()
