@@ -31,10 +31,10 @@ def padding_share(model: lown.Model, gen_length: int, batch_size: int, cache: st
         return layers + flops.head_flops(max(logit_rows, _FREE_ROWS))
 
     def counted(forward: PackedForward, *arguments: object) -> object:
-        plans, batch = forward._plans, forward._batch
+        plans, batch = forward._forwards, forward._batch
         if forward._is_short:
             logit_rows = sum(len(plan.logit_rows) for plan in plans)
-            totals["real"] += arithmetic(sum(plan.rows for plan in plans), logit_rows)
+            totals["real"] += arithmetic(sum(plan.num_tokens for plan in plans), logit_rows)
             totals["padded"] += arithmetic(len(batch.token_ids), len(batch.logit_rows))
         return run(forward, *arguments)
 

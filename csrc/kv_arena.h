@@ -11,7 +11,8 @@
 
 namespace lown {
 
-// Misuse throws std::invalid_argument and changes nothing. A null `stop` is the view's end.
+// Hands out ranges of rows, and tracks when each row was written. Misuse throws
+// std::invalid_argument and changes nothing. A null `stop` means the view's end.
 class KVArena {
  public:
   using Stop = std::optional<int64_t>;
@@ -25,17 +26,17 @@ class KVArena {
 
   // Adds free rows at the end.
   void grow(int64_t capacity);
-  // The live handles, in the order of their rows.
+  // Returns the live handles, in the order of their rows.
   std::vector<int64_t> handles() const;
   // Moves a request to the start of the free range just before it, if there is one.
   void slide_down(int64_t handle);
 
-  // The view's first row in the arena, and its length.
+  // Returns the view's first row in the arena, and its length.
   std::pair<int64_t, int64_t> span(int64_t handle, const std::string& view);
 
   void mark_written(int64_t handle, const std::string& view, int64_t start, Stop stop);
   void invalidate(int64_t handle, const std::string& view, int64_t start, Stop stop);
-  // Writes to the view since the oldest of these rows was written; null if one is unwritten.
+  // Returns how many writes ago the oldest of these rows was written, or null if one never was.
   std::optional<int64_t> age(int64_t handle, const std::string& view, int64_t start, Stop stop);
   bool needs_refresh(int64_t handle, const std::string& view, int64_t interval, int64_t start,
                      Stop stop);
@@ -43,7 +44,7 @@ class KVArena {
  private:
   struct View {
     int64_t offset;
-    std::vector<int64_t> written_at;  // by row: the number of its last write, or 0
+    std::vector<int64_t> written_at;  // for each row, the number of its last write, or 0
     int64_t writes = 0;
   };
   // A request's two views, which lie end to end.
@@ -61,7 +62,7 @@ class KVArena {
   static Rows rows(View& view, int64_t start, Stop stop);
 
   int64_t capacity_;
-  Ranges free_;  // offset to length; no two ranges touch
+  Ranges free_;  // from each free range's offset to its length; no two touch
   std::unordered_map<int64_t, Slot> slots_;
   int64_t next_handle_ = 0;  // never reused, so a stale handle cannot reach another request
 };

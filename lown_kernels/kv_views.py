@@ -71,7 +71,7 @@ class KVViews:
         return self._arena.free_tokens()
 
     def can_allocate(self, full_length: int, text_length: int) -> bool:
-        """Whether one free range holds both views."""
+        """Return whether one free range holds both views."""
         return self._arena.can_allocate(full_length, text_length)
 
     def allocate(self, full_length: int, text_length: int) -> int:
@@ -79,6 +79,7 @@ class KVViews:
         return self._arena.allocate(full_length, text_length)
 
     def release(self, handle: int) -> None:
+        """Free both views of a request."""
         self._arena.release(handle)
 
     def grow(self, capacity_tokens: int) -> None:
@@ -114,15 +115,15 @@ class KVViews:
             first_free += slots.stop - slots.start
 
     def span(self, handle: int, view: str) -> tuple[int, int]:
-        """The "full" or "text" view's first token in `storage`, and its length."""
+        """Return the "full" or "text" view's first token in `storage`, and its length."""
         return self._arena.span(handle, view)
 
     def all_layers(self, handle: int, view: str) -> Tensor:
-        """The "full" or "text" view as [layers, 2, tokens, kv_heads, head_dim], keys first."""
+        """Return a view as [layers, 2, tokens, kv_heads, head_dim], keys first."""
         return self._storage.narrow(2, *self.span(handle, view))
 
     def view(self, handle: int, view: str, layer: int) -> tuple[Tensor, Tensor]:
-        """One layer's keys and values, each a contiguous [tokens, kv_heads, head_dim]."""
+        """Return one layer's keys and values, each a contiguous [tokens, kv_heads, head_dim]."""
         both = self.all_layers(handle, view)[integer("layer", layer, 0, len(self._storage) - 1)]
         return both[0], both[1]
 
@@ -131,16 +132,20 @@ class KVViews:
         self._arena.mark_written(handle, view, start, stop)
 
     def invalidate(self, handle: int, view: str, start: int = 0, stop: int | None = None) -> None:
+        """Mark these rows as unwritten."""
         self._arena.invalidate(handle, view, start, stop)
 
     def age(self, handle: int, view: str, start: int = 0, stop: int | None = None) -> int | None:
-        """The view's forwards since the oldest of these rows was written; `None` if one is not."""
+        """Return how many forwards ago the oldest of these rows was written.
+
+        Only this view's forwards count. It is `None` if a row is unwritten.
+        """
         return self._arena.age(handle, view, start, stop)
 
     def needs_refresh(
         self, handle: int, view: str, interval: int, start: int = 0, stop: int | None = None
     ) -> bool:
-        """Whether a row is unwritten, or the next forward would find it `interval` forwards old."""
+        """Return whether a row is unwritten, or will be `interval` forwards old at the next."""
         return self._arena.needs_refresh(handle, view, interval, start, stop)
 
     def _slots(self, handle: int) -> slice:

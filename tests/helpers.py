@@ -51,7 +51,7 @@ def predict_view(parts, job, view):
 def embedded_prompt(job):
     """The FULL view's prompt, as [tokens, width]."""
     prompt = job.prompt
-    text = job._parts.transformer.embed(torch.from_numpy(prompt.text_ids))
+    text = job._loaded.transformer.embed(torch.from_numpy(prompt.text_ids))
     order = np.concatenate([prompt.text_positions, prompt.visual_positions]).argsort()
     return torch.cat([text, prompt.visual_embeddings])[order]
 

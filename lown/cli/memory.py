@@ -76,7 +76,7 @@ def _sizes(
         "weights": weights,
         "request": request,
         "total": weights + request,
-        "cache": cached_tokens * config.cached_values_a_token * dtype.itemsize,
+        "cache": cached_tokens * config.cached_values_per_token * dtype.itemsize,
         "problem": device_problem(quantize, device),
     }
 

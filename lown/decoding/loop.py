@@ -59,9 +59,9 @@ def iterate(states: Sequence[State], forward: Forward) -> None:
         state.advance(tokens[own], log_confidence[own], unmask[own])
         start = own.stop
     # The states share the time by the number of tokens that each ran.
-    seconds_per_token = (time.perf_counter() - started) / sum(state.rows_run for state in states)
+    seconds_per_token = (time.perf_counter() - started) / sum(state.tokens_run for state in states)
     for state in states:
-        state.cost.seconds += seconds_per_token * state.rows_run
+        state.cost.seconds += seconds_per_token * state.tokens_run
 
 
 def decide(states: Sequence[State], forward: Forward) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -37,7 +37,7 @@ class State:
         self.view: View = "full"  # the forward that is due
         # How many tokens the last forward ran, and whether it used a cache. `Job.commit` sets
         # these after each forward.
-        self.rows_run = 1
+        self.tokens_run = 1
         self.cached = False
 
         self._rng = random.Random(settings.seed or 0)

@@ -24,7 +24,7 @@ DEMO_TEMPLATE = llada.CHAT.template.replace(
 
 
 def make_tokenizer() -> Tokenizer:
-    """One token a word; any other word becomes `<unk>`."""
+    """Return a tokenizer with one token for each word of the demo. Others become `<unk>`."""
     splitter = pre_tokenizers.Whitespace()
     texts = [*PROMPTS, *scenes.COLOURS, *scenes.SHAPES, *scenes.CORNERS, "user assistant"]
     texts += [wording.replace("{}", "") for wording in scenes.WORDINGS]
@@ -41,7 +41,9 @@ def make_tokenizer() -> Tokenizer:
 def save(
     folder: Path, transformer: Transformer, vision: SiglipEncoder, tokenizer: Tokenizer
 ) -> None:
-    language, tower = transformer.config, vision.config
+    """Write the model as a checkpoint in LLaDA-V's format."""
+    language = transformer.config
+    tower = vision.config
     tensors = dict([*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()])
     tensors[TOWER + "post_layernorm.weight"] = torch.ones(tower.width)
     tensors[TOWER + "post_layernorm.bias"] = torch.zeros(tower.width)

@@ -28,6 +28,8 @@ _SUPERSAMPLING = 2
 
 @dataclass(frozen=True)
 class Figure:
+    """One coloured shape. Its centre and its radius are in pixels."""
+
     colour: str
     shape: str
     corner: str
@@ -42,6 +44,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Scene:
+    """One to three figures on a grey ground, each in a corner of its own."""
+
     figures: tuple[Figure, ...]  # in reading order
     grey: int
 
@@ -66,9 +70,9 @@ class Scene:
         return " ".join(rng.choice(WORDINGS).format(*figure.facts) for figure in self.figures)
 
     def fact_score(self, text: str) -> float:
-        """The share of colours, shapes and corners that `text` gets right, figure by figure.
+        """Return the share of colours, shapes and corners that `text` gets right.
 
-        A figure that is left out, or invented, counts as three wrong facts.
+        Each sentence is held to one figure. A figure left out or invented is three wrong facts.
         """
         said = [_stated_facts(sentence) for sentence in _sentences(text)]
         right = sum(
@@ -80,7 +84,7 @@ class Scene:
 
 
 def make_scene(split: str, seed: int, index: int) -> Scene:
-    """Training uses the split "train" and evaluation "test": the two are separate streams."""
+    """Return a seeded scene. The splits "train" and "test" are separate random streams."""
     rng = random.Random(f"{split}/{seed}/{index}")
     half = SIZE // 2
     figures = []
@@ -94,7 +98,7 @@ def make_scene(split: str, seed: int, index: int) -> Scene:
 
 
 def grammar_score(text: str) -> float:
-    """The share of sentences that follow one wording from start to end, right or wrong."""
+    """Return the share of sentences that follow one wording from start to end, right or wrong."""
     sentences = _sentences(text)
     well_formed = sum(
         any(f"{sentence} ." == wording.format(*_stated_facts(sentence)) for wording in WORDINGS)
@@ -108,6 +112,6 @@ def _sentences(text: str) -> list[str]:
 
 
 def _stated_facts(sentence: str) -> list[str | None]:
-    """The colour, shape and corner named; naming none or several states nothing."""
+    """Return a sentence's colour, shape and corner. Each is `None` unless exactly one is named."""
     found = (re.findall("|".join(words), sentence) for words in (COLOURS, SHAPES, CORNERS))
     return [words[0] if len(words) == 1 else None for words in found]

@@ -32,7 +32,7 @@ _FACT_VALUES = (tuple(scenes.COLOURS), scenes.SHAPES, scenes.CORNERS)
 def optimise(
     name: str, parameters: Iterable[Tensor], loss_at: Callable[[float], Tensor], steps: int
 ) -> None:
-    """AdamW with warm-up and cosine decay; `loss_at` gets the progress, from 0 to 1."""
+    """Run AdamW with warm-up and cosine decay. `loss_at` gets the progress, from 0 to 1."""
     weights = [weight.requires_grad_() for weight in parameters]
     optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
     recent = 0.0
@@ -51,19 +51,18 @@ def optimise(
 
 
 def patch_labels(scene: scenes.Scene) -> Tensor:
-    """[3, patches]: the colour, shape and corner of the figure at each patch, or 0 for none."""
+    """Return the colour, shape and corner at each patch, as [3, patches]. The ground is 0."""
     labels = torch.zeros(3, TOWER.side, TOWER.side, dtype=torch.long)
     for figure in scene.figures:
-        rows, columns = (
-            slice(
-                (at - figure.radius) // TOWER.patch_size,
-                (at + figure.radius) // TOWER.patch_size + 1,
-            )
-            for at in (figure.y, figure.x)
-        )
+        rows = _patches_around(figure.y, figure.radius)
+        columns = _patches_around(figure.x, figure.radius)
         for plane, values, fact in zip(labels, _FACT_VALUES, figure.facts, strict=True):
             plane[rows, columns] = 1 + values.index(fact)
     return labels.flatten(1)
+
+
+def _patches_around(centre: int, radius: int) -> slice:
+    return slice((centre - radius) // TOWER.patch_size, (centre + radius) // TOWER.patch_size + 1)
 
 
 def tower_features(vision: SiglipEncoder, batch: Sequence[scenes.Scene]) -> Tensor:
@@ -101,7 +100,7 @@ def train_language(
     opening = tokenizer.encode("<|startoftext|><|start_header_id|>user<|end_header_id|>").ids
 
     def example(visual_tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Embeddings, positions, masked rows and their true tokens."""
+        """Return a random example's embeddings, positions, masked rows and their true tokens."""
         index = rng.randrange(len(pool))
         question = tokenizer.encode(rng.choice(export.PROMPTS)).ids
         if rng.random() < 0.2:  # any other question gets a description too
@@ -114,7 +113,8 @@ def train_language(
         masked[len(answer) :] |= rng.random() < 0.7
         masked[rng.randrange(len(answer))] = True
         tail = torch.cat([torch.tensor(question), target.masked_fill(masked, mask_id)])
-        seen = torch.randperm(PATCHES)[: 0 if rng.random() < TEXT_ONLY_SHARE else visual_tokens]
+        num_seen = 0 if rng.random() < TEXT_ONLY_SHARE else visual_tokens
+        seen = torch.randperm(PATCHES)[:num_seen]
         embeddings = [
             transformer.embed(torch.cat([torch.tensor(opening), tail])),
             vision.project(features[index, seen].float()),
@@ -129,14 +129,13 @@ def train_language(
 
     def loss_at(progress: float) -> Tensor:
         # Attention dominates the time, so most steps see a random quarter of the patches.
-        visual_tokens = (
-            PATCHES if rng.random() < (0.05 if progress < 0.8 else 0.8) else PATCHES // 4
-        )
+        whole_image_share = 0.05 if progress < 0.8 else 0.8
+        visual_tokens = PATCHES if rng.random() < whole_image_share else PATCHES // 4
         examples = [example(visual_tokens) for _ in range(BATCH)]
         embeddings, positions, rows, targets = zip(*examples, strict=True)
-        lengths = [len(part) for part in embeddings]
+        lengths = [len(sequence) for sequence in embeddings]
         starts = torch.tensor([0, *lengths]).cumsum(0)
-        packed_rows = torch.cat([part + start for part, start in zip(rows, starts, strict=False)])
+        packed_rows = torch.cat([own + start for own, start in zip(rows, starts, strict=False)])
         states = transformer.run_sequences(
             torch.cat(embeddings), lengths, torch.cat(positions), packed_rows
         )

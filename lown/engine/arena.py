@@ -13,7 +13,7 @@ from lown_kernels import KVViews, next_power_of_2
 
 _DEFAULT_HOST_BYTES = 4 * 2**30
 # Each growth copies the live caches, and their graphs are captured again, so it should be rare.
-_LEAST_GROWTH = 1.5
+_MIN_GROWTH = 1.5
 # The graphs of cached steps point into one tensor. So a tensor up to this size outlives its
 # engine, and the model's next engine takes it over, with those graphs.
 MAX_IDLE_BYTES = 4 * 2**30
@@ -23,7 +23,7 @@ _PADDING_SLOT = 0
 
 
 def bytes_per_token(loaded: LoadedModel) -> int:
-    return loaded.transformer.config.cached_values_a_token * loaded.dtype.itemsize
+    return loaded.transformer.config.cached_values_per_token * loaded.dtype.itemsize
 
 
 class Arena:
@@ -107,7 +107,7 @@ class Arena:
         needed = self.used_tokens + num_tokens
         try:
             if needed > self.capacity:
-                wanted = max(batch_tokens, int(self.capacity * _LEAST_GROWTH))
+                wanted = max(batch_tokens, int(self.capacity * _MIN_GROWTH))
                 _reserve_the_most(self._grow, self._capacities_to_try(needed, wanted))
             if not self.has_free_range(num_tokens):
                 self.views.compact()
@@ -146,7 +146,7 @@ class Arena:
         max_bytes = self._max_bytes or self._default_max_bytes()
         self._max_tokens = max(max_bytes // self._bytes_per_token, needed)
         self._can_move = True
-        is_far_too_small = self.capacity * _LEAST_GROWTH < min(wanted, self._max_tokens)
+        is_far_too_small = self.capacity * _MIN_GROWTH < min(wanted, self._max_tokens)
         is_over_budget = self._max_bytes is not None and self.reserved_bytes > self._max_bytes
         if self.capacity < needed or is_far_too_small or is_over_budget:
             self._views = None  # its memory may be needed

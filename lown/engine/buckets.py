@@ -6,68 +6,72 @@ import numpy as np
 
 from lown.decoding.tables import TableSizes
 from lown.layers.batch import ForwardBatch
-from lown.layers.trials import SHORTEST_RESPONSE
+from lown.layers.trials import MIN_PADDED_LENGTH
 from lown_kernels import next_power_of_2
 
-# On an H100, LLaDA-V's matrix products take the same time up to 128 rows. Past that, a bucket adds
-# at most a twelfth. Past the last, the GPU outlasts the launches, and a graph saves nothing.
-ROW_BUCKETS = (
+# On an H100, LLaDA-V's matrix products take the same time for any number of tokens up to 128. Past
+# that, padding adds at most a twelfth. Past the last bucket, the GPU takes longer than the launches
+# do, so a graph would save nothing.
+TOKEN_BUCKETS = (
     *(16, 32, 64, 128),
     *range(136, 192 + 1, 8),
     *range(208, 384 + 1, 16),
     *range(416, 512 + 1, 32),
 )
-# The head costs a row a thirteenth of what the layers do, so its rows can be padded further.
+# For each token, the head costs a thirteenth of what the layers do, so its buckets are coarser.
 _CANDIDATE_BUCKETS = tuple(range(128, 512 + 1, 64))
 # Padding the spans and the responses costs microseconds, so most batches share one size.
-_FEWEST_SPANS = 8
+_MIN_SPANS = 8
 
 
 def padded_length(length: int) -> int:
     """Return the length to pad responses to, so that few builds of the selection serve them all."""
-    return max(next_power_of_2(length), SHORTEST_RESPONSE)
+    return max(next_power_of_2(length), MIN_PADDED_LENGTH)
 
 
 @dataclass(frozen=True)
 class Bucket:
     """The padded sizes of a short pass."""
 
-    rows: int
+    num_tokens: int
     tables: TableSizes
 
 
 def bucket_for(batch: ForwardBatch[np.ndarray], sizes: TableSizes) -> Bucket | None:
-    """Return the padded sizes, or `None` for too many rows."""
-    rows = next((rows for rows in ROW_BUCKETS if rows >= len(batch.token_ids)), None)
-    if rows is None:
+    """Return the padded sizes, or `None` for too many tokens."""
+    num_tokens = next((count for count in TOKEN_BUCKETS if count >= len(batch.token_ids)), None)
+    if num_tokens is None:
         return None
     candidates = next(count for count in _CANDIDATE_BUCKETS if count >= sizes.candidates)
     tables = TableSizes(
-        states=max(next_power_of_2(len(batch.key_starts)), _FEWEST_SPANS),
+        states=max(next_power_of_2(len(batch.key_starts)), _MIN_SPANS),
         length=padded_length(sizes.length),
-        candidates=min(candidates, rows),
+        candidates=min(candidates, num_tokens),
     )
-    return Bucket(rows, tables)
+    return Bucket(num_tokens, tables)
 
 
 def padded(
     batch: ForwardBatch[np.ndarray], bucket: Bucket, padding_slot: int | None
 ) -> ForwardBatch[np.ndarray]:
-    """Padding rows lie in no span, and write their keys to a slot that nothing reads."""
-    rows = bucket.rows
-    spans = bucket.tables.states
+    """Return the batch at the bucket's sizes.
+
+    The added tokens lie in no span. They write their keys to `padding_slot`, which nothing reads.
+    """
+    num_tokens = bucket.num_tokens
+    num_spans = bucket.tables.states
     cache_slots = batch.cache_slots
     if padding_slot is not None:
-        cache_slots = _extended(cache_slots, rows, padding_slot)
+        cache_slots = _extended(cache_slots, num_tokens, padding_slot)
     return ForwardBatch(
-        token_ids=_extended(batch.token_ids, rows, 0),
-        positions=_extended(batch.positions, rows, 0),
+        token_ids=_extended(batch.token_ids, num_tokens, 0),
+        positions=_extended(batch.positions, num_tokens, 0),
         cache_slots=cache_slots,
-        query_offsets=_extended(batch.query_offsets, spans + 1, batch.query_offsets[-1]),
-        key_starts=_extended(batch.key_starts, spans, 0),
-        key_lengths=_extended(batch.key_lengths, spans, 0),
+        query_offsets=_extended(batch.query_offsets, num_spans + 1, batch.query_offsets[-1]),
+        key_starts=_extended(batch.key_starts, num_spans, 0),
+        key_lengths=_extended(batch.key_lengths, num_spans, 0),
         logit_rows=_extended(batch.logit_rows, bucket.tables.candidates, 0),
-        logit_offsets=_extended(batch.logit_offsets, spans + 1, batch.logit_offsets[-1]),
+        logit_offsets=_extended(batch.logit_offsets, num_spans + 1, batch.logit_offsets[-1]),
     )
 
 

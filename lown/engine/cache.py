@@ -12,7 +12,7 @@ class RequestCache:
         self._views = views
         self._plan = plan
         self._handle = views.allocate(full_length, plan.cache_lengths[1])
-        self._written_in_block: dict[View, int] = {}
+        self._last_block: dict[View, int] = {}  # the block of each view's last forward
 
     def first_slot(self, view: View) -> int:
         return self._views.span(self._handle, view)[0]
@@ -20,25 +20,23 @@ class RequestCache:
     def rows_to_run(
         self, view: View, block: int, prompt_length: int, length: int
     ) -> tuple[int, int]:
-        """The start and the stop of the due view's rows that must be computed. Changes nothing."""
+        """Return the start and the stop of the rows that a forward must compute."""
         plan = self._plan
-        if view not in self._written_in_block:
+        if view not in self._last_block:
             return 0, length
         # Under prefix_lm the prompt's keys and values never go stale.
-        exact_rows = prompt_length if plan.prefix_lm else 0
-        if (
-            plan.cache is None
-            or self._written_in_block[view] != block
-            or self._views.needs_refresh(self._handle, view, plan.refresh_interval, exact_rows)
-        ):
-            return exact_rows, length
+        num_exact = prompt_length if plan.prefix_lm else 0
+        is_new_block = self._last_block[view] != block
+        is_stale = self._views.needs_refresh(self._handle, view, plan.refresh_interval, num_exact)
+        if plan.cache is None or is_new_block or is_stale:
+            return num_exact, length
         block_start = prompt_length + block * plan.settings.block_length
         stop = block_start + plan.settings.block_length if plan.cache == "dual" else length
         return block_start, stop
 
     def mark_written(self, view: View, block: int, start: int, stop: int) -> None:
         self._views.mark_written(self._handle, view, start, stop)
-        self._written_in_block[view] = block
+        self._last_block[view] = block
 
     def release(self) -> None:
         self._views.release(self._handle)

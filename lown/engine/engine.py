@@ -42,10 +42,10 @@ class Event:
     """What one iteration did for one request. Its last event has a result or an error."""
 
     request_id: int
-    step: Step | None = None  # if it unmasked tokens
+    step: Step | None = None  # None if the iteration unmasked no token
     result: Result | None = None
     error: Exception | None = None
-    # With each step: the response up to any stop, the mask id marking what is still to come.
+    # This comes with each step. It ends at any stop, and mask ids mark what is still to come.
     response: list[int] | None = None
 
 
@@ -55,8 +55,8 @@ class Stats:
 
     live: int
     waiting: int
-    cache_bytes: int  # reserved for KV caches
-    passes: int  # of the transformer. Requests that run together share one
+    cache_bytes: int  # the memory that is reserved for KV caches
+    passes: int  # runs of the transformer. Requests that run together share one
     full_forwards: int  # summed over requests, aborted ones included
     text_forwards: int
 
@@ -91,22 +91,22 @@ class Engine:
         max_batch_tokens: int | None = None,
         max_cache_bytes: int | None = None,
     ) -> None:
-        self._parts = model.parts
+        self._loaded = model.parts
         self._graphs = model.graphs
         self._budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
-        self._arena = Arena(self._parts, max_cache_bytes, self._graphs)
-        self._scheduler = Scheduler(self._parts, self._budget, self._arena)
+        self._arena = Arena(self._loaded, max_cache_bytes, self._graphs)
+        self._scheduler = Scheduler(self._loaded, self._budget, self._arena)
         self._tickets: dict[int, Ticket] = {}
         self._next_id = 0
         self._events: list[Event] = []  # kept here, so that an interrupted step loses none
-        self._most_in_a_pass = batch_size  # lowered when a pass fails
-        self._passes = 0
-        self._forwards = {"full": 0, "text": 0}
+        self._max_forwards_per_pass = batch_size  # lowered when a pass fails
+        self._num_passes = 0
+        self._forward_counts = {"full": 0, "text": 0}
         self._lock = threading.RLock()
         self._next_in_line = threading.Lock()
 
     def __len__(self) -> int:
-        """The number of live and waiting requests."""
+        """Return the number of live and waiting requests."""
         return len(self._tickets)
 
     @property
@@ -116,9 +116,9 @@ class Engine:
                 live=len(self._scheduler.live),
                 waiting=len(self._scheduler.waiting),
                 cache_bytes=self._arena.reserved_bytes,
-                passes=self._passes,
-                full_forwards=self._forwards["full"],
-                text_forwards=self._forwards["text"],
+                passes=self._num_passes,
+                full_forwards=self._forward_counts["full"],
+                text_forwards=self._forward_counts["text"],
             )
 
     def add(self, request: Request) -> int:
@@ -126,13 +126,16 @@ class Engine:
         return self.add_plan(self.plan(request))
 
     def plan(self, request: Request) -> Plan:
-        """The first half of `add`: check, tokenise and size a request. It waits for no step."""
-        plan = make_plan(self._parts, request)
-        self._budget.refuse_if_too_large(self._parts, plan)
+        """Check, tokenise and size a request: the first half of `add`. It waits for no step."""
+        plan = make_plan(self._loaded, request)
+        self._budget.refuse_if_too_large(self._loaded, plan)
         return plan
 
     def add_plan(self, plan: Plan, tiles: Tiles | None = None) -> int:
-        """The second half of `add`. Give `tiles` if `plan.read_tiles()` has already been called."""
+        """Queue a plan, and return its id: the second half of `add`.
+
+        Give `tiles` if `plan.read_tiles()` has already been called.
+        """
         with self._exclusive():
             ticket = Ticket(self._next_id, plan)
             if tiles is not None:
@@ -145,18 +148,18 @@ class Engine:
         return ticket.request_id
 
     def step(self) -> list[Event]:
-        """Admit the requests that fit, and run one forward for each that is live.
+        """Admit the requests that fit, run one forward for each live one, and return the events.
 
         A request whose TEXT-ONLY forward certified too little unmasks nothing, and has no event.
         """
-        with self._exclusive(), decoding_mode(self._parts):
+        with self._exclusive(), decoding_mode(self._loaded):
             self._admit_waiting()
             self._run_forwards(self._scheduler.runnable())
             events, self._events = self._events, []
         return events
 
     def abort(self, request_id: int) -> bool:
-        """Drop a request and free its cache, with no event. False if it had already ended."""
+        """Drop a request and free its cache, with no event. Returns false if it had ended."""
         with self._exclusive():
             if request_id not in range(self._next_id):
                 raise ValueError(f"this engine has given no request the id {request_id!r}")
@@ -173,7 +176,8 @@ class Engine:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        # Python's locks are not fair: with one alone, a loop of steps would starve other threads.
+        # Python's locks are not fair, so a loop of steps would take the lock straight back and
+        # starve other threads. A thread that waits holds `_next_in_line`, which stops that.
         with self._next_in_line:
             self._lock.acquire()
         try:
@@ -195,12 +199,12 @@ class Engine:
         scheduler.read_ahead()
 
     def _run_forwards(self, jobs: Sequence[Job]) -> None:
-        plans: list[ForwardPlan] = []
+        forwards: list[ForwardPlan] = []
 
-        def plan(job: Job) -> None:
+        def add_forward(job: Job) -> None:
             job.prune_if_due()
             state = job.state
-            plans.append(job.plan_forward(state.view, state.response, state.candidates))
+            forwards.append(job.plan_forward(state.view, state.response, state.candidates))
 
         for job in jobs:
             ticket = self._scheduler.live[job]
@@ -208,36 +212,36 @@ class Engine:
                 self._free_unused_memory()
             if job.state.done:  # Ctrl-C came between its last forward and its report
                 self._report(job)
-            elif error := _attempt(partial(plan, job)):
+            elif error := _attempt(partial(add_forward, job)):
                 self._fail(ticket, error)
-        for group in group_into_passes(self._parts, plans, self._arena):
+        for group in group_into_passes(self._loaded, forwards, self._arena):
             self._run_group(group)
 
-    def _run_group(self, plans: list[ForwardPlan]) -> None:
-        """Run them in one pass. After a failure run fewer at once, until one fails on its own."""
-        while plans:
-            together = plans[: self._most_in_a_pass]
+    def _run_group(self, forwards: list[ForwardPlan]) -> None:
+        """Run the forwards in one pass. After a failure, run fewer, until one fails alone."""
+        while forwards:
+            together = forwards[: self._max_forwards_per_pass]
             error = _attempt(partial(self._run_pass, together))
             if error and len(together) > 1:
-                self._most_in_a_pass = len(together) // 2
+                self._max_forwards_per_pass = len(together) // 2
                 continue
-            plans = plans[len(together) :]
+            forwards = forwards[len(together) :]
             if error:
-                self._most_in_a_pass = self._budget.batch_size
+                self._max_forwards_per_pass = self._budget.batch_size
                 self._fail(self._scheduler.live[together[0].job], error)
                 continue
-            for plan in together:
-                self._report(plan.job)
+            for forward in together:
+                self._report(forward.job)
 
-    def _run_pass(self, plans: Sequence[ForwardPlan]) -> None:
-        states = [plan.job.state for plan in plans]
+    def _run_pass(self, forwards: Sequence[ForwardPlan]) -> None:
+        states = [forward.job.state for forward in forwards]
         # A request that is short of memory has none to spare for graphs.
-        is_squeezed = self._scheduler.live[plans[0].job].needs_to_be_alone
-        graphs = None if is_squeezed else self._graphs
-        iterate(states, PackedForward(self._parts, plans, self._arena, graphs))
-        self._passes += 1
-        for plan in plans:
-            self._forwards[plan.view] += 1
+        is_short_of_memory = self._scheduler.live[forwards[0].job].needs_to_be_alone
+        graphs = None if is_short_of_memory else self._graphs
+        iterate(states, PackedForward(self._loaded, forwards, self._arena, graphs))
+        self._num_passes += 1
+        for forward in forwards:
+            self._forward_counts[forward.view] += 1
 
     def _report(self, job: Job) -> None:
         """Make an event of the job's new step and of its end, if it has either."""
@@ -252,14 +256,17 @@ class Engine:
             step = state.trace[-1].copy()
             response = state.response[: state.stop_at].tolist()
         if state.done:
-            job.total_cost()
-            result = result_with_text(self._parts, state)
+            job.fill_in_cost()
+            result = result_with_text(self._loaded, state)
             self._remove(ticket)
         if step or result:
             self._events.append(Event(ticket.request_id, step, result, response=response))
 
     def _fail(self, ticket: Ticket, error: Exception) -> None:
-        """Other requests may hold the memory that this one lacked, so it tries once more, alone."""
+        """End a request with an error, or let it try once more if it ran out of memory.
+
+        Other requests may hold the memory that it lacked, so it tries again when it is alone.
+        """
         if isinstance(error, OutOfMemoryError) and not ticket.needs_to_be_alone:
             self._scheduler.isolate(ticket)
         else:
@@ -270,13 +277,13 @@ class Engine:
         self._arena.free_unused_memory()
         if self._graphs:
             self._graphs.free_memory()
-        picture_cache(self._parts).clear()
+        picture_cache(self._loaded).clear()
 
     def _remove(self, ticket: Ticket) -> None:
         self._scheduler.remove(ticket)
         del self._tickets[ticket.request_id]
         # With one request fewer, a larger pass may fit again.
-        self._most_in_a_pass = min(2 * self._most_in_a_pass, self._budget.batch_size)
+        self._max_forwards_per_pass = min(2 * self._max_forwards_per_pass, self._budget.batch_size)
 
 
 def _attempt(work: Callable[[], object]) -> Exception | None:

@@ -9,7 +9,7 @@ IN_USE = "in use"
 
 
 def graphs_problem(device: torch.device, kernels: LayerKernels) -> str | None:
-    """Why graphs cannot run, or `None` if they can."""
+    """Return why graphs cannot run, or `None` if they can."""
     if device.type != "cuda":
         return f"the device is {device.type}"
     if kernels.attend is None:
@@ -20,7 +20,7 @@ def graphs_problem(device: torch.device, kernels: LayerKernels) -> str | None:
 def describe(
     device: torch.device, kernels: LayerKernels, graphs: StepGraphs | None
 ) -> dict[str, str]:
-    """For each fused kernel and for graphs: "in use", or "off: " and the reason."""
+    """Return "in use", or "off: " and the reason, for each fused kernel and for graphs."""
     problems = dict.fromkeys(KERNEL_NAMES) | dict(kernels.problems)
     if graphs is None:
         problems["cuda_graphs"] = graphs_problem(device, kernels) or "cuda_graphs is false"

@@ -27,8 +27,8 @@ from lown.errors import is_out_of_memory, one_line
 _USES_BEFORE_CAPTURE = 2
 # A shape whose capture lacked memory runs eagerly this many times before it is tried again.
 _USES_BEFORE_RETRY = 256
-MOST_GRAPHS = 64
-_MOST_SHAPES_COUNTED = 1024
+MAX_GRAPHS = 64
+_MAX_SHAPES_COUNTED = 1024
 _one_capture_at_a_time = threading.Lock()  # torch allows no more in a process
 _STREAMS_IN_TORCHS_POOL = 32
 _stream_owners: weakref.WeakValueDictionary[int, "StepGraphs"] = weakref.WeakValueDictionary()
@@ -47,7 +47,10 @@ class _Graph:
         self.output: Tensor | None = None
 
     def replay(self, arrays: transfer.Arrays) -> np.ndarray:
-        """The read at the end waits for the upload, so the pinned buffer is then free again."""
+        """Upload the arrays, replay the graph, and return its output.
+
+        The read at the end waits for the upload, so the pinned buffer is then free again.
+        """
         assert self.output is not None
         for name, view in self._host_views.items():
             view[...] = arrays[name]
@@ -68,7 +71,7 @@ class StepGraphs:
         self.captures = 0
         self._device = device
         self._graphs: dict[tuple, _Graph] = {}
-        self._begun: list[torch.cuda.CUDAGraph] = []  # those whose capture failed included
+        self._begun: list[torch.cuda.CUDAGraph] = []  # every capture, even one that failed
         self._uses: Counter[tuple] = Counter()
         self._lock = threading.RLock()
         self._capture_stream: torch.cuda.Stream | None = None
@@ -80,7 +83,7 @@ class StepGraphs:
         cache: Tensor | None = None,
         pool_bytes: int = 0,
     ) -> np.ndarray:
-        """Replay the graph for these shapes, or run eagerly until there is one.
+        """Return the result of `compute`: from the graph for these shapes, or eagerly till then.
 
         `compute` may depend only on the model, its uploaded arrays and `cache`. `pool_bytes` is
         enough memory for it and for somewhat larger shapes.
@@ -93,7 +96,7 @@ class StepGraphs:
             if key in self._graphs:
                 return self._graphs[key].replay(arrays)
             expected = transfer.run_eagerly(arrays, compute, self._device)
-            if self.problem or not self._is_due_a_capture(key) or not self._has_own_stream():
+            if self.problem or not self._count_use(key) or not self._claim_stream():
                 return expected
             if self._add_graph(key, arrays, compute, pool_bytes, expected):
                 return expected
@@ -109,11 +112,13 @@ class StepGraphs:
         self._graphs.clear()
         with _one_capture_at_a_time:
             while self._begun:
-                # Left to the collector, one that a traceback holds would go after the next capture.
+                # A traceback may still hold a graph. If the garbage collector destroyed it after
+                # the next capture, it would free the new graph's workspace.
                 self._begun.pop().reset()
 
-    def _is_due_a_capture(self, key: tuple) -> bool:
-        if len(self._uses) > _MOST_SHAPES_COUNTED:
+    def _count_use(self, key: tuple) -> bool:
+        """Count an eager run of a shape, and return whether it is time to capture it."""
+        if len(self._uses) > _MAX_SHAPES_COUNTED:
             self._uses.clear()
         self._uses[key] += 1
         if self._uses[key] <= _USES_BEFORE_CAPTURE:
@@ -121,8 +126,8 @@ class StepGraphs:
         del self._uses[key]
         return True
 
-    def _has_own_stream(self) -> bool:
-        """Claim a stream if there is a free one. torch hands out the same few in turn."""
+    def _claim_stream(self) -> bool:
+        """Return whether these graphs have their own stream. torch hands out a few, in turn."""
         with _one_capture_at_a_time:
             for _ in range(_STREAMS_IN_TORCHS_POOL):
                 if self._capture_stream is not None:
@@ -141,8 +146,8 @@ class StepGraphs:
         pool_bytes: int,
         expected: np.ndarray,
     ) -> bool:
-        """Capture, and keep the graph if its first replay gives exactly the eager result."""
-        if len(self._begun) >= MOST_GRAPHS:
+        """Capture a graph, and return whether it was kept. Its first replay must be exact."""
+        if len(self._begun) >= MAX_GRAPHS:
             self._drop_graphs()
         try:
             graph = self._capture(arrays, compute, pool_bytes)
@@ -151,7 +156,7 @@ class StepGraphs:
             if not is_out_of_memory(error):
                 self._give_up(f"a capture failed ({one_line(error)})")
                 return False
-            # The other graphs stay. With none, the failed capture's pool need not wait for them.
+            # The other graphs stay. If there are none, the failed capture's pool is freed at once.
             self._uses[key] = _USES_BEFORE_CAPTURE - _USES_BEFORE_RETRY
             if not self._graphs:
                 self._drop_graphs()
@@ -180,9 +185,9 @@ class StepGraphs:
                 # In the default mode, a read on any other thread would break the capture.
                 graph.cuda_graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
-                    # Should the next line lack memory, torch would warn of an empty graph.
+                    # Without this, torch would warn of an empty graph if the block lacked memory.
                     torch.zeros(1, device=self._device)
-                    # One block, freed at once, which later and larger graphs can also carve up.
+                    # This block is freed at once, and stays in the pool for larger graphs to use.
                     torch.empty(pool_bytes, dtype=torch.uint8, device=self._device)
                     graph.output = compute(graph.inputs)
                 finally:
@@ -197,7 +202,7 @@ class StepGraphs:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Collecting some other model's graph in the middle of a capture would break the capture."""
+    """Pause the collector. Destroying another model's graph would break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

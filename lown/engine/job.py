@@ -21,38 +21,38 @@ _NO_ROWS = np.empty(0, np.int64)
 
 @dataclass(frozen=True)
 class ForwardPlan:
-    """One request's share of a forward. Rows are counted from the start of its view."""
+    """One request's share of a pass. A row is a token's index in the request's view."""
 
     job: "Job"
     view: View
-    block: int  # the one that holds the candidates
+    block: int  # the block that holds the candidates
     start: int  # the rows from `start` to `stop` run, and the cache holds the others
     stop: int
     prompt_length: int
-    length: int
+    length: int  # the whole view's, with the response and the suffix
     closed_prefix: int  # this many leading rows attend only to one another (prefix-LM)
-    token_ids: np.ndarray  # of the rows that run
-    positions: np.ndarray
-    visual_rows: np.ndarray  # those that run, which are always the last of the prompt's
-    logit_rows: np.ndarray
+    token_ids: np.ndarray  # one for each row that runs
+    positions: np.ndarray  # one for each row that runs
+    visual_rows: np.ndarray  # the visual rows that run, which are always the prompt's last ones
+    logit_rows: np.ndarray  # the row that predicts each candidate
     is_probed: bool  # RedVTP reads this forward's attention
 
     @property
-    def rows(self) -> int:
+    def num_tokens(self) -> int:
         return self.stop - self.start
 
     @property
     def is_short(self) -> bool:
-        """It runs from token ids alone, as TEXT-ONLY forwards and cached steps do."""
+        """Whether it runs from token ids alone, as TEXT-ONLY forwards and cached steps do."""
         return len(self.visual_rows) == 0
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        """For each run of rows that attend to the same keys, the numbers of rows and of keys."""
-        closed_rows = self.closed_prefix - self.start
-        if closed_rows <= 0:
-            return [(self.rows, self.length)]
-        return [(closed_rows, self.closed_prefix), (self.rows - closed_rows, self.length)]
+        """The numbers of queries and of keys, for each run of rows that attend to the same keys."""
+        num_closed = self.closed_prefix - self.start
+        if num_closed <= 0:
+            return [(self.num_tokens, self.length)]
+        return [(num_closed, self.closed_prefix), (self.num_tokens - num_closed, self.length)]
 
     @property
     def visual_embeddings(self) -> Tensor:
@@ -62,19 +62,19 @@ class ForwardPlan:
 class Job:
     """Encodes a request's images, and then plans and records each of its forwards."""
 
-    def __init__(self, parts: LoadedModel, plan: Plan, tiles: Tiles, arena: Arena | None) -> None:
+    def __init__(self, loaded: LoadedModel, plan: Plan, tiles: Tiles, arena: Arena | None) -> None:
         self.plan = plan
         self.settings = plan.settings
         self.arena = arena if any(plan.cache_lengths) else None
         self.state = State(plan.settings, Cost(visual_tokens=plan.visual_tokens))
         self.cache: RequestCache | None = None
-        self._parts = parts
-        self._flops = parts.transformer.config.flop_model
+        self._loaded = loaded
+        self._flops = loaded.transformer.config.flop_model
         self._suffix = np.array(plan.settings.suffix, np.int64)
         self._awaits_redvtp = plan.pruning is not None and plan.pruning.method == "redvtp"
         self._probed_attention: Tensor | None = None
         self._paper_flops = 0
-        prompt, self._executed_flops, self._scoring_flops = encode_prompt(parts, plan, tiles)
+        prompt, self._executed_flops, self._scoring_flops = encode_prompt(loaded, plan, tiles)
         self._use_prompt(prompt)
 
     def plan_forward(self, view: View, response: np.ndarray, candidates: np.ndarray) -> ForwardPlan:
@@ -89,16 +89,16 @@ class Job:
         block = int(candidates[0]) // self.settings.block_length
         start, stop = self._rows_to_run(view, block, prompt_length, length)
 
-        highest = int(response.max())
-        if highest >= self._parts.transformer.config.embedding_rows:
+        highest_id = int(response.max())
+        if highest_id >= self._loaded.transformer.config.embedding_rows:
             raise ValueError(
-                f"the model chose token {highest}, for which its checkpoint has no embedding"
+                f"the model chose token {highest_id}, for which its checkpoint has no embedding"
             )
         visual_rows = _NO_ROWS
         if view == "full" and start < prompt_length:
             visual_rows = self.prompt.visual_positions[self.prompt.visual_positions >= start]
-        # The first row has none before it, and so gives its own logits.
-        logit_rows = np.maximum(candidates + (prompt_length - self._parts.family.logit_shift), 0)
+        # With shifted logits, a position is predicted by the row before it. Row 0 predicts itself.
+        logit_rows = np.maximum(candidates + (prompt_length - self._loaded.family.logit_shift), 0)
         return ForwardPlan(
             job=self,
             view=view,
@@ -123,26 +123,26 @@ class Job:
         if probed_attention is not None:
             self._probed_attention = probed_attention
             self._scoring_flops += 2 * flops.layers * probed_attention.numel() * flops.width
-        pairs = sum(rows * keys for rows, keys in forward.spans)
-        self._paper_flops += flops.paper_flops(forward.rows, pairs)
+        num_pairs = sum(num_queries * num_keys for num_queries, num_keys in forward.spans)
+        self._paper_flops += flops.paper_flops(forward.num_tokens, num_pairs)
         self._executed_flops += flops.executed_flops(
-            forward.rows, pairs, forward.length, len(forward.logit_rows)
+            forward.num_tokens, num_pairs, forward.length, len(forward.logit_rows)
         )
-        self.state.rows_run = forward.rows
-        self.state.cached = forward.rows < forward.length
+        self.state.tokens_run = forward.num_tokens
+        self.state.cached = forward.num_tokens < forward.length
 
     def prune_if_due(self) -> None:
-        """RedVTP keeps the visual tokens that the positions still masked attended to most."""
+        """After RedVTP's probed forward, keep the visual tokens that the masks attended to most."""
         if self._probed_attention is None or self.plan.pruning is None:
             return
         on_host = {
-            "masked": np.flatnonzero(self.state.response == self._parts.mask_id),
+            "masked": np.flatnonzero(self.state.response == self._loaded.mask_id),
             "visual": self.prompt.visual_positions,
         }
-        masked, visual = transfer.upload(on_host, self._parts.device).values()
-        keep = self.plan.pruning.kept(len(visual))
-        picks = most_attended(self._probed_attention.index_select(1, visual), masked, keep)
-        self._use_prompt(self.prompt.keep_visual(picks))
+        masked, visual = transfer.upload(on_host, self._loaded.device).values()
+        num_kept = self.plan.pruning.kept(len(visual))
+        kept = most_attended(self._probed_attention.index_select(1, visual), masked, num_kept)
+        self._use_prompt(self.prompt.keep_visual(kept))
         self._probed_attention = None
         self._awaits_redvtp = False
 
@@ -151,7 +151,7 @@ class Job:
             self.cache.release()
             self.cache = None
 
-    def total_cost(self) -> None:
+    def fill_in_cost(self) -> None:
         """Fill in the state's cost, once its decode has ended."""
         cost = self.state.cost
         whole_baseline = self.settings.steps * self._flops.paper_flops(self.plan.full_length)
@@ -168,11 +168,11 @@ class Job:
         start, stop = self.cache.rows_to_run(view, block, prompt_length, length)
         # With shifted logits, the block's first position is predicted by the row before it.
         block_start = prompt_length + block * self.settings.block_length
-        first_logit_row = block_start - self._parts.family.logit_shift
+        first_logit_row = block_start - self._loaded.family.logit_shift
         return min(start, max(first_logit_row, 0)), stop
 
     def _use_prompt(self, prompt: EncodedPrompt) -> None:
-        """Both views' positions follow from the prompt, so both caches start anew."""
+        """Lay out both views around a prompt. Their positions change, so the cache starts anew."""
         full_length = self.plan.text_length + len(prompt.visual_positions)
         full_ids = np.zeros(prompt.length, np.int64)
         full_ids[prompt.text_positions] = prompt.text_ids
@@ -189,9 +189,9 @@ class Job:
             self.cache = RequestCache(self.arena.views, self.plan, full_length)
 
 
-def standalone_job(parts: LoadedModel, plan: Plan) -> Job:
-    """A job outside any engine, with an arena of its own, for looking at single forwards."""
-    arena = Arena(parts)
+def standalone_job(loaded: LoadedModel, plan: Plan) -> Job:
+    """Return a job outside any engine, with an arena of its own, for running single forwards."""
+    arena = Arena(loaded)
     if any(plan.cache_lengths):
         arena.reserve_exactly(sum(plan.cache_lengths))
-    return Job(parts, plan, plan.read_tiles(), arena)
+    return Job(loaded, plan, plan.read_tiles(), arena)

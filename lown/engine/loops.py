@@ -14,7 +14,7 @@ Stream = Generator[Outcome, None, None]
 def run_alone(
     engine: Engine, request: Request, on_step: Callable[[Event], None] | None = None
 ) -> Result:
-    """Answer one request on an empty engine. Its error is raised."""
+    """Return the result of one request on an empty engine, or raise its error."""
     try:
         engine.add(request)
         while True:
@@ -30,7 +30,7 @@ def run_alone(
 
 
 def stream_list(engine: Engine, requests: Iterable[Request]) -> Stream:
-    """Add every request now. Refusals come first, and then the outcomes as they end."""
+    """Add every request now, and return a stream of the refusals and then the other outcomes."""
     indices: dict[int, int] = {}
     refusals: list[Outcome] = []
     for index, request in enumerate(requests):
@@ -48,7 +48,7 @@ def stream_list(engine: Engine, requests: Iterable[Request]) -> Stream:
 
 
 def stream_iterator(engine: Engine, requests: Iterable[Request], ahead: int) -> Stream:
-    """Take a request only while the engine holds fewer than `ahead`."""
+    """Yield outcomes as they come. A request is taken only while the engine has under `ahead`."""
     indices: dict[int, int] = {}
     try:
         for index, request in enumerate(requests):
@@ -62,7 +62,7 @@ def stream_iterator(engine: Engine, requests: Iterable[Request], ahead: int) -> 
 
 
 def _add(engine: Engine, index: int, request: Request, indices: dict[int, int]) -> list[Outcome]:
-    """Note the request's index under its id, or return its refusal."""
+    """Add a request, and note its index under its id. Returns its refusal, if it has one."""
     try:
         indices[engine.add(request)] = index
     except INPUT_ERRORS as error:

@@ -24,7 +24,7 @@ _WHAT_TO_LOWER = "use a shorter response, or fewer or smaller images"
 class PreparedForward:
     """Holds a prompt with its images encoded. It keeps nothing from one call to the next."""
 
-    def __init__(self, parts: LoadedModel, prompt: Prompt, images: Any, **options: Any) -> None:
+    def __init__(self, loaded: LoadedModel, prompt: Prompt, images: Any, **options: Any) -> None:
         for name in options:
             if check_option_name(name) not in _INPUT_FIELDS:
                 raise ValueError(
@@ -35,15 +35,15 @@ class PreparedForward:
         request = Request(
             prompt, images, gen_length=MAX_GEN_LENGTH, block_length=MAX_GEN_LENGTH, **options
         )
-        plan = make_plan(parts, request)
-        self._parts = parts
-        with decoding_mode(parts), explain_out_of_memory(_WHAT_TO_LOWER):
-            self._job = Job(parts, plan, plan.read_tiles(), arena=None)
+        plan = make_plan(loaded, request)
+        self._loaded = loaded
+        with decoding_mode(loaded), explain_out_of_memory(_WHAT_TO_LOWER):
+            self._job = Job(loaded, plan, plan.read_tiles(), arena=None)
 
     def __call__(self, response_ids: Tensor | Sequence[int], with_image: bool) -> Tensor:
-        """Logits [gen_length, vocab] for ids [gen_length], with or without the visual tokens."""
-        parts = self._parts
-        highest_id = parts.transformer.config.embedding_rows - 1
+        """Return logits [gen_length, vocab] for ids [gen_length], with or without the image."""
+        loaded = self._loaded
+        highest_id = loaded.transformer.config.embedding_rows - 1
         response = check_ids("response_ids", response_ids, highest=highest_id)
         if not 1 <= len(response) <= MAX_GEN_LENGTH:
             raise ValueError(
@@ -53,6 +53,6 @@ class PreparedForward:
         view: View = "full" if with_image else "text"
         every_position = np.arange(len(response))
         forward = self._job.plan_forward(view, np.array(response, np.int64), every_position)
-        with decoding_mode(parts), explain_out_of_memory(_WHAT_TO_LOWER):
-            logits = forward_logits(parts, forward)
+        with decoding_mode(loaded), explain_out_of_memory(_WHAT_TO_LOWER):
+            logits = forward_logits(loaded, forward)
         return logits.clone()  # an ordinary tensor, which the caller may change in place

@@ -28,9 +28,9 @@ from lown_kernels import next_power_of_2
 
 
 @contextmanager
-def decoding_mode(parts: LoadedModel) -> Iterator[None]:
-    """No gradients, and the model's own dtype, whatever the caller has switched on."""
-    device_type = parts.device.type
+def decoding_mode(loaded: LoadedModel) -> Iterator[None]:
+    """Turn off gradients and any autocast of the caller's, so that the model's own dtype holds."""
+    device_type = loaded.device.type
     with torch.inference_mode(), ExitStack() as stack:
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             stack.enter_context(torch.autocast(device_type, enabled=False))
@@ -38,65 +38,68 @@ def decoding_mode(parts: LoadedModel) -> Iterator[None]:
 
 
 def group_into_passes(
-    parts: LoadedModel, plans: Sequence[ForwardPlan], arena: Arena
+    loaded: LoadedModel, forwards: Sequence[ForwardPlan], arena: Arena
 ) -> list[list[ForwardPlan]]:
-    """A pass reads all its keys from the arena, or all from its own rows.
+    """Return groups of forwards that can each run as one pass.
 
-    With the `attend` kernel, short forwards also run apart from long ones, so that they fit a
-    CUDA graph.
+    A pass reads all its keys from the arena, or all from its own tokens. With the `attend` kernel,
+    short forwards also run apart from long ones, so that they fit a CUDA graph.
     """
-    has_kernel = parts.transformer.kernels.attend is not None
-    short = [plan for plan in plans if has_kernel and plan.is_short]
-    others = [plan for plan in plans if not (has_kernel and plan.is_short)]
-    # A second short pass would read all the weights again. Spare room in the arena avoids it.
-    uncached_rows = _uncached_rows(short)
-    if _has_cache(short) and uncached_rows and arena.has_free_range(uncached_rows):
+    has_kernel = loaded.transformer.kernels.attend is not None
+    short = [forward for forward in forwards if has_kernel and forward.is_short]
+    others = [forward for forward in forwards if not (has_kernel and forward.is_short)]
+    # A second short pass would read all the weights again. To avoid it, the forwards that have no
+    # cache borrow free slots in the arena.
+    uncached_tokens = _num_uncached_tokens(short)
+    if _has_cache(short) and uncached_tokens and arena.has_free_range(uncached_tokens):
         groups = [short, *_by_cache(others)]
     else:
         groups = [*_by_cache(short), *_by_cache(others)]
     return [group for group in groups if group]
 
 
-def _by_cache(plans: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
-    cached = [plan for plan in plans if plan.job.cache]
-    uncached = [plan for plan in plans if not plan.job.cache]
+def _by_cache(forwards: Sequence[ForwardPlan]) -> list[list[ForwardPlan]]:
+    cached = [forward for forward in forwards if forward.job.cache]
+    uncached = [forward for forward in forwards if not forward.job.cache]
     return [cached, uncached]
 
 
-def _has_cache(plans: Sequence[ForwardPlan]) -> bool:
-    return any(plan.job.cache for plan in plans)
+def _has_cache(forwards: Sequence[ForwardPlan]) -> bool:
+    return any(forward.job.cache for forward in forwards)
 
 
-def _uncached_rows(plans: Sequence[ForwardPlan]) -> int:
-    return sum(plan.rows for plan in plans if not plan.job.cache)
+def _num_uncached_tokens(forwards: Sequence[ForwardPlan]) -> int:
+    return sum(forward.num_tokens for forward in forwards if not forward.job.cache)
 
 
-def pack(plans: Sequence[ForwardPlan], arena: Arena | None) -> ForwardBatch[np.ndarray]:
-    """Return the plans' rows end to end. Give the arena only if the pass reads its keys there."""
-    # A request with no cache keeps its keys in its own rows, or beside others in unused slots.
-    uncached_rows = _uncached_rows(plans)
-    next_free_key = arena.lend(uncached_rows) if arena and uncached_rows else 0
-    query_offsets, key_starts, key_lengths = [0], [], []
+def pack(forwards: Sequence[ForwardPlan], arena: Arena | None) -> ForwardBatch[np.ndarray]:
+    """Return the forwards end to end. Give the arena only if the pass reads its keys there."""
+    # A forward with no cache reads its own keys, or borrows slots if the pass uses the arena.
+    uncached_tokens = _num_uncached_tokens(forwards)
+    next_free_key = arena.lend(uncached_tokens) if arena and uncached_tokens else 0
+    query_offsets = [0]
+    key_starts = []
+    key_lengths = []
     cache_slots = [np.empty(0, np.int64)]
     logit_rows = []
-    for plan in plans:
+    for forward in forwards:
         first_row = query_offsets[-1]
-        if plan.job.cache:
-            first_key = plan.job.cache.first_slot(plan.view)
+        if forward.job.cache:
+            first_key = forward.job.cache.first_slot(forward.view)
         else:
             first_key = next_free_key
-            next_free_key += plan.rows
+            next_free_key += forward.num_tokens
         if arena:
-            cache_slots.append(np.arange(first_key + plan.start, first_key + plan.stop))
-        logit_rows.append(plan.logit_rows + (first_row - plan.start))
-        for rows, keys in plan.spans:
-            query_offsets.append(query_offsets[-1] + rows)
+            cache_slots.append(np.arange(first_key + forward.start, first_key + forward.stop))
+        logit_rows.append(forward.logit_rows + (first_row - forward.start))
+        for num_queries, num_keys in forward.spans:
+            query_offsets.append(query_offsets[-1] + num_queries)
             key_starts.append(first_key)
-            key_lengths.append(keys)
+            key_lengths.append(num_keys)
     all_logit_rows = np.concatenate(logit_rows)
     return ForwardBatch(
-        token_ids=np.concatenate([plan.token_ids for plan in plans]),
-        positions=np.concatenate([plan.positions for plan in plans]),
+        token_ids=np.concatenate([forward.token_ids for forward in forwards]),
+        positions=np.concatenate([forward.positions for forward in forwards]),
         cache_slots=np.concatenate(cache_slots),
         query_offsets=np.array(query_offsets, np.int64),
         key_starts=np.array(key_starts, np.int64),
@@ -115,32 +118,32 @@ class PassInputs(Generic[Array]):
 
 
 class PackedForward:
-    """One pass, as the loop's `Forward`. It takes one of `group_into_passes`' groups, or a part."""
+    """One pass, as the loop's `Forward`. It takes a group of `group_into_passes`, or less."""
 
     def __init__(
         self,
-        parts: LoadedModel,
-        plans: Sequence[ForwardPlan],
+        loaded: LoadedModel,
+        forwards: Sequence[ForwardPlan],
         arena: Arena | None = None,
         graphs: StepGraphs | None = None,
     ) -> None:
-        self.predict_backend: str | None = parts.backend_of("predict")
-        self.selection_backend: str | None = parts.backend_of("certify_and_select")
-        self.banned: Sequence[int] = parts.banned_ids
+        self.predict_backend: str | None = loaded.backend_of("predict")
+        self.selection_backend: str | None = loaded.backend_of("certify_and_select")
+        self.banned: Sequence[int] = loaded.banned_ids
         self.sizes = TableSizes(
-            states=len(plans),
-            length=max(plan.job.settings.gen_length for plan in plans),
-            candidates=sum(len(plan.logit_rows) for plan in plans),
+            states=len(forwards),
+            length=max(forward.job.settings.gen_length for forward in forwards),
+            candidates=sum(len(forward.logit_rows) for forward in forwards),
         )
         if self.selection_backend == "triton":
             self.sizes = replace(self.sizes, length=buckets.padded_length(self.sizes.length))
-        self._parts = parts
-        self._plans = plans
-        if not _has_cache(plans):
+        self._loaded = loaded
+        self._forwards = forwards
+        if not _has_cache(forwards):
             arena = None
-        self._batch = pack(plans, arena)
-        self._is_short = all(plan.is_short for plan in plans)
-        self._max_queries = max(plan.rows for plan in plans)
+        self._batch = pack(forwards, arena)
+        self._is_short = all(forward.is_short for forward in forwards)
+        self._max_queries = max(forward.num_tokens for forward in forwards)
         self._probes: dict[Job, AttentionProbe] = {}
         self._cache = arena.storage if arena else None
 
@@ -155,20 +158,22 @@ class PackedForward:
 
         visual_rows = []
         first_row = 0
-        for plan in plans:
-            if len(plan.visual_rows):
-                visual_rows.append(plan.visual_rows + (first_row - plan.start))
-            if plan.is_probed:
-                self._probes[plan.job] = self._make_probe(plan, first_row)
-            first_row += plan.rows
+        for forward in forwards:
+            if len(forward.visual_rows):
+                visual_rows.append(forward.visual_rows + (first_row - forward.start))
+            if forward.is_probed:
+                self._probes[forward.job] = self._make_probe(forward, first_row)
+            first_row += forward.num_tokens
         self.inputs = PassInputs(self._batch, np.concatenate(visual_rows) if visual_rows else None)
 
     def logits(self, inputs: PassInputs[Tensor]) -> Tensor:
-        transformer = self._parts.transformer
+        transformer = self._loaded.transformer
         batch = inputs.batch
         hidden = transformer.embed(batch.token_ids)
         if inputs.visual_rows is not None:
-            visuals = [plan.visual_embeddings for plan in self._plans if len(plan.visual_rows)]
+            visuals = [
+                forward.visual_embeddings for forward in self._forwards if len(forward.visual_rows)
+            ]
             embeddings = visuals[0] if len(visuals) == 1 else torch.cat(visuals)
             hidden.index_copy_(0, inputs.visual_rows, embeddings)
         probes = list(self._probes.values())
@@ -177,35 +182,35 @@ class PackedForward:
 
     def run(self, arrays: transfer.Arrays, compute: transfer.Compute) -> np.ndarray:
         if self._graphs is None:
-            return transfer.run_eagerly(arrays, compute, self._parts.device)
-        # The logits, and the most activations that a layer holds at once.
-        config = self._parts.transformer.config
-        values_a_row = config.vocab + 4 * config.ffn_width + 12 * config.width
-        rows = next_power_of_2(len(self._batch.token_ids))
-        pool_bytes = rows * values_a_row * self._parts.dtype.itemsize
+            return transfer.run_eagerly(arrays, compute, self._loaded.device)
+        # The graphs' pool must hold the logits, and the most activations that a layer has at once.
+        config = self._loaded.transformer.config
+        values_per_token = config.vocab + 4 * config.ffn_width + 12 * config.width
+        num_tokens = next_power_of_2(len(self._batch.token_ids))
+        pool_bytes = num_tokens * values_per_token * self._loaded.dtype.itemsize
         return self._graphs.run(arrays, compute, self._cache, pool_bytes)
 
     def commit(self) -> None:
-        for plan in self._plans:
-            probe = self._probes.get(plan.job)
-            plan.job.commit(plan, probe.weights if probe else None)
+        for forward in self._forwards:
+            probe = self._probes.get(forward.job)
+            forward.job.commit(forward, probe.weights if probe else None)
 
     def _attention(self, batch: ForwardBatch[Tensor]) -> Attention:
-        parts = self._parts
-        attend = parts.transformer.kernels.attend
-        if attend and (self._is_short or kernel_suits_long_forwards(parts.device, parts.dtype)):
+        loaded = self._loaded
+        attend = loaded.transformer.kernels.attend
+        if attend and (self._is_short or kernel_suits_long_forwards(loaded.device, loaded.dtype)):
             return KernelAttention(attend, batch, self._max_queries, self._is_short)
         return SpanAttention(self._batch)
 
-    def _make_probe(self, plan: ForwardPlan, first_row: int) -> AttentionProbe:
-        """A probed forward is its view's first, so all its rows run."""
-        gen_length = plan.job.settings.gen_length
-        response_start = first_row + plan.prompt_length
+    def _make_probe(self, forward: ForwardPlan, first_row: int) -> AttentionProbe:
+        """Return the probe of a forward's response. It is the view's first, so all its rows run."""
+        gen_length = forward.job.settings.gen_length
+        response_start = first_row + forward.prompt_length
         weights = torch.zeros(
-            gen_length, plan.length, dtype=torch.float32, device=self._parts.device
+            gen_length, forward.length, dtype=torch.float32, device=self._loaded.device
         )
         return AttentionProbe(
             query_rows=slice(response_start, response_start + gen_length),
-            key_rows=slice(first_row, first_row + plan.length),
+            key_rows=slice(first_row, first_row + forward.length),
             weights=weights,
         )

@@ -14,8 +14,8 @@ from lown.models.loaded import LoadedModel
 DEFAULT_BATCH_SIZE = 8
 _DEFAULT_BATCH_TOKENS = 32768
 _READER_THREADS = 4
-# Live requests wait this long, once, for the next request's pixels. Small pictures then join at
-# the same step in every run, and a large photograph joins when it is ready.
+# Live requests wait this long, once, for the next request's pixels. A request with a small picture
+# then joins at the same step in every run, and one with a large photograph joins when it is ready.
 PATIENCE_SECONDS = 0.02
 
 
@@ -33,13 +33,13 @@ class Budget:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
 
-    def refuse_if_too_large(self, parts: LoadedModel, plan: Plan) -> None:
+    def refuse_if_too_large(self, loaded: LoadedModel, plan: Plan) -> None:
         if self.max_batch_tokens and plan.full_length > self.max_batch_tokens:
             raise ValueError(
                 f"the request has {plan.full_length} tokens: raise max_batch_tokens from "
                 f"{self.max_batch_tokens}"
             )
-        needed = sum(plan.cache_lengths) * bytes_per_token(parts)
+        needed = sum(plan.cache_lengths) * bytes_per_token(loaded)
         if self.max_cache_bytes and needed > self.max_cache_bytes:
             raise ValueError(
                 f"the request's cache takes {needed} bytes: raise max_cache_bytes from "
@@ -53,36 +53,38 @@ class Ticket:
 
     request_id: int
     plan: Plan
-    tiles: Future[Tiles] | None = None  # once they are being read ahead
+    tiles: Future[Tiles] | None = None  # set once they are being read ahead
     has_been_waited_for: bool = False
-    job: Job | None = None  # once it is live
+    job: Job | None = None  # set once it is live
     steps_reported: int = 0
-    needs_to_be_alone: bool = False  # it has run out of memory with no other in its forward
+    needs_to_be_alone: bool = False  # it has run out of memory in a pass of its own
 
 
 class Scheduler:
     """Admits requests in their order of arrival, so that a large one is never starved."""
 
-    def __init__(self, parts: LoadedModel, budget: Budget, arena: Arena) -> None:
+    def __init__(self, loaded: LoadedModel, budget: Budget, arena: Arena) -> None:
         self.waiting: deque[Ticket] = deque()
         self.live: dict[Job, Ticket] = {}
-        self._parts = parts
+        self._loaded = loaded
         self._budget = budget
         self._arena = arena
         self._readers = ThreadPoolExecutor(_READER_THREADS, "lown-reader")
 
     def read_ahead(self) -> None:
-        """Start reading the next batch's pixels. With nothing live, `admit` reads the first's."""
+        """Start reading the pixels of the next batch of requests."""
+        # With no request live, `admit` is about to read the first one's itself.
         first = 0 if self.live else 1
         for ticket in itertools.islice(self.waiting, first, self._budget.batch_size):
             if ticket.tiles is None and ticket.plan.visuals:
                 ticket.tiles = self._readers.submit(ticket.plan.read_tiles)
 
     def next_to_admit(self) -> Ticket | None:
+        """Return the first waiting request, if it can join now."""
         if not self.waiting:
             return None
         ticket = self.waiting[0]
-        if not self.live or (self._has_room(ticket) and self._is_read(ticket)):
+        if not self.live or (self._has_room(ticket) and self._wait_for_pixels(ticket)):
             return ticket
         return None
 
@@ -95,12 +97,12 @@ class Scheduler:
         tiles = ticket.tiles.result() if ticket.tiles else plan.read_tiles()
         if not self._make_room_for_cache(ticket):
             return
-        ticket.job = Job(self._parts, plan, tiles, self._arena)
+        ticket.job = Job(self._loaded, plan, tiles, self._arena)
         ticket.tiles = None
         self.live[ticket.job] = self.waiting.popleft()
 
     def runnable(self) -> list[Job]:
-        """A request that needs to be alone is paused until the others have ended."""
+        """Return the live jobs. One that needs to be alone is paused until the others end."""
         jobs = [job for job, ticket in self.live.items() if not ticket.needs_to_be_alone]
         return jobs or list(self.live)[:1]
 
@@ -139,7 +141,8 @@ class Scheduler:
         cache_tokens = sum(ticket.plan.cache_lengths)
         return cache_tokens == 0 or self._arena.can_make_room(cache_tokens)
 
-    def _is_read(self, ticket: Ticket) -> bool:
+    def _wait_for_pixels(self, ticket: Ticket) -> bool:
+        """Return whether a request's pixels have been read. The first call waits a moment."""
         self.read_ahead()
         if ticket.tiles is None:  # it has no pixels
             return True

@@ -23,16 +23,19 @@ from lown.request import Request
 class _Shadow:
     """A second job for the same request, which stays one step behind and runs extra forwards."""
 
-    def __init__(self, parts: LoadedModel, job: Job) -> None:
+    _snapshot: Snapshot
+    num_steps: int
+
+    def __init__(self, loaded: LoadedModel, job: Job) -> None:
         # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
         certifying = replace(job.settings, policy=Policy.parse("lown"))
-        self._parts = parts
-        self._job = standalone_job(parts, replace(job.plan, settings=certifying))
+        self._loaded = loaded
+        self._job = standalone_job(loaded, replace(job.plan, settings=certifying))
         self.catch_up(job.state)
 
     def predictions(self, view: View) -> dict[int, int]:
         """Return the view's token for each candidate."""
-        tokens, _ = predict_view(self._parts, self._job, view, self._snapshot)
+        tokens, _ = predict_view(self._loaded, self._job, view, self._snapshot)
         return dict(zip(self._snapshot.candidates.tolist(), tokens.tolist(), strict=True))
 
     def write(self, position: int, token: int) -> None:
@@ -193,7 +196,7 @@ class _WatchedEngine(Engine):
 
     def _report(self, job: Job) -> None:
         if self._shadow is None:
-            self._shadow = _Shadow(self._parts, job)
+            self._shadow = _Shadow(self._loaded, job)
         if len(job.state.trace) > self._shadow.num_steps:
             self._watch(job.state, self._shadow)
             self._shadow.catch_up(job.state)

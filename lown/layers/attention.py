@@ -22,7 +22,10 @@ class Attention(Protocol):
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, only_logit_rows: bool
     ) -> Tensor:
-        """All are [tokens, heads, head_dim]. The last layer passes only the logit rows' queries."""
+        """Return what the queries attend to. Every tensor is [tokens, heads, head_dim].
+
+        The last layer passes only the queries of the logit rows.
+        """
 
 
 class SpanAttention:
@@ -70,16 +73,16 @@ class KernelAttention:
 
 @dataclass(frozen=True)
 class AttentionProbe:
-    """Sums, over layers and heads, the attention that a few rows pay to each of their request's."""
+    """Sums, over layers and heads, the attention that a few rows pay to their request's rows."""
 
     query_rows: slice
     key_rows: slice
     weights: Tensor  # float32 [query rows, key rows]
 
     def add(self, queries: Tensor, keys: Tensor) -> None:
-        """Take one layer's queries and keys, of every row in the forward."""
+        """Add one layer's attention, given the queries and keys of every row in the pass."""
         _, kv_heads, head_dim = keys.shape
-        # As [group, kv_heads, rows, head_dim], so that each key head meets all of its queries.
+        # Reshape to [group, kv_heads, rows, head_dim], so that a key head meets its queries.
         own_queries = queries[self.query_rows].unflatten(1, (kv_heads, -1)).permute(2, 1, 0, 3)
         scaled_keys = keys[self.key_rows].float().permute(1, 2, 0) * head_dim**-0.5
         chunks = own_queries.split(_PROBE_ROWS_AT_ONCE, dim=2)

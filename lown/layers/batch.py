@@ -12,11 +12,11 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 @dataclass(frozen=True)
 class ForwardBatch(Generic[Array]):
-    """Requests' rows packed end to end, on the host or on the device. Every array is int64.
+    """Requests' tokens packed end to end, on the host or on the device. Every array is int64.
 
-    A span is a run of rows that attend to one range of keys. A request is one span, or two if its
-    prompt attends only to itself. Keys are counted in the cache's tokens if the forward has a
-    cache, and in its own rows if not.
+    A row is a token's index in the batch. A span is a run of rows that attend to one range of keys.
+    A request is one span, or two if its prompt attends only to itself. Keys are counted in the
+    cache's slots if the forward has a cache, and in its own rows if not.
     """
 
     token_ids: Array  # [rows]; 0 at a visual row
@@ -32,7 +32,7 @@ class ForwardBatch(Generic[Array]):
 def whole_sequences(
     lengths: Sequence[int], positions: np.ndarray, logit_rows: np.ndarray
 ) -> ForwardBatch[np.ndarray]:
-    """Sequences that are already embedded, and that each attend to all of their own rows."""
+    """Return the batch of embedded sequences that each attend to all of their own tokens."""
     offsets = np.cumsum([0, *lengths])
     return ForwardBatch(
         token_ids=np.zeros_like(positions),

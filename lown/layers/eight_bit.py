@@ -20,7 +20,7 @@ _FLOAT8_SIZE_MULTIPLE = 16
 class EightBitLinear(QuantizedLinear):
     """Rounds its weight and its input by one recipe of `quantize_rows`."""
 
-    kernels = REFERENCE_KERNELS  # until the transformer gives it those that it has checked
+    kernels = REFERENCE_KERNELS  # `Transformer.use_kernels` replaces these with the checked ones
     result_dtype: torch.dtype
 
     @abstractmethod
@@ -32,7 +32,7 @@ class EightBitLinear(QuantizedLinear):
         self.result_dtype = dtype
 
     def empty_storage(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        # Rounding no rows tells the recipe's dtypes and padded width.
+        # Round an empty matrix, to learn the recipe's dtypes and its padded width.
         no_rows = torch.empty(0, self.in_features, dtype=torch.float32, device="cpu")
         values, scales = quantize_rows(no_rows, str(self.recipe), "reference")
         weight = values.new_empty(self.out_features, values.shape[1], device=device)
@@ -42,12 +42,13 @@ class EightBitLinear(QuantizedLinear):
         return self.kernels.quantize_rows(rows, self.recipe)
 
     def forward(self, states: Rows) -> Tensor:
-        """The norm and SwiGLU bring their rows rounded. Attention does not."""
-        return self.multiply(self.round_rows(states) if isinstance(states, Tensor) else states)
+        # The norm and SwiGLU round their own results. Attention's result is rounded here.
+        rounded = self.round_rows(states) if isinstance(states, Tensor) else states
+        return self.multiply(rounded)
 
 
 class RotatedInt8Linear(EightBitLinear):
-    """An exact int8 product. A rotation of both sides first spreads their outliers."""
+    """Multiplies exactly in int8, after a rotation of both sides has spread their outliers."""
 
     recipe = "w8a8"
 
@@ -58,12 +59,12 @@ class RotatedInt8Linear(EightBitLinear):
 
 
 class Float8Linear(EightBitLinear):
-    """torch's float8 product."""
+    """Multiplies in float8, through torch."""
 
     recipe = "fp8"
 
-    def __init__(self, in_features: int, parts: Sequence[int], bias: bool = False) -> None:
-        super().__init__(in_features, parts, bias)
+    def __init__(self, in_features: int, output_sizes: Sequence[int], bias: bool = False) -> None:
+        super().__init__(in_features, output_sizes, bias)
         if in_features % _FLOAT8_SIZE_MULTIPLE or self.out_features % _FLOAT8_SIZE_MULTIPLE:
             raise ValueError(
                 f"quantize 'fp8' needs sizes that are multiples of {_FLOAT8_SIZE_MULTIPLE}, and "

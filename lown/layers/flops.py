@@ -13,22 +13,31 @@ class FlopModel:
     ffn_width: int
     vocab: int
 
-    def layer_flops(self, rows: int, pairs: int) -> int:
-        """All layers on `rows` tokens, with `pairs` query-key pairs attended."""
-        per_row = self.width * (4 * self.width + 4 * self.kv_width + 6 * self.ffn_width)
-        return self.layers * (rows * per_row + 4 * pairs * self.width)
+    def layer_flops(self, num_tokens: int, num_pairs: int) -> int:
+        """Return the FLOPs of all the layers, which attend over `num_pairs` query-key pairs."""
+        per_token = self.width * (4 * self.width + 4 * self.kv_width + 6 * self.ffn_width)
+        return self.layers * (num_tokens * per_token + 4 * num_pairs * self.width)
 
-    def head_flops(self, rows: int) -> int:
-        return 2 * rows * self.width * self.vocab
+    def head_flops(self, num_tokens: int) -> int:
+        return 2 * num_tokens * self.width * self.vocab
 
-    def executed_flops(self, rows: int, pairs: int, keys: int, candidates: int) -> int:
-        """Past the last layer's keys and values, only the candidates run, and then the head."""
-        whole_layer = self.layer_flops(rows, pairs) // self.layers
-        candidates_layer = self.layer_flops(candidates, candidates * keys) // self.layers
-        qkv_a_row = 2 * self.width * (self.width + 2 * self.kv_width)
-        last_layer = candidates_layer + (rows - candidates) * qkv_a_row
-        return (self.layers - 1) * whole_layer + last_layer + self.head_flops(candidates)
+    def executed_flops(
+        self, num_tokens: int, num_pairs: int, num_keys: int, num_candidates: int
+    ) -> int:
+        """Return the FLOPs of a forward as lown runs it.
 
-    def paper_flops(self, rows: int, pairs: int | None = None) -> int:
-        """The paper's C(n), which charges the head for every row."""
-        return self.layer_flops(rows, rows**2 if pairs is None else pairs) + self.head_flops(rows)
+        After the last layer's keys and values, only the candidates run, up to the head.
+        """
+        whole_layer = self.layer_flops(num_tokens, num_pairs) // self.layers
+        candidates_layer = (
+            self.layer_flops(num_candidates, num_candidates * num_keys) // self.layers
+        )
+        qkv_per_token = 2 * self.width * (self.width + 2 * self.kv_width)
+        last_layer = candidates_layer + (num_tokens - num_candidates) * qkv_per_token
+        return (self.layers - 1) * whole_layer + last_layer + self.head_flops(num_candidates)
+
+    def paper_flops(self, num_tokens: int, num_pairs: int | None = None) -> int:
+        """Return the paper's C(n), which charges the head for every token."""
+        if num_pairs is None:
+            num_pairs = num_tokens**2
+        return self.layer_flops(num_tokens, num_pairs) + self.head_flops(num_tokens)

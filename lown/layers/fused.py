@@ -30,7 +30,7 @@ from lown_kernels import (
 )
 
 KERNEL_NAMES = ("add_rms_norm", "rotate_and_store", "swiglu", "attend")
-# The further kernels of a model whose products take eight-bit rows, by its recipe.
+# The further kernels that a model needs for each eight-bit recipe.
 _EIGHT_BIT_KERNELS = {None: (), "fp8": ("quantize_rows",), "w8a8": ("quantize_rows", "w8a8_matmul")}
 # The two ops of a step, which the loop calls itself.
 STEP_OPS: dict[str, Callable] = {"predict": try_predict, "certify_and_select": try_selection}
@@ -46,7 +46,10 @@ _REFERENCE = _ops_on("reference")
 
 @dataclass(frozen=True)
 class LayerKernels:
-    """The defaults are plain PyTorch. With no `attend`, torch attends one span at a time."""
+    """The function that runs each op of a layer.
+
+    The defaults are plain PyTorch. With no `attend`, torch attends one span at a time.
+    """
 
     add_rms_norm: Callable[..., tuple[Tensor, Any]] = _REFERENCE["add_rms_norm"]
     rotate_and_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = _REFERENCE["rotate_and_store"]
@@ -70,7 +73,10 @@ REFERENCE_KERNELS = LayerKernels()
 def checked_kernels(
     backend: str, device: torch.device, dtype: torch.dtype, sizes: LayerSizes
 ) -> LayerKernels:
-    """Build and try each Triton kernel on small inputs. Cached, so a failure warns only once."""
+    """Return the backend's kernels, less any Triton kernel that fails a trial on small inputs.
+
+    The result is cached, so a failure warns only once.
+    """
     names = (*KERNEL_NAMES, *_EIGHT_BIT_KERNELS[sizes.recipe], *STEP_OPS)
     if backend != "triton":
         # The C++ backend differs from the reference only in its eight-bit rounding and product.
@@ -80,7 +86,8 @@ def checked_kernels(
     ops["attend"] = partial(attend, backend=backend)
     references = vars(REFERENCE_KERNELS) | {"attend": partial(attend, backend="reference")}
     for name, op in STEP_OPS.items():
-        ops[name], references[name] = partial(op, backend=backend), partial(op, backend="reference")
+        ops[name] = partial(op, backend=backend)
+        references[name] = partial(op, backend="reference")
 
     trials = trial_arguments(sizes, dtype)
     problems: dict[str, str | None] = {}

@@ -23,7 +23,7 @@ class StoredLayer(nn.Module):
     weight: Tensor
 
     def stored_tensors(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """Each stored tensor's name, with the part of this layer that holds it."""
+        """Yield each stored tensor's name, with the slice of this layer that holds it."""
         (name,) = names
         yield f"{name}.weight", self.weight.data
 
@@ -49,25 +49,25 @@ class Weight(StoredLayer):
 class Linear(nn.Linear, StoredLayer):
     """One matrix product for several stored layers that share their input, such as q, k and v.
 
-    `parts` gives the number of outputs of each.
+    `output_sizes` gives the number of outputs of each.
     """
 
-    recipe: ClassVar[str | None] = None  # by which its input is rounded; see `quantize_rows`
+    recipe: ClassVar[str | None] = None  # how `quantize_rows` rounds its input, if it does
 
-    def __init__(self, in_features: int, parts: Sequence[int], bias: bool = False) -> None:
-        super().__init__(in_features, sum(parts), bias)
-        self.parts = tuple(parts)
+    def __init__(self, in_features: int, output_sizes: Sequence[int], bias: bool = False) -> None:
+        super().__init__(in_features, sum(output_sizes), bias)
+        self.output_sizes = tuple(output_sizes)
 
     def reset_parameters(self) -> None:
-        """The weights are left unset."""
+        """Leave the weights unset, in place of torch's random ones."""
 
     def stored_tensors(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         start = 0
-        for name, rows in zip(names, self.parts, strict=True):
-            yield f"{name}.weight", self.weight.data[start : start + rows]
+        for name, size in zip(names, self.output_sizes, strict=True):
+            yield f"{name}.weight", self.weight.data[start : start + size]
             if self.bias is not None:
-                yield f"{name}.bias", self.bias.data[start : start + rows]
-            start += rows
+                yield f"{name}.bias", self.bias.data[start : start + size]
+            start += size
 
 
 class Head(Linear):

@@ -16,4 +16,5 @@ class LanguageNames:
     block: Mapping[str, tuple[str, ...]]
 
     def in_block(self, index: int, layer: str) -> list[str]:
+        """Return the full names of the stored layers that make one layer of a block."""
         return [f"{self.layer.format(index)}.{name}" for name in self.block[layer]]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lown.errors import check_choice, is_out_of_memory, one_line
+from lown.errors import check_choice, install_advice, is_out_of_memory, one_line
 from lown.layers.eight_bit import Float8Linear, RotatedInt8Linear
 from lown.layers.quantized import Int4Linear, Int8Linear, QuantizedLinear
 
@@ -38,9 +38,10 @@ def device_problem(quantize: str | None, device: torch.device) -> str | None:
         return None
     if device.type == "cuda" and torch.version.hip:
         card = torch.cuda.get_device_properties(device).gcnArchName
-        has_them = card.startswith(_AMD_WITH_MATRIX_CORES)
-        return None if has_them else f"needs integer matrix cores, and {card} has none"
-    # Triton does not use those of sm_75.
+        if card.startswith(_AMD_WITH_MATRIX_CORES):
+            return None
+        return f"needs integer matrix cores, and {card} has none"
+    # sm_75 has integer tensor cores too, but Triton does not use them.
     return _card_problem("a CPU, or the integer tensor cores of sm_80 or later", (8, 0), device)
 
 
@@ -74,10 +75,10 @@ def check_quantize(quantize: Any, device: torch.device, dtype: torch.dtype) -> N
                 f"({cause})"
             ) from failure
         # torchao declares no torch, so pip will pair its newest with a torch that it cannot use.
-        pin = " torchao==0.16.0" if torch.__version__ < "2.7" else ""
+        pin = ", with torchao==0.16.0" if torch.__version__ < "2.7" else ""
         raise ValueError(
             f"quantize {quantize!r} needs a {library} that runs on {device} with torch "
-            f"{torch.__version__} ({cause}): pip install 'lown[quantize]'{pin}"
+            f"{torch.__version__} ({cause}): {install_advice('quantize')}{pin}"
         ) from failure
     if not error <= _LARGEST_TRIAL_ERROR:  # NaN included
         raise ValueError(f"quantize {quantize!r}: {library} gave a wrong product on {device}")
@@ -85,7 +86,7 @@ def check_quantize(quantize: Any, device: torch.device, dtype: torch.dtype) -> N
 
 @contextmanager
 def quiet_torchao() -> Iterator[None]:
-    """As it is imported, torchao logs notices about parts of it that we never use."""
+    """Hide the notices that torchao logs on import, about features that lown never uses."""
 
     def is_of_use(record: logging.LogRecord) -> bool:
         return not any(words in str(record.msg) for words in _TORCHAO_NOTICES)
@@ -113,7 +114,7 @@ class _TrialWeights:
 def _trial_error(
     layer_class: type[QuantizedLinear], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """How far a small layer's product is from the dense one, as a share of its norm."""
+    """Return how far a small layer's product is from the dense one, as a share of its norm."""
     generator = torch.Generator().manual_seed(0)
     matrix = torch.randn(64, 128, generator=generator, dtype=torch.float32, device="cpu")
     states = torch.randn(16, 128, generator=generator, dtype=torch.float32, device="cpu")

@@ -1,6 +1,6 @@
-"""Layers that round their weights as they load, and the two kinds that round nothing else.
+"""Layers that round their weights as they load: the base class, and int8 and int4.
 
-torchao and bitsandbytes do the rounding for those two. Their products run in the model's dtype.
+torchao and bitsandbytes do the rounding for int8 and int4. Both multiply in the model's dtype.
 """
 
 from abc import ABC, abstractmethod
@@ -24,16 +24,16 @@ class QuantizedLinear(Linear, ABC):
     Once it is allocated, `weight` and `scales` each have one row for each output.
     """
 
-    library: ClassVar[str | None] = None  # from the extra `quantize`
+    library: ClassVar[str | None] = None  # the package that it needs, from the extra `quantize`
     scales: Tensor
 
     @abstractmethod
     def empty_storage(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The weight and the scales, with no values yet."""
+        """Return the weight and the scales, with no values yet."""
 
     @abstractmethod
     def round_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Some float32 rows of the matrix, as the same rows of the weight and of the scales."""
+        """Round some float32 rows of the matrix, and return their weight and their scales."""
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         weight, scales = self.empty_storage(device, dtype)
@@ -48,19 +48,21 @@ class QuantizedLinear(Linear, ABC):
     ) -> None:
         self.allocate(device, dtype)
         rows_at_once = max(_ELEMENTS_AT_ONCE // self.in_features, 1)
-        part_start = 0
-        for name, part_rows in zip(names, self.parts, strict=True):
-            for first_row in range(0, part_rows, rows_at_once):
-                count = min(rows_at_once, part_rows - first_row)
+        first_output = 0
+        for name, num_outputs in zip(names, self.output_sizes, strict=True):
+            for first_row in range(0, num_outputs, rows_at_once):
+                count = min(rows_at_once, num_outputs - first_row)
                 rows = torch.empty(count, self.in_features, device=device, dtype=torch.float32)
                 source.copy_into(f"{name}.weight", rows, first_row)
-                start = part_start + first_row
+                start = first_output + first_row
                 weight, scales = self.round_rows(rows)
                 self.weight.data[start : start + count] = weight
                 self.scales.data[start : start + count] = scales
             if self.bias is not None:
-                source.copy_into(f"{name}.bias", self.bias.data[part_start:][:part_rows])
-            part_start += part_rows
+                source.copy_into(
+                    f"{name}.bias", self.bias.data[first_output : first_output + num_outputs]
+                )
+            first_output += num_outputs
 
 
 class Int8Linear(QuantizedLinear):
@@ -79,8 +81,8 @@ class Int8Linear(QuantizedLinear):
         return rounded.qdata, rounded.scale
 
     def forward(self, states: Tensor) -> Tensor:
-        # torchao scales after the product, whose sums are then a thousand times larger, and can
-        # overflow float16.
+        # torchao's own product scales afterwards. Its sums are then a thousand times larger, and
+        # can overflow float16. So the weight is scaled first.
         return linear(states, self.weight * self.scales, self.bias)
 
 
@@ -89,8 +91,8 @@ class Int4Linear(QuantizedLinear):
 
     library = "bitsandbytes"
 
-    def __init__(self, in_features: int, parts: Sequence[int], bias: bool = False) -> None:
-        super().__init__(in_features, parts, bias)
+    def __init__(self, in_features: int, output_sizes: Sequence[int], bias: bool = False) -> None:
+        super().__init__(in_features, output_sizes, bias)
         # Columns of zeros fill a row's last block, so that each row can be rounded by itself.
         self._padding = -in_features % _NF4_BLOCK
         self._columns = in_features + self._padding

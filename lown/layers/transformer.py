@@ -1,4 +1,4 @@
-"""The one language model: Llama's arithmetic, with no causal mask, on packed rows."""
+"""The one language model: Llama's arithmetic, with no causal mask, on packed tokens."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from lown.layers.precisions import QUANTIZED_LAYERS
 from lown.layers.trials import LayerSizes, Rows
 
 # Entering compiled code costs the host more than it saves a short forward.
-_FEWEST_ROWS_TO_COMPILE = 256
+_MIN_TOKENS_TO_COMPILE = 256
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,21 @@ class TransformerConfig:
     heads: int
     kv_heads: int
     ffn_width: int
-    vocab: int  # rows of the head
+    vocab: int  # the number of logits
     embedding_rows: int
     rope_theta: float
     norm_eps: float
     max_positions: int
     rotate_in_float32: bool = False
     qkv_bias: bool = False
-    quantize: str | None = None  # of the blocks' matrices
+    quantize: str | None = None  # how the blocks' matrices are stored
 
     @property
     def head_dim(self) -> int:
         return self.width // self.heads
 
     @property
-    def cached_values_a_token(self) -> int:
+    def cached_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     @property
@@ -65,14 +65,14 @@ class TransformerConfig:
 
 
 class Block(nn.Module):
-    """One layer, as the two halves around attention: neither depends on how rows are packed."""
+    """One layer, as the two halves around attention: neither depends on the packing."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
         kv_width = config.kv_heads * config.head_dim
         linear = config.linear_class
-        # Eight-bit products have their inputs rounded by the kernels that make them.
+        # With an eight-bit recipe, the norm and SwiGLU round the rows that the next product takes.
         self.recipe = linear.recipe
         self.attention_norm = Weight(config.width)
         self.qkv = linear(config.width, [config.width, kv_width, kv_width], config.qkv_bias)
@@ -89,7 +89,7 @@ class Block(nn.Module):
         cache: Tensor | None = None,
         cache_slots: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows' queries, keys and values. The last two also go to this layer's cache."""
+        """Return the queries, keys and values. The last two also go to this layer's cache."""
         heads = self.qkv(normed).view(rotary.shape[0], -1, self.config.head_dim)
         return kernels.rotate_and_store(heads, rotary, self.config.kv_heads, cache, cache_slots)
 
@@ -101,7 +101,7 @@ class Block(nn.Module):
         kernels: LayerKernels,
         is_last: bool = False,
     ) -> tuple[Tensor, Any]:
-        """Return the residual stream, and its norm for the next block or, at last, the head."""
+        """Return the residual stream, and its norm for the next block or for the head."""
         eps, recipe = self.config.norm_eps, self.recipe
         update = self.output(attended)
         hidden, normed = kernels.add_rms_norm(hidden, update, self.ffn_norm.weight, eps, recipe)
@@ -119,17 +119,20 @@ class CompiledHalves:
 
     def before_attention(self, block: Block, normed: Rows, rotary: Tensor) -> Any:
         return self._before(
-            block, tree_map(_any_length, normed), _any_length(rotary), self._kernels
+            block,
+            tree_map(_with_dynamic_length, normed),
+            _with_dynamic_length(rotary),
+            self._kernels,
         )
 
     def after_attention(
         self, block: Block, hidden: Tensor, attended: Tensor, next_norm: Tensor
     ) -> Any:
-        inputs = (_any_length(hidden), _any_length(attended), next_norm)
+        inputs = (_with_dynamic_length(hidden), _with_dynamic_length(attended), next_norm)
         return self._after(block, *inputs, self._kernels)
 
 
-def _any_length(rows: Tensor) -> Tensor:
+def _with_dynamic_length(rows: Tensor) -> Tensor:
     # detach() drops the link to a view's base, whose shape the compiler would guard on too.
     rows = rows.detach()
     torch._dynamo.mark_dynamic(rows, 0)
@@ -137,7 +140,7 @@ def _any_length(rows: Tensor) -> Tensor:
 
 
 class Transformer(nn.Module):
-    """Weights are left unset: a checkpoint or a training program fills them."""
+    """The language model. Its weights are unset until a checkpoint or training fills them."""
 
     rotary: Tensor
 
@@ -153,12 +156,12 @@ class Transformer(nn.Module):
 
     @classmethod
     def blank(cls, config: TransformerConfig) -> "Transformer":
-        """Shapes alone, on the meta device, ready for `load`."""
+        """Return a model on the meta device, which holds only shapes and is ready for `load`."""
         with torch.device("meta"):
             return cls(config)
 
     def stored_layers(self, names: LanguageNames) -> Iterator[tuple[StoredLayer, list[str]]]:
-        """Each layer, with the names of the stored layers that it is made of."""
+        """Yield each layer, with the names of the stored layers that it is made of."""
         yield self.embedding, [names.embedding]
         yield self.norm, [names.norm]
         yield self.head, [names.head]
@@ -186,7 +189,7 @@ class Transformer(nn.Module):
                 layer.kernels = kernels
 
     def make_rotary_table(self) -> None:
-        """Call once the weights are on their device, in their dtype."""
+        """Compute each position's rotation. The weights must have their device and dtype."""
         config = self.config
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         positions = torch.arange(config.max_positions, dtype=torch.float32)
@@ -198,8 +201,9 @@ class Transformer(nn.Module):
 
     def compile_block(self) -> None:
         """Compile the block for long forwards. Attention stays outside the compiled code."""
-        kernels = REFERENCE_KERNELS  # which the compiler fuses by itself
-        if self.config.linear_class.recipe:  # but it could not fuse a row's rounding as ours do
+        # The compiler fuses the plain ops by itself, but not a row's rounding to eight bits.
+        kernels = REFERENCE_KERNELS
+        if self.config.linear_class.recipe:
             kernels = replace(self.kernels, rotate_and_store=kernels.rotate_and_store)
         self._compiled = CompiledHalves(kernels)
 
@@ -225,7 +229,7 @@ class Transformer(nn.Module):
         kernels = self.kernels
         blocks = cast(list[Block], list(self.blocks))
         norms = [*(block.attention_norm.weight for block in blocks), self.norm.weight]
-        is_long = hidden.shape[0] >= _FEWEST_ROWS_TO_COMPILE and not attention.is_short
+        is_long = hidden.shape[0] >= _MIN_TOKENS_TO_COMPILE and not attention.is_short
         compiled = self._compiled if is_long else None
         rotary = self.rotary.index_select(0, batch.positions)
         cache_slots = None if cache is None else batch.cache_slots
@@ -263,9 +267,10 @@ class Transformer(nn.Module):
     def run_sequences(
         self, hidden: Tensor, lengths: Sequence[int], positions: Tensor, logit_rows: Tensor
     ) -> Tensor:
-        """`forward` for whole sequences packed end to end, with no cache, as training runs it."""
+        """Run `forward` on whole sequences packed end to end, with no cache, as training does."""
         batch = whole_sequences(lengths, positions.cpu().numpy(), logit_rows.cpu().numpy())
-        tensors = {name: torch.from_numpy(a).to(hidden.device) for name, a in vars(batch).items()}
+        arrays = vars(batch).items()
+        tensors = {name: torch.from_numpy(array).to(hidden.device) for name, array in arrays}
         return self(hidden, ForwardBatch(**tensors), SpanAttention(batch))
 
     def logits(self, states: Tensor) -> Tensor:

@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from lown.errors import one_line
 from lown.layers.linear import HEAD_ROW_MULTIPLE
 from lown_kernels import QuantizedRows, certify_and_select, predict, quantize_rows
 
 Rows = Tensor | QuantizedRows
-# The engine pads responses to this length on Triton, so that one build of the selection serves.
-SHORTEST_RESPONSE = 512
+# On Triton, the engine pads responses to at least this length, so that they share one build of the
+# selection kernel.
+MIN_PADDED_LENGTH = 512
 _TRIAL_ROWS = 5
 _TRIAL_KEYS = 600  # enough for `attend` to split them
 _TRIAL_OUTPUTS = 48
-# A last bit of a 16-bit value can move its eight-bit value by a whole step, so rounded rows are
-# compared by their norms.
+# The last bit of a 16-bit value can move its eight-bit value by a whole step. So rounded rows are
+# compared by the norm of their difference, and not value by value.
 _LARGEST_ROUNDED_ERROR = 0.05
 
 
@@ -33,7 +34,7 @@ class LayerSizes:
     ffn_width: int
     vocab: int
     rotate_in_float32: bool = False
-    recipe: str | None = None  # rounds the products' inputs; see `quantize_rows`
+    recipe: str | None = None  # how `quantize_rows` rounds the products' inputs, if it does
 
     @property
     def matrix_shapes(self) -> list[tuple[int, int]]:
@@ -59,7 +60,7 @@ def try_predict(
 def try_selection(
     tokens: Tensor, confidence: Tensor, fresh: Tensor, rules: Tensor, *, backend: str
 ) -> tuple[Tensor, ...]:
-    """Call `certify_and_select` as the engine does: with every option given for each row."""
+    """Call `certify_and_select` as the engine does: with each option given by request."""
     text, anchor, response = tokens
     k = fresh.long() + 1
     decision = certify_and_select(
@@ -110,10 +111,10 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
     logits = random(1, sizes.vocab + -sizes.vocab % HEAD_ROW_MULTIPLE)
     sampling = (torch.ones(1, dtype=torch.float32, device="cpu"), indices(3), indices(5))
 
-    # Three rows: one fresh, one that certifies a long prefix, and one whose rule accepts less.
-    anchor = torch.arange(SHORTEST_RESPONSE, device="cpu").expand(3, -1)
+    # Three requests: one fresh, one that certifies a long prefix, and one whose rule accepts less.
+    anchor = torch.arange(MIN_PADDED_LENGTH, device="cpu").expand(3, -1)
     tokens = torch.stack([anchor.where(anchor % 100 != 7, 0), anchor, torch.full_like(anchor, -1)])
-    confidence = -random(3, SHORTEST_RESPONSE).float().abs()
+    confidence = -random(3, MIN_PADDED_LENGTH).float().abs()
     rules = indices(0, 0, 0, 0, 1, 0).view(3, 2).float()
 
     return {
@@ -162,8 +163,8 @@ def trial_problem(
 
 
 def _outputs(function: Callable, arguments: tuple, device: torch.device) -> list[Rows]:
-    """Return, on the CPU, what the function returns and then its other tensors, such as a cache."""
-    copies: list[Any] = [a.to(device, copy=True) if isinstance(a, Tensor) else a for a in arguments]
+    """Return the function's results, and the arguments that it may have written, on the CPU."""
+    copies = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
     returned = function(*copies)
     outputs = [returned] if isinstance(returned, (Tensor, QuantizedRows)) else list(returned)
     outputs += [copy for copy in copies[1:] if isinstance(copy, Tensor)]

@@ -17,7 +17,7 @@ def fail_forwards(monkeypatch, should_fail, error=torch.OutOfMemoryError):
 
     def failing(forward, *arguments):
         computed = run(forward, *arguments)
-        if should_fail([plan.job for plan in forward._plans]):
+        if should_fail([plan.job for plan in forward._forwards]):
             raise error("injected")
         return computed
 

@@ -42,5 +42,5 @@ def test_padding_adds_at_most_a_tenth_to_a_decode(seed):
 
 
 def test_a_pass_that_outlasts_its_launches_has_no_graph():
-    assert bucket_for(*batch_of([512], 512)).rows == 512
+    assert bucket_for(*batch_of([512], 512)).num_tokens == 512
     assert bucket_for(*batch_of([257, 256], 8)) is None

@@ -178,7 +178,9 @@ def test_another_thread_reads_the_device_during_a_capture(model, demo):
 
 def test_cached_and_uncached_requests_share_a_pass(model, demo, monkeypatch):
     passes, run = [], PackedForward.run
-    monkeypatch.setattr(PackedForward, "run", lambda f, *a: passes.append(f._plans) or run(f, *a))
+    monkeypatch.setattr(
+        PackedForward, "run", lambda f, *a: passes.append(f._forwards) or run(f, *a)
+    )
     requests = [short(0), cached(1), lown.Request("What?", gen_length=7, stop=[])]
     results = model.generate_batch(requests)
     assert [len(plans) for plans in passes[-6:]] == [3] * 6
@@ -186,7 +188,7 @@ def test_cached_and_uncached_requests_share_a_pass(model, demo, monkeypatch):
 
 
 def test_the_graphs_and_the_idle_arena_are_bounded(model, demo, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
     monkeypatch.setattr(arena, "MAX_IDLE_BYTES", 1000)
     requests = [short(0, 5), cached(1, 5), short(2, 5)]
     assert_as_on_the_cpu([answer(model, request) for request in requests], demo, requests)
@@ -213,7 +215,7 @@ def test_the_dry_run_notices_a_graph_that_outlives_its_workspace():
 
 
 def test_no_graph_outlives_its_workspace(monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 3)
     step_graphs = graphs.StepGraphs(torch.device("cuda", 0))
     for size in range(2, 9):
         square(step_graphs, size, 3)

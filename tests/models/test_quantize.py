@@ -196,7 +196,7 @@ def test_a_bad_precision_is_refused_before_the_model_is_looked_for(quantize, mes
 @pytest.mark.parametrize(("quantize", "library"), [("int8", "torchao"), ("int4", "bitsandbytes")])
 def test_a_missing_library_names_the_extra(quantize, library, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ValueError, match=rf"{library}.*lown\[quantize\]"):
+    with pytest.raises(ValueError, match=rf"{library}.*pip install .\.\[quantize\]"):
         lown.load("demo", "cpu", quantize=quantize)
 
 
