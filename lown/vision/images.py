@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
+from lown.errors import OutOfMemoryError, is_out_of_memory
 from lown.paths import existing_file
 from lown.vision import depth, png
 from lown.vision.payloads import unwrap
@@ -46,6 +47,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_BAND_ROWS = 256
 # Pillow decodes an opened file at first use, and threads that share the image would share the file.
 _lazy_decoding = threading.Lock()
 
@@ -68,7 +70,7 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 def read_image(source: ImageSource) -> Image.Image:
     with opened_image(source) as (image, name):
-        return upright_rgb(image, name)
+        return upright_rgb(image, name, may_reuse=image is not source)
 
 
 def copy_image(source: ImageSource) -> Image.Image:
@@ -84,15 +86,27 @@ def copy_image(source: ImageSource) -> Image.Image:
         return upright_rgb(image, name)
 
 
-def upright_rgb(image: Image.Image, name: object) -> Image.Image:
-    """The current frame of an opened image, as a viewer shows it."""
+def bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Yield an image as bands of rows, each with its top, so that no step needs a whole copy."""
+    for top in range(0, image.height, _BAND_ROWS):
+        yield top, image.crop((0, top, image.width, min(top + _BAND_ROWS, image.height)))
+
+
+def upright_rgb(image: Image.Image, name: object, may_reuse: bool = False) -> Image.Image:
+    """Return the current frame of an opened image, as a viewer shows it.
+
+    It is a copy, unless `may_reuse` says that nothing else uses the image's pixels.
+    """
     image.load()
     turn = _TURNS.get(_orientation(image))
     if image.mode[0] in "IF":
         image = _as_grey(image, name)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")  # always a copy
+        image = _on_white(image)
+    elif may_reuse and image.mode == "RGB":
+        image = image._new(image.im)  # the same pixels, without the file or its EXIF
+    else:
+        image = image.convert("RGB")
     image.info = {}  # so that it is never turned a second time
     return image if turn is None else image.transpose(turn)
 
@@ -130,6 +144,8 @@ def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
         IndexError,
         RuntimeError,  # from the AVIF decoder
     ) as error:
+        if is_out_of_memory(error):  # a decoder's way of saying so
+            raise OutOfMemoryError(f"{name}: out of memory while it was read") from error
         raise OSError(
             f"{name}: cannot be read as an image; it may be cut or damaged ({error})"
         ) from error
@@ -200,6 +216,14 @@ def _from_memory(source: Any) -> Image.Image:
     if pixels.shape[2] == 1:
         pixels = pixels[..., 0]
     return Image.fromarray(depth.from_array(pixels, _UNNAMED))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    opaque = Image.new("RGB", image.size)
+    for top, band in bands(image):
+        white = Image.new("RGBA", band.size, "white")
+        opaque.paste(Image.alpha_composite(white, band.convert("RGBA")), (0, top))
+    return opaque
 
 
 def _as_grey(image: Image.Image, name: object) -> Image.Image:

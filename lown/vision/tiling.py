@@ -10,8 +10,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from lown.vision.images import bands
+
 # A strip longer than this is shrunk before it is padded: its square would take gigabytes.
 _LONGEST_PADDED_STRIP = 4096
+_PADDING_GREY = 127
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,21 @@ class Tiling:
                 image.resize((width, height), Image.Resampling.BICUBIC),
                 max(width, height),
             )
-        return [self.squash(_centred(image, (side, side), 127))]
+        return [self.squash(self._padded_and_narrowed(image, side))]
+
+    def _padded_and_narrowed(self, image: Image.Image, side: int) -> Image.Image:
+        """Return the image on a grey square of this side, with each row resized to a tile's width.
+
+        Pillow resizes rows first, and then columns. So doing the rows here, a band at a time, gives
+        the same tile as resizing the whole square, which can be many times the image's size.
+        """
+        narrowed = Image.new("RGB", (self.tile_size, side), (_PADDING_GREY,) * 3)
+        first_row = (side - image.height) // 2
+        for top, band in bands(image):
+            padded = _centred(band, (side, band.height), _PADDING_GREY)
+            rows = padded.resize((self.tile_size, band.height), Image.Resampling.BICUBIC)
+            narrowed.paste(rows, (0, first_row + top))
+        return narrowed
 
     def anyres_tiles(self, image: Image.Image) -> list[Image.Image]:
         width, height = self._canvas(*image.size)

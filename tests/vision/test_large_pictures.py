@@ -1,0 +1,49 @@
+"""A large picture is worked on in bands, which must give the pixels of working on it whole."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lown.vision.images import read_image
+from lown.vision.tiling import Tiling
+
+
+def noise(rng, size, mode="RGB"):
+    return Image.fromarray(rng.integers(256, size=(size[1], size[0], len(mode)), dtype=np.uint8))
+
+
+@pytest.mark.parametrize("tile_size", [5, 64, 384])
+def test_a_padded_tile_is_the_whole_squares(tile_size):
+    rng = np.random.default_rng(tile_size)
+    tiling = Tiling(tile_size, 1, (), None, False)
+    sizes = [(1, 1), (1, 700), (700, 1), (tile_size, 3), *rng.integers(1, 900, (12, 2)).tolist()]
+    for width, height in sizes:
+        image = noise(rng, (width, height))
+        side = max(width, height)
+        square = Image.new("RGB", (side, side), (127, 127, 127))
+        square.paste(image, ((side - width) // 2, (side - height) // 2))
+        assert tiling.padded_tiles(image)[0].tobytes() == tiling.squash(square).tobytes()
+
+
+def test_padding_makes_no_image_much_larger_than_the_picture(monkeypatch):
+    picture = Image.new("RGB", (4000, 1000))
+    sizes = []
+    new = Image.new
+    monkeypatch.setattr(
+        Image, "new", lambda mode, size, *rest: sizes.append(size) or new(mode, size, *rest)
+    )
+    Tiling(64, 1, (), None, False).padded_tiles(picture)
+    assert max(width * height for width, height in sizes) < 4000 * 1000
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
+def test_transparency_is_laid_on_white_in_every_band(mode):
+    image = noise(np.random.default_rng(0), (7, 600), "RGBA").convert(mode)
+    colour_key = {"transparency": image.getpixel((3, 500))} if mode == "RGB" else {}
+    file = io.BytesIO()
+    image.save(file, "PNG", **colour_key)
+    whole = Image.open(file).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", whole.size, "white"), whole).convert("RGB")
+    assert read_image(file.getvalue()).tobytes() == expected.tobytes()
