@@ -122,7 +122,7 @@ def split_spec(option: str, spec: object, kinds: Collection[str]) -> tuple[str, 
 
 def is_out_of_memory(error: BaseException) -> bool:
     # torch's CPU allocator, its mapping of files, and cuBLAS raise a plain RuntimeError.
-    signs = ("allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    signs = ("allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED", "start new thread")
     typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
     return typed or any(sign in str(error) for sign in signs)
 

@@ -1,8 +1,11 @@
-"""Serve a model with OpenAI's chat API, and a playground."""
+"""Serve a model with OpenAI's chat and Responses APIs, and a playground."""
 
 import argparse
 import importlib
 import os
+import sys
+import warnings
+from dataclasses import replace
 
 from PIL import Image
 
@@ -10,17 +13,19 @@ import lown
 from lown.cli import arguments
 from lown.cli.terminal import note
 from lown.engine.scheduler import Budget
-from lown.errors import check_integer
-from lown.server.config import MediaHost, ServerConfig
+from lown.errors import check_integer, install_advice
+from lown.server.config import MediaHost, ServerConfig, parse_origin
 
 _LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "httpx")
 _LIMITS = {
     "max_gen_length": "a longer max_tokens is lowered to this",
     "max_waiting": "the most requests that may wait behind a full batch",
     "max_request_bytes": "the largest body, and the most that is fetched for one request",
-    "max_image_pixels": "the most pixels in one image",
+    "max_image_pixels": "the most pixels in one image, or one frame of a video",
 }
-_VIDEO_OPTIONS = ("max_frames", "fps", "time_instruction")  # the chat API takes no video
+# The engine's thread needs Python's lock back after every op. By default it would wait 5 ms for a
+# thread that is busy with another client's request.
+_SWITCH_SECONDS = 0.0002
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-media-host",
         action="append",
         metavar="HOST[:PORT]",
-        help="fetch images from this host; repeat it for several (default: only data URIs)",
+        help="fetch media from this host; repeat it for several (default: only data URIs)",
+    )
+    group.add_argument(
+        "--allow-origin",
+        action="append",
+        metavar="ORIGIN",
+        help="let pages of this origin, such as https://example.com, use the API from a browser; "
+        "repeat it for several, or give * for all",
     )
     for name, meaning in _LIMITS.items():
         group.add_argument(
@@ -46,38 +58,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{meaning} (default: %(default)s)",
         )
     arguments.add_model_arguments(parser)
-    arguments.add_decoding_arguments(parser, without=_VIDEO_OPTIONS)
+    arguments.add_decoding_arguments(parser)
     arguments.add_budget_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 0 after SIGTERM, 130 after Ctrl-C, and 1 if the engine's thread had died."""
+    """Return 0 after SIGTERM, 130 after Ctrl-C, and 1 if the engine's thread had died."""
     config = _config(args)
     port = check_integer("--port", args.port, 0, 65535)
     try:
         for library in _LIBRARIES:
             importlib.import_module(library)
     except ImportError as error:
-        raise ValueError(
-            f"the server needs its extra: pip install 'lown[serve]' ({error})"
-        ) from error
+        raise ValueError(f"the server cannot start ({error}): {install_advice('serve')}") from error
     from lown.server import heap, listening
     from lown.server.app import make_app
 
     heap.share_one_heap()
     # Pillow's own guard, for the few formats that take memory as soon as they are opened.
     Image.MAX_IMAGE_PIXELS = config.max_image_pixels
+    warnings.filterwarnings("ignore", module="PIL")  # about clients' files, and so not for the log
 
     # Loading takes a while, so find out first whether the address is free.
     with listening.bind(args.host, port) as bound:
         url = listening.url_of(bound)
-        if config.api_key is None and not listening.is_loopback(bound):
+        config = replace(config, is_loopback=listening.is_loopback(bound))
+        if config.api_key is None and not config.is_loopback:
             note(
                 f"lown: warning: listening on {url} with no API key, so anyone who can reach it "
                 "can use it: set --api-key or LOWN_API_KEY"
             )
         app = make_app(lown.load(args.model, **arguments.load_options(args)), config)
         ready = f"Serving {args.model} at {url} (the playground) and {url}/v1 (the API)"
+        sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             listening.Server(app, lambda: note(ready)).run_until_signalled(bound)
         except KeyboardInterrupt:
@@ -94,5 +107,6 @@ def _config(args: argparse.Namespace) -> ServerConfig:
         budget=Budget(**arguments.budget_options(args)),
         api_key=api_key,
         media_hosts=tuple(MediaHost.parse(host) for host in args.allow_media_host or ()),
+        allowed_origins=tuple(map(parse_origin, args.allow_origin or ())),
         **{name: getattr(args, name) for name in _LIMITS},
     )

@@ -30,9 +30,11 @@ class TextStops:
 
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
+    after: str = ""  # a start of the answer that was given, in which no string counts
 
     def first_character(self, text: str) -> int | None:
-        places = [text.find(string) for string in self.strings]
+        start = len(self.after) if text.startswith(self.after) else 0
+        places = [text.find(string, start) for string in self.strings]
         return min((place for place in places if place >= 0), default=None)
 
     def first_token(self, run: Sequence[int]) -> int | None:

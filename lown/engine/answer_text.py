@@ -1,6 +1,7 @@
 """From a response's tokens to its text, by the family's rules."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lown.decoding.result import Result
 from lown.decoding.state import State
@@ -44,6 +45,22 @@ def result_with_text(parts: LoadedModel, state: State) -> Result:
         shown = [response[i] for i in _shown(parts, response)]
         result.text = parts.tokenizer.decode([*shown, *state.settings.suffix])
     return result
+
+
+def cut_result(parts: LoadedModel, result: Result, length: int, suffix: Sequence[int]) -> Result:
+    """Return a result as if its response had only `length` positions. It needs a tokenizer."""
+    if len(result.tokens) - len(suffix) <= length:
+        return result
+    assert parts.tokenizer is not None
+    response = result.tokens[:length]
+    shown = [response[i] for i in _shown(parts, response)]
+    has_ended = any(token in response for token in parts.ids_of(parts.family.text_ends_at))
+    return replace(
+        result,
+        text=parts.tokenizer.decode([*shown, *suffix]),
+        tokens=[*response, *suffix],
+        finish_reason="stop" if has_ended else "length",
+    )
 
 
 def text_pieces(parts: LoadedModel, response: Sequence[int]) -> list[str]:

@@ -24,7 +24,7 @@ from lown.text.tokenizer import Tokenizer
 from lown.vision.encoder import ImageOptions, Visual
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES, FrameSampling
-from lown.vision.sources import hold_frames, hold_image, hold_video_file
+from lown.vision.sources import HeldImage, hold_frames, hold_image, hold_video_file
 from lown_kernels import backend_problem
 
 # Text this much longer than the limit in tokens is refused without being tokenised.
@@ -133,7 +133,7 @@ def _images(parts: LoadedModel, request: Request, options: ImageOptions) -> tupl
     _refuse_sampling_options(request)
     if len(images) > MAX_FRAMES:
         raise ValueError(f"a request takes at most {MAX_FRAMES} images, not {len(images)}")
-    held = [hold_image(image) for image in images]
+    held = [image if isinstance(image, HeldImage) else hold_image(image) for image in images]
     return tuple(parts.vision.size_images(held, options))
 
 

@@ -1,5 +1,6 @@
 """A server's settings. They can be checked without the web libraries, and without a model."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +17,25 @@ MAX_CHOICES = 16  # the largest `n`
 MAX_STOPS = 32
 MAX_OPTION_CHARACTERS = 2**16  # of any one decoding option, written as JSON
 MAX_JSON_VALUES = 2**17  # in one body
+ANY_ORIGIN = "*"
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_MIN_HELD_BYTES = 256 * 2**20
+
+
+def parse_origin(text: str) -> str:
+    """Return a value of `--allow-origin` as a browser spells it in the `Origin` header."""
+    origin = text.lower().removesuffix("/")
+    match = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin)
+    if match is None and text != ANY_ORIGIN:
+        raise ValueError(
+            f"--allow-origin takes an origin such as https://example.com, or *, not {text!r}"
+        )
+    return origin.removesuffix(_DEFAULT_PORTS.get(match[1], "")) if match else text
 
 
 @dataclass(frozen=True)
 class MediaHost:
-    """A host that images may be fetched from."""
+    """A host that images and video may be fetched from."""
 
     name: str
     port: int | None  # None allows any
@@ -50,8 +65,17 @@ class ServerConfig:
     max_request_bytes: int = 64 * 2**20
     max_image_pixels: int = 2**26
     media_hosts: tuple[MediaHost, ...] = ()
-    media_seconds: float = 10  # to fetch all of one request's images
+    media_seconds: float = 10  # to fetch all of one request's media
     stall_seconds: float = 60  # how long a client may pause in sending its body
+    send_seconds: float = 20  # how long a client may leave its reply unread
+    allowed_origins: tuple[str, ...] = ()
+    is_loopback: bool = True  # whether the server listens only there
+
+    @property
+    def max_held_bytes(self) -> int:
+        """The most bytes of bodies and downloads that the server holds at once."""
+        # A large request may use three quarters, and may hold a body and as much in downloads.
+        return max(4 * self.max_request_bytes, _MIN_HELD_BYTES)
 
     def __post_init__(self) -> None:
         check_integer("--max-gen-length", self.max_gen_length, 1, MAX_GEN_LENGTH)

@@ -9,10 +9,13 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from lown.errors import INPUT_ERRORS, OutOfMemoryError
+from lown.errors import INPUT_ERRORS, OutOfMemoryError, PromptTooLongError
+from lown.text.messages import Media, MessageError
 
 logger = logging.getLogger("lown.server")
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+CONTEXT_TOO_LONG = "context_length_exceeded"  # the code on which clients shorten their history
+_RETRY_AFTER_SECONDS = 1
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ErrorDetail(BaseModel):
@@ -63,12 +66,27 @@ class ApiError(HTTPException):
         return JsonReply(self.body(), self.status_code, self.headers)
 
 
+def server_busy(problem: str) -> ApiError:
+    """Return the error for a request that may succeed if it is sent again."""
+    retry = {"Retry-After": str(_RETRY_AFTER_SECONDS)}
+    return ApiError(429, f"{problem}: try again shortly", code="queue_full", headers=retry)
+
+
+def bad_media(part: Media, problem: str) -> ApiError:
+    """Return the error for an image or a video that cannot be used."""
+    return ApiError(400, f"{part.field}: {problem}", part.field, f"invalid_{part.kind}")
+
+
 def api_error(error: Exception) -> ApiError:
-    """What a client is told about a request's failure. An unexpected one is logged instead."""
+    """Return what a client is told about a failure. An unexpected one is logged instead."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, OutOfMemoryError):
-        return ApiError(503, str(error), code="out_of_memory")
+    if isinstance(error, (OutOfMemoryError, MemoryError)):
+        return ApiError(503, str(error) or "out of memory", code="out_of_memory")
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), code=CONTEXT_TOO_LONG)
+    if isinstance(error, MessageError):
+        return ApiError(400, str(error), error.field)
     if isinstance(error, INPUT_ERRORS):
         return ApiError(400, str(error))
     logger.error("a request failed", exc_info=error)

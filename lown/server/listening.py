@@ -1,12 +1,17 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
+import os
 import signal
 import socket
 from collections.abc import Callable
+from types import FrameType
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 # Longer than clients and proxies keep an idle connection, so that none is closed as it is reused.
 _KEEP_ALIVE_SECONDS = 75
@@ -41,12 +46,56 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+    """A connection that is dropped when its client stops reading.
+
+    uvicorn would wait for ever, with the request in its place, and would never shut down.
+    """
+
+    send_seconds: float
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(high=0)  # so that any unsent byte starts the timer
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_timer()
+
+    def resume_writing(self) -> None:
+        self._stop_timer()
+        super().resume_writing()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(error)
+
+    def _start_timer(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._timer = self.loop.call_later(self.send_seconds, self._check_progress, unsent)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _check_progress(self, unsent_before: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._start_timer()
+        else:
+            self.transport.abort()
+
+
 class Server(uvicorn.Server):
     """Serves one application, and says when it is ready. It keeps no log of requests."""
 
     def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
+        class Connection(_Connection):
+            send_seconds = app.state.service.config.send_seconds
+
         config = uvicorn.Config(
             app,
+            http=Connection,
             lifespan="on",
             ws="none",
             log_level="warning",
@@ -61,10 +110,18 @@ class Server(uvicorn.Server):
         if self.started:
             self._on_ready()
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:  # a second signal. Unwinding would wait for threads, and log a trace
+            os._exit(128 + sig)
+        super().handle_exit(sig, frame)
+
+    def _ask_to_exit(self, *_: object) -> None:
+        self.should_exit = True
+
     def run_until_signalled(self, bound: socket.socket) -> None:
         """After SIGTERM or Ctrl-C, take no more requests, and finish those already taken."""
         # uvicorn raises the signal again as it ends, which would make a clean stop look a kill.
-        previous = signal.signal(signal.SIGTERM, self.handle_exit)
+        previous = signal.signal(signal.SIGTERM, self._ask_to_exit)
         try:
             self.run([bound])
         finally:

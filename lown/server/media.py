@@ -1,114 +1,106 @@
-"""A request's images, as bytes. A client's string is never opened as a path."""
+"""Checking a client's image or video from its header. A client's string is never a path."""
 
-import asyncio
-import ssl
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import httpx
 from PIL import Image
 
-from lown import __version__
-from lown.errors import INPUT_ERRORS
-from lown.server.config import ServerConfig
-from lown.server.errors import ApiError
+from lown.errors import INPUT_ERRORS, OutOfMemoryError, install_advice
+from lown.server.errors import ApiError, bad_media
+from lown.text.messages import Media
+from lown.vision.animation import is_animation
 from lown.vision.images import opened_image
 from lown.vision.payloads import decode_data_uri
 
-_MOST_REDIRECTS = 5
-_DEFAULT_PORTS = {"http": 80, "https": 443}
-# With no compression, the bytes that are counted are the bytes that are held.
-_HEADERS = {"Accept-Encoding": "identity", "User-Agent": f"lown/{__version__}"}
+# FFmpeg's formats that hold their own frames. Others, such as playlists, name further files.
+_VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf"
 
 
-def image_bytes(param: str, source: str | bytes, most_pixels: int) -> bytes:
-    """From a data URI or a download. An image is refused by its header, before it is decoded."""
+def check_image(part: Media, download: bytes | None, max_pixels: int) -> tuple[bytes, int]:
+    """Return an image's bytes and its number of pixels, without decoding it."""
+    with naming_errors(part):
+        data = decode_data_uri(part.source) if download is None else download
+        return data, _checked_pixels(part, data, max_pixels)
+
+
+@contextmanager
+def video_file() -> Iterator[Path]:
+    """Yield a path for a client's video, in a folder of its own that is removed afterwards."""
+    with TemporaryDirectory(prefix="lown-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "video")
+        try:
+            yield path
+        finally:
+            # If the client has left, a thread may still be decoding. An empty file ends that.
+            with suppress(OSError), path.open("r+b") as file:
+                file.truncate()
+
+
+def save_video(part: Media, download: bytes | None, path: Path, max_pixels: int) -> None:
+    """Write a video to `path`, and check its format and the size of its frames."""
+    with naming_errors(part):
+        data = decode_data_uri(part.source) if download is None else download
     try:
-        data = decode_data_uri(source) if isinstance(source, str) else source
-        with opened_image(data) as (image, _):
-            is_too_large = image.width * image.height > most_pixels
+        path.write_bytes(data)
+    except OSError as error:
+        raise ApiError(503, f"the server cannot store the video ({error.strerror})") from None
+    with naming_errors(part, path):
+        if is_animation(path):
+            _checked_pixels(part, path, max_pixels)
+        elif _frame_pixels(path) > max_pixels:
+            raise _too_large(part, max_pixels)
+
+
+@contextmanager
+def naming_errors(part: Media, path: Path | None = None) -> Iterator[None]:
+    """Turn an error about an image or a video into one that names its field, and no file."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
     except INPUT_ERRORS as error:
-        is_too_large = isinstance(error.__cause__, Image.DecompressionBombError)
-        if not is_too_large:
-            raise _refusal(param, str(error)) from None
-    if is_too_large:
-        problem = f"the image is over this server's limit of {most_pixels:,} pixels; resize it"
-        raise _refusal(param, problem)
-    return data
+        raise bad_media(part, without_path(str(error), path)) from None
 
 
-async def fetch_images(urls: Mapping[str, str], config: ServerConfig) -> dict[str, bytes]:
-    """Download each field's address. Together they get one limit on time, and one on size."""
-    if not urls:
-        return {}
-    addresses = {param: _allowed_address(param, url, config) for param, url in urls.items()}
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + config.media_seconds
-    bytes_left = config.max_request_bytes
-    images = {}
-    # A client for each request, so that no cookie passes from one to another.
-    async with httpx.AsyncClient(
-        headers=_HEADERS, verify=_certificates(), timeout=None, trust_env=False
-    ) as client:
-        for param, address in addresses.items():
-            download = _download(client, param, address, bytes_left, config)
-            try:
-                images[param] = await asyncio.wait_for(download, deadline - loop.time())
-            except asyncio.TimeoutError:
-                problem = f"the images did not arrive within {config.media_seconds:g} seconds"
-                raise _refusal(param, problem) from None
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                problem = f"the image could not be fetched ({type(error).__name__}: {error})"
-                raise _refusal(param, problem) from None
-            bytes_left -= len(images[param])
-    return images
+def without_path(message: str, path: Path | None) -> str:
+    """Return a message with the name of the video's temporary file taken out."""
+    return message.replace(str(path), "the video") if path else message
 
 
-async def _download(
-    client: httpx.AsyncClient, param: str, address: httpx.URL, most_bytes: int, config: ServerConfig
-) -> bytes:
-    for _ in range(_MOST_REDIRECTS + 1):
-        async with client.stream("GET", address) as reply:
-            if reply.next_request is not None:
-                address = _allowed_address(param, str(reply.next_request.url), config)
-                continue
-            if reply.status_code != 200:
-                raise _refusal(param, f"the image's host answered {reply.status_code}")
-            data = bytearray()
-            async for chunk in reply.aiter_raw():
-                data += chunk
-                if len(data) > most_bytes:
-                    limit = config.max_request_bytes
-                    raise _refusal(param, f"the fetched images are over {limit:,} bytes together")
-            return bytes(data)
-    raise _refusal(param, f"the address redirects more than {_MOST_REDIRECTS} times")
-
-
-def _allowed_address(param: str, url: str, config: ServerConfig) -> httpx.URL:
-    """Parsed by the library that will connect, so that the two cannot disagree about the host."""
-    problem = "an image must be a data URI (data:image/png;base64,...), or an http or https address"
+def _checked_pixels(part: Media, source: bytes | Path, max_pixels: int) -> int:
     try:
-        address = httpx.URL(url)
-        name = address.host
-    except (httpx.InvalidURL, ValueError):
-        raise _refusal(param, problem) from None
-    if address.scheme not in _DEFAULT_PORTS:
-        raise _refusal(param, problem)
-    port = _DEFAULT_PORTS[address.scheme] if address.port is None else address.port
-    is_allowed = any(host.name == name and host.port in (None, port) for host in config.media_hosts)
-    if not is_allowed or port not in range(2**16):
-        raise _refusal(
-            param,
-            f"this server does not fetch from {name[:100]!r} on port {port}: send a data URI, or "
-            "name the host in --allow-media-host",
-        )
-    return address
+        with opened_image(source) as (image, _):
+            num_pixels = image.width * image.height
+    except ValueError as error:
+        if isinstance(error.__cause__, Image.DecompressionBombError):
+            raise _too_large(part, max_pixels) from None
+        raise
+    if num_pixels > max_pixels:
+        raise _too_large(part, max_pixels)
+    return num_pixels
 
 
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()  # slow, so it is made once
+def _frame_pixels(path: Path) -> int:
+    """Return the number of pixels in a video's largest stream."""
+    try:
+        import av
+    except ImportError:
+        raise ValueError(f"this server cannot read video; {install_advice('video')}") from None
+    only_frames = {"format_whitelist": _VIDEO_FORMATS, "protocol_whitelist": "file"}
+    # Before version 19, a title that is not UTF-8 would make the whole file unreadable.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    try:
+        with av.open(f"file:{path}", container_options=only_frames, **lenient) as container:
+            codecs = [stream.codec_context for stream in container.streams.video]
+            return max((codec.width * codec.height for codec in codecs if codec), default=0)
+    except av.FFmpegError:
+        raise ValueError(
+            "not a video in a usual format, such as MP4 or WebM, or a cut one"
+        ) from None
 
 
-def _refusal(param: str, problem: str) -> ApiError:
-    return ApiError(400, f"{param}: {problem}", param, "invalid_image")
+def _too_large(part: Media, max_pixels: int) -> ApiError:
+    problem = f"the {part.kind} is over this server's limit of {max_pixels:,} pixels; resize it"
+    return bad_media(part, problem)

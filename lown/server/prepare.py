@@ -1,93 +1,133 @@
-"""From a chat request to plans for the engine. It decodes images, so it runs on a thread."""
+"""From a request's body to its plans, on threads, so that no client waits for another's pictures.
 
-import reprlib
-from collections.abc import Mapping, Sequence
+The work is cut into tasks of one picture each. A client that leaves has no further task started.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
-from lown.engine.engine import Engine
-from lown.engine.planning import Plan, Tiles
-from lown.request import Request
+from lown.engine.planning import Plan
+from lown.errors import INPUT_ERRORS, OutOfMemoryError, collect_notices, explain_out_of_memory
+from lown.models.loaded import LoadedModel
 from lown.server import media
-from lown.server.config import MAX_STOPS, ServerConfig
-from lown.server.errors import ApiError
-from lown.server.notices import collect_warnings
-from lown.server.schema import ChatRequest, ImagePart, Message
-from lown.vision.sampling import MAX_FRAMES
+from lown.server.config import ServerConfig
+from lown.server.downloads import download_media
+from lown.server.errors import api_error
+from lown.server.question import Question, plan_question, read_question
+from lown.server.schema import Body, parse_body
+from lown.server.uploads import SMALL_BYTES, Charge
+from lown.text.messages import Media
+from lown.vision.sources import HeldImage, hold_image
 
-_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "gen_length")
-_SEEDS = 2**63
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A chat request that is ready for the engine. Its choices share their images' tiles."""
-
-    plans: list[Plan]  # one for each choice
-    tiles: Tiles
-    warnings: list[str]
+# Each size of work has its own threads. Light work then never queues behind heavy work, and few
+# large pictures are in memory at once.
+_THREADS = {"light": 4, "photo": 2, "huge": 1, "video": 2}
+_MAX_LIGHT_PIXELS = 2**20
+_MAX_PHOTO_PIXELS = 2**24
+Value = TypeVar("Value")
 
 
-def image_urls(messages: Sequence[Message]) -> dict[str, str]:
-    """Each image's URL, in order, under the name of its field."""
-    urls = {}
-    for turn, message in enumerate(messages):
-        for place, part in enumerate(message.content):
-            if isinstance(part, ImagePart):
-                urls[f"messages[{turn}].content[{place}].image_url"] = part.image_url.url
-    if len(urls) > MAX_FRAMES:
-        problem = f"a request takes at most {MAX_FRAMES} images, not {len(urls)}"
-        raise ApiError(400, problem, "messages")
-    return urls
+class Lanes:
+    """The threads that parse bodies, plan requests and read pictures."""
+
+    def __init__(self) -> None:
+        self.executors = {
+            lane: ThreadPoolExecutor(count, f"lown-{lane}") for lane, count in _THREADS.items()
+        }
+
+    def close(self) -> None:
+        for executor in self.executors.values():
+            executor.shutdown(cancel_futures=True)
 
 
-def decoding_options(body: ChatRequest, config: ServerConfig, usual_length: int) -> dict[str, Any]:
-    """The client's options over the server's defaults, within the server's limits."""
-    options = {**config.defaults, **body.options()}
+@dataclass
+class Preparation:
+    """One request's way from its body to its plan. It gathers the notices on that way."""
 
-    lengths = {name: value for name in _LENGTH_FIELDS if (value := getattr(body, name))}
-    if len(set(lengths.values())) > 1:
-        problem = f"{' and '.join(lengths)} mean the same, but differ: give only one"
-        raise ApiError(400, problem, next(iter(lengths)))
-    wanted_length = next(iter(lengths.values()), options.get("gen_length") or usual_length)
-    options["gen_length"] = min(wanted_length, config.max_gen_length)
+    lanes: Lanes
+    loaded: LoadedModel
+    config: ServerConfig
+    charge: Charge
+    notices: list[str]
 
-    steps = options.get("steps") or 0
-    if steps > config.max_gen_length:
-        problem = f"steps must be at most {config.max_gen_length}, not {reprlib.repr(steps)}"
-        raise ApiError(400, problem, "steps")
-    stops = options.get("stop")
-    if isinstance(stops, list) and len(stops) > MAX_STOPS:
-        raise ApiError(400, f"stop takes at most {MAX_STOPS} sequences, not {len(stops)}", "stop")
-    return options
+    async def read(self, schema: type[Body], data: bytearray) -> tuple[Question, list[Media]]:
+        """Return a body's question, and its images or video. `data` is emptied."""
+
+        def read() -> tuple[Question, list[Media]]:
+            body = parse_body(schema, data)
+            data.clear()
+            return read_question(body, self.loaded, self.config)
+
+        return await self._run(_lane_for_bytes(len(data)), read)
+
+    async def plan(self, question: Question, parts: Sequence[Media]) -> Plan:
+        """Return a question's plan, with its pixels read. Whatever is wrong with it raises here."""
+        downloads = await download_media(parts, self.charge, self.config)
+        has_video = any(part.kind == "video" for part in parts)
+        with media.video_file() if has_video else nullcontext() as video:
+            images = []
+            if video:
+                max_pixels = self.config.max_image_pixels
+                await self._run(
+                    "video", media.save_video, parts[0], downloads[0], video, max_pixels
+                )
+                lanes = ["video"]
+            else:
+                lanes = []
+                for part, download in zip(parts, downloads, strict=True):
+                    image, lane = await self._hold_image(part, download)
+                    images.append(image)
+                    lanes.append(lane)
+            plan = await self._plan(question, images, video)
+
+            # The new visuals hold only their tiles, so the files' bytes can be freed.
+            visuals = []
+            for visual, part, lane in zip(plan.visuals, parts, lanes, strict=True):
+                with media.naming_errors(part, video):
+                    tiles = await self._run(lane, visual.read_tiles)
+                visuals.append(replace(visual, read_tiles=partial(list, tiles)))
+        notices = (*self.notices, *plan.notices)
+        self.notices = [media.without_path(notice, video) for notice in notices]
+        return replace(plan, visuals=tuple(visuals))
+
+    async def _hold_image(self, part: Media, download: bytes | None) -> tuple[HeldImage, str]:
+        """Return an image whose size is known, and the lane that suits it."""
+        max_pixels = self.config.max_image_pixels
+        lane = _lane_for_bytes(len(download or part.source))
+        data, num_pixels = await self._run(lane, media.check_image, part, download, max_pixels)
+        if num_pixels > _MAX_LIGHT_PIXELS:
+            lane = "photo" if num_pixels <= _MAX_PHOTO_PIXELS else "huge"
+        # Some formats must be decoded to learn which way is up.
+        with media.naming_errors(part):
+            return await self._run(lane, hold_image, data), lane
+
+    async def _plan(self, question: Question, images: list[HeldImage], video: Path | None) -> Plan:
+        arguments = (question, images, video, self.loaded, self.config)
+        try:
+            return await self._run("video" if video else "light", plan_question, *arguments)
+        except OutOfMemoryError:
+            raise
+        except INPUT_ERRORS as error:
+            told = api_error(error)
+            told.detail = media.without_path(told.detail, video)
+            raise told from None
+
+    async def _run(self, lane: str, work: Callable[..., Value], *arguments: Any) -> Value:
+        def run() -> Value:
+            with collect_notices() as notices:
+                value = work(*arguments)
+            self.notices += notices
+            return value
+
+        with explain_out_of_memory("send fewer or smaller images, or try again shortly"):
+            return await asyncio.get_running_loop().run_in_executor(self.lanes.executors[lane], run)
 
 
-def prepare(
-    engine: Engine,
-    body: ChatRequest,
-    options: Mapping[str, Any],
-    fetched: Mapping[str, bytes],
-    most_pixels: int,
-) -> Prepared:
-    """Whatever is wrong with the request or its images is raised here, before a reply begins."""
-    with collect_warnings() as warnings:
-        images = []
-        for param, url in image_urls(body.messages).items():
-            images.append(media.image_bytes(param, fetched.get(param, url), most_pixels))
-
-        request = Request([_chat_message(message) for message in body.messages], images, **options)
-        plans = []
-        for choice in range(body.n or 1):
-            # Each choice needs a seed of its own, or all would be alike.
-            seed = None if request.seed is None else (request.seed + choice) % _SEEDS
-            plans.append(engine.plan(replace(request, seed=seed)))
-        tiles = plans[0].read_tiles()
-    return Prepared(plans, tiles, warnings)
-
-
-def _chat_message(message: Message) -> dict[str, Any]:
-    role = "system" if message.role == "developer" else message.role
-    content = [
-        {"type": "image"} if isinstance(part, ImagePart) else part.text for part in message.content
-    ]
-    return {"role": role, "content": content}
+def _lane_for_bytes(size: int) -> str:
+    return "light" if size <= SMALL_BYTES else "photo"

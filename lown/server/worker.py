@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lown.engine.engine import Engine, Event
-from lown.engine.planning import Plan, Tiles
+from lown.engine.planning import Plan
 from lown.server.errors import ApiError, logger
 from lown.server.heap import return_freed_memory
 
@@ -31,7 +31,8 @@ class Submission:
     request_ids: list[int] = field(default_factory=list)  # only the engine's thread uses these
 
     async def next_event(self) -> tuple[int, Event]:
-        """A choice's index and its next event. A failure is raised."""
+        """Return a choice's index and its next event. A failure is raised."""
+        await asyncio.sleep(0)  # or a backlog of events would keep the loop from other clients
         item = await self.events.get()
         if item is None:
             raise engine_stopped()
@@ -73,13 +74,13 @@ class Worker:
         if self._thread.is_alive():
             self._thread.join()
 
-    def submit(self, plans: Sequence[Plan], tiles: Tiles, wants_steps: bool) -> Submission:
-        """Queue one request for each plan. The caller must `close` the submission."""
+    def submit(self, plans: Sequence[Plan], wants_steps: bool) -> Submission:
+        """Queue plans whose pixels have been read. The caller must `close` the submission."""
         if not self.is_alive:
             raise engine_stopped()
         submission = Submission(self, wants_steps)
         self._open.add(submission)
-        self._commands.put(partial(self._add, submission, plans, tiles))
+        self._commands.put(partial(self._add, submission, plans))
         return submission
 
     def withdraw(self, submission: Submission) -> None:
@@ -126,9 +127,9 @@ class Worker:
             return_freed_memory()
             return self._commands.get()
 
-    def _add(self, submission: Submission, plans: Sequence[Plan], tiles: Tiles) -> None:
+    def _add(self, submission: Submission, plans: Sequence[Plan]) -> None:
         for choice, plan in enumerate(plans):
-            request_id = self._engine.add_plan(plan, tiles)
+            request_id = self._engine.add_plan(plan, plan.read_tiles())
             submission.request_ids.append(request_id)
             self._owners[request_id] = (submission, choice)
 

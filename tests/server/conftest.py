@@ -18,9 +18,13 @@ def serve(demo):
         yield lambda model=demo, **config: servers.enter_context(on_a_thread(model, **config))
 
 
-@pytest.fixture
-def server(serve):
-    return serve()
+@pytest.fixture(scope="module")
+def server(demo):
+    """One server for a file's tests. A test that reads the metrics starts its own."""
+    from tests.server.servers import on_a_thread
+
+    with on_a_thread(demo) as running:
+        yield running
 
 
 @pytest.fixture

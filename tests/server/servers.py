@@ -2,8 +2,10 @@
 
 import base64
 import io
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +24,7 @@ from lown.server.config import ServerConfig
 from tests.helpers import scene
 
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 PATIENCE = 120  # seconds. Only a hang takes this long
 
 
@@ -45,6 +48,22 @@ class Running:
     def post(self, **fields):
         return self.http.post(CHAT, json={"messages": question(), **fields})
 
+    def begin_request(self, headers, body=b"", receive_bytes=None, path=CHAT):
+        """Send a request's headers and this much of its body. Returns the open connection."""
+        address = httpx.URL(self.url)
+        connection = socket.socket()
+        if receive_bytes:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+        connection.settimeout(PATIENCE)
+        connection.connect((address.host, address.port))
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n".encode() + body)
+        return connection
+
+    def send_unread(self, **fields):
+        """Send a whole request, and read nothing. Returns the open connection."""
+        body = json.dumps({"messages": question(), **fields}).encode()
+        return self.begin_request(f"Content-Length: {len(body)}", body, receive_bytes=4096)
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
@@ -64,6 +83,7 @@ def on_a_thread(model, **config):
     with listening.bind("127.0.0.1", 0) as bound:
         running = Running(listening.url_of(bound), config.get("api_key"))
         running.service = app.state.service
+        running.connections = server.server_state.connections
         thread = threading.Thread(target=server.run, args=([bound],), daemon=True)
         thread.start()
         assert ready.wait(PATIENCE)
@@ -126,6 +146,12 @@ def image_part(url):
 def question(index=0, url=None):
     picture = image_part(data_uri(png(scene(index))) if url is None else url)
     return [{"role": "user", "content": [picture, {"type": "text", "text": PROMPT}]}]
+
+
+def status_of(connection):
+    """Wait for a reply, close the connection, and return the reply's status."""
+    with connection, connection.makefile("rb") as reply:
+        return int(reply.readline().split()[1])
 
 
 def joined(chunks, index=0):

@@ -49,7 +49,13 @@ def test_a_whole_reply(server, demo):
         ({"stop": ["it is near", "yellow"]}, {"stop": ["it is near", "yellow"]}),
         ({"stop": "it is near the bottom"}, {"stop": "it is near the bottom"}),
         ({"stop": "ner. we ha"}, {"stop": "ner. we ha"}),
-        ({"stop": []}, {"stop": []}),
+        ({"stop": []}, {}),
+        ({"stop": ["", "\n", "<|mdm_mask|>"]}, {}),
+        ({"stop": ["", "corner"]}, {"stop": "corner"}),
+        ({"own": {"ignore_eos": True}}, {"stop": []}),
+        ({"stop": "corner", "own": {"ignore_eos": True}}, {"stop": "corner"}),
+        ({"temperature": 9, "top_p": 0}, {}),
+        ({"temperature": 3, "seed": -2}, {"temperature": 3, "seed": 2**63 - 2}),
     ],
 )
 def test_options_whole_and_streamed(server, demo, fields, options):
@@ -61,12 +67,22 @@ def test_options_whole_and_streamed(server, demo, fields, options):
     assert reasons == [None] * (len(chunks) - 1) + [expected.finish_reason]
 
 
+def test_a_suffix_counts_as_prompt_and_not_as_completion(server):
+    plain, with_suffix = (
+        server.ask(max_tokens=4, own={"ignore_eos": True, "suffix": suffix}).usage
+        for suffix in (None, "top left corner")
+    )
+    assert (plain.completion_tokens, with_suffix.completion_tokens) == (4, 4)
+    assert with_suffix.prompt_tokens == plain.prompt_tokens + 3
+
+
 def test_every_option_of_a_request_is_a_described_field(server):
     schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
-    fields = schemas["ChatRequest"]["properties"]
-    assert {name: fields[name]["description"] for name in OPTIONS} == {
-        name: option.help for name, option in OPTIONS.items()
-    }
+    for body in ("ChatRequest", "ResponsesRequest"):
+        fields = schemas[body]["properties"]
+        assert {name: fields[name]["description"] for name in OPTIONS} == {
+            name: option.help for name, option in OPTIONS.items()
+        }
 
 
 def test_several_turns_and_images_with_the_answer_handed_back(server, demo):
@@ -90,7 +106,8 @@ def test_a_stream_grows_and_ends_with_its_usage(server):
     blocks = {"block_length": 8}
     whole = server.ask(own=blocks)
     *chunks, last = server.ask(own=blocks, stream=True, stream_options={"include_usage": True})
-    assert chunks[0].choices[0].delta.role == "assistant"
+    first = chunks[0].choices[0].delta
+    assert first.role == "assistant" and first.content  # load testers time the first chunk
     assert sum(bool(chunk.choices[0].delta.content) for chunk in chunks) > 2
     assert (last.choices, last.usage) == ([], whole.usage)
     assert without_time(chunks[-1].lown) == without_time(whole.lown)
@@ -146,7 +163,8 @@ def test_every_client_is_told_of_an_option_that_does_nothing(server):
     assert not hasattr(server.ask(max_tokens=2), "warnings")
 
 
-def test_clients_share_passes_and_the_metrics_count_them(server, demo, gate):
+def test_clients_share_passes_and_the_metrics_count_them(serve, demo, gate):
+    server = serve()
     expected = [answer(demo, demo_request(index, gen_length=16)) for index in range(8)]
     with ThreadPoolExecutor(8) as clients:
         replies = [clients.submit(server.ask, index, max_tokens=16) for index in range(8)]

@@ -37,10 +37,13 @@ def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
         "--policy=baseline",
         "--max-gen-length=40",
         "--max-image-pixels=20000",
+        "--allow-origin=https://App.example:443/",
     )
     expected = answer(demo, demo_request(policy="baseline", gen_length=40)).text
     with in_a_process(tmp_path / "log", *flags, key="s3cret") as server:
         error_of(server.http.get("/v1/models", headers={"Authorization": ""}), 401)
+        from_a_page = server.http.get("/v1/models", headers={"Origin": "https://app.example"})
+        assert from_a_page.headers["Access-Control-Allow-Origin"] == "https://app.example"
         large = question(url=data_uri(png(Image.new("RGB", (300, 300)))))
         assert "20,000 pixels" in error_of(server.post(messages=large), 400)["message"]
         private = [{"role": "user", "content": "<image> a private question"}]
@@ -61,6 +64,17 @@ def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
     assert not any(word in log for word in ("private", "base64", "s3cret", "Traceback", "API key"))
 
 
+def test_a_second_signal_ends_it_at_once(tmp_path):
+    with in_a_process(tmp_path / "log") as server, server.begin_request("Content-Length: 9", b"{"):
+        assert server.http.get("/health").status_code == 200
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: is_refused(server))
+        assert server.process.poll() is None  # it waits for the unfinished request
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(30) == 128 + signal.SIGTERM
+    assert "Traceback" not in server.log.read_text()
+
+
 @pytest.fixture
 def no_loading(monkeypatch):
     def load(*_, **__):
@@ -79,6 +93,8 @@ def no_loading(monkeypatch):
         (["--gen-length", 2000], "over --max-gen-length"),
         (["--temperature", -1], "temperature"),
         (["--batch-size", 0], "batch_size"),
+        (["--allow-origin", "example.com"], "--allow-origin"),
+        (["--allow-origin", "https://example.com/page"], "--allow-origin"),
         (["--api-key", ""], "API key"),
         (["--allow-media-host", "https://example.com"], "--allow-media-host"),
         (["--allow-media-host", "*"], "--allow-media-host"),
@@ -110,7 +126,7 @@ def test_a_warning_beyond_loopback_without_a_key(cli, no_loading):
 def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     status, _, err = cli("serve", "--model", "demo")
-    assert status == 2 and "pip install 'lown[serve]'" in err
+    assert status == 2 and 'pip install ".[serve]"' in err
 
 
 def test_a_checkpoint_without_a_tokenizer(cli, tiny_folder):

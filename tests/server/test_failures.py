@@ -36,7 +36,9 @@ def test_a_client_that_leaves_has_its_requests_aborted(serve, gate):
 
 
 @pytest.mark.parametrize(("error", "status"), [(torch.OutOfMemoryError, 503), (KeyError, 500)])
-def test_a_failure_stays_with_its_request(server, monkeypatch, error, status):
+def test_a_failure_stays_with_its_request(serve, monkeypatch, error, status):
+    server = serve()
+
     def has_three_tokens(jobs):
         return any(job.plan.settings.gen_length == 3 for job in jobs)
 
@@ -44,7 +46,9 @@ def test_a_failure_stays_with_its_request(server, monkeypatch, error, status):
     assert error_of(server.post(max_tokens=3), status)["type"] == "server_error"
     with pytest.raises(openai.APIError, match=r"out of memory|KeyError"):
         list(server.ask(max_tokens=3, stream=True))
-    wait_until(lambda: server.metric("lown_requests_total", outcome="failed") == 2)
+    with pytest.raises(openai.APIError, match=r"out of memory|KeyError"):
+        list(server.openai.responses.create(model="", input="a", max_output_tokens=3, stream=True))
+    wait_until(lambda: server.metric("lown_requests_total", outcome="failed") == 3)
     assert server.ask(max_tokens=2).choices
 
 

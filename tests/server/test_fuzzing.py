@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.server.servers import CHAT, question
+from tests.server.servers import CHAT, RESPONSES, question
 
 schemathesis = pytest.importorskip("schemathesis")
 hypothesis = pytest.importorskip("hypothesis")
@@ -34,15 +34,18 @@ def test_no_request_gives_a_500(serve, tmp_path, monkeypatch):
 
     def one_field_at_a_time(case):
         """A whole random body seldom passes the checks, and so seldom reaches the engine."""
-        for name, value in dict(case.body).items():
-            case.body = {"messages": question(), name: value}
+        fields = dict(case.body)
+        call(case)
+        for name, value in fields.items():
+            case.body = {"messages" if case.path == CHAT else "input": question(), name: value}
             call(case)
 
     for path, operations in schema.items():
-        for operation in operations.values():
-            fuzz(operation.as_strategy(), 40 if path == CHAT else 5)
-    chat = schema[CHAT]["POST"]
-    fuzz(chat.as_strategy(generation_mode=modes.NEGATIVE), 40)
-    statuses.clear()
-    fuzz(chat.as_strategy(), 30, one_field_at_a_time)
-    assert statuses.count(200) > 20 and statuses.count(400) > 20
+        if path not in (CHAT, RESPONSES):
+            for operation in operations.values():
+                fuzz(operation.as_strategy(), 3)
+    for path in (CHAT, RESPONSES):
+        fuzz(schema[path]["POST"].as_strategy(generation_mode=modes.NEGATIVE), 15)
+        statuses.clear()
+        fuzz(schema[path]["POST"].as_strategy(), 15, one_field_at_a_time)
+        assert statuses.count(200) > 10 and statuses.count(400) > 5

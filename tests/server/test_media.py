@@ -1,15 +1,19 @@
-"""Images by address. Every address here leads to a stand-in host that the test itself runs."""
+"""Images and video. Every address here leads to a stand-in host that the test itself runs."""
 
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from lown.demo import PROMPT
 from lown.server.config import MediaHost
 from tests.helpers import answer, demo_request, scene
-from tests.server.servers import error_of, png, question
+from tests.server.servers import data_uri, error_of, png, question
 
 
 class Pictures(BaseHTTPRequestHandler):
@@ -22,6 +26,8 @@ class Pictures(BaseHTTPRequestHandler):
         with suppress(OSError):  # the server under test hangs up on the endless ones
             if path == "/scene.png":
                 self.wfile.write(png(scene(0)))
+            if path == "/video":
+                self.wfile.write(self.server.video)
             while path in ("/endless", "/slow"):
                 self.wfile.write(b" " * (1 if path == "/slow" else 2**16))
                 time.sleep(0.01)
@@ -86,3 +92,76 @@ def test_limits_on_size_and_time(serve, host):
     assert "over 100,000 bytes" in refusal(small, f"{host.url}/endless")
     hasty = serve(media_hosts=host.allowed, media_seconds=0.2)
     assert "within 0.2 seconds" in refusal(hasty, f"{host.url}/slow")
+
+
+def test_a_data_uri_with_no_subtype(server):
+    url = data_uri(png(scene(0))).replace("image/png", "image")
+    replies = [server.post(messages=each, max_tokens=4) for each in (question(url=url), question())]
+    assert replies[0].json()["choices"] == replies[1].json()["choices"]
+
+
+def test_a_notice_from_reading_the_pixels_reaches_the_client(server):
+    dark = Image.fromarray(np.arange(1024, dtype=np.uint16).reshape(32, 32))
+    (notice,) = server.ask(messages=question(url=data_uri(png(dark))), max_tokens=1).warnings
+    assert "read as 10 bits" in notice
+
+
+def about_video(url):
+    video = {"type": "video_url", "video_url": {"url": url}}
+    return [{"role": "user", "content": [video, {"type": "text", "text": PROMPT}]}]
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """The folder in which the server keeps a video while it reads it."""
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+    return tmp_path / tempfile.tempdir
+
+
+def write_video(path):
+    frames = [scene(index) for index in range(6)]
+    if path.suffix == ".gif":
+        frames[0].save(path, save_all=True, append_images=frames[1:])
+        return path
+    av = pytest.importorskip("av")
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", rate=2, width=128, height=128)
+        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+            container.mux(stream.encode(frame))
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".gif"])
+def test_a_video_has_the_answer_of_its_file(serve, host, demo, tmp_path, scratch, suffix):
+    path = write_video(tmp_path / f"clip{suffix}")
+    host.video = path.read_bytes()
+    # Each default applies only to its own kind of request.
+    server = serve(media_hosts=host.allowed, defaults={"max_frames": 3, "image_mode": "pad"})
+    expected = demo.generate(PROMPT, video=path, max_frames=3, gen_length=4)
+    for url in (data_uri(host.video), f"{host.url}/video"):
+        reply = server.ask(messages=about_video(url), max_tokens=4)
+        assert reply.choices[0].message.content == expected.text
+        assert reply.lown["visual_tokens"] == expected.cost.visual_tokens
+    assert server.ask(max_tokens=1).choices
+
+    small = serve(max_image_pixels=100)
+    error = error_of(small.post(messages=about_video(data_uri(host.video))), 400)
+    assert "100 pixels" in error["message"] and error["code"] == "invalid_video"
+    assert not list(scratch.iterdir())
+
+
+def test_a_video_never_leads_to_a_file_or_an_unnamed_host(server, host, tmp_path, scratch):
+    path = write_video(tmp_path / "clip.mp4")
+    gif = write_video(tmp_path / "clip.gif").read_bytes()
+    cases = {
+        str(path): "data URI",
+        path.as_uri(): "data URI",
+        f"{host.url}/video": "--allow-media-host",
+        data_uri(b"ffconcat version 1.0\nfile video\n"): "usual format",
+        data_uri(b"YUV4MPEG2 W2 H2 F1:1\nFRAME\n123456"): "usual format",  # FFmpeg can read it
+        data_uri(gif[: len(gif) // 2]): "the video: ",
+    }
+    for url, cause in cases.items():
+        message = error_of(server.post(messages=about_video(url)), 400)["message"]
+        assert cause in message and str(scratch) not in message
+    assert host.seen == []

@@ -1,7 +1,6 @@
 """Bad requests, the limits and the key. Each refusal has OpenAI's shape and names its cause."""
 
 import json
-import socket
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +12,20 @@ from PIL import Image
 
 from lown.engine.scheduler import Budget
 from tests.helpers import scene
-from tests.server.servers import CHAT, PATIENCE, data_uri, error_of, png, question, wait_until
+from tests.server.servers import (
+    CHAT,
+    RESPONSES,
+    data_uri,
+    error_of,
+    png,
+    question,
+    status_of,
+    wait_until,
+)
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 HELLO = {"role": "user", "content": "hello"}
+ANSWER = {"role": "assistant", "content": "we"}
 
 
 def saying(content):
@@ -24,7 +33,12 @@ def saying(content):
 
 
 BAD_FIELDS = [
-    ({"tools": [TOOL]}, "tools"),
+    ({"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
+    ({"guided_choice": ["a"]}, "guided_choice"),
+    ({"maxTokens": 3}, "did you mean 'max_tokens'"),
+    ({"max_new_tokens": 3}, "did you mean 'gen_length'"),
+    ({f"field{index}": 1 for index in range(300)}, "over 256 fields"),
+    ({"max_tokens": 1, "block_length": 2048}, "block_length must be at most 1024"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"logprobs": True}, "logprobs"),
     ({"response_format": {"type": "json_object"}}, "response_format"),
@@ -51,7 +65,11 @@ BAD_FIELDS = [
     ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "messages[0].content"),
     ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}, HELLO]}, "messages[0].tool_calls"),
-    ({"messages": [HELLO, {"role": "assistant", "content": "hi"}]}, "must be the user's"),
+    ({"messages": [ANSWER]}, "must end with the user's"),
+    ({"messages": [HELLO, ANSWER], "draft": [7]}, "give only one"),
+    ({"messages": [HELLO, ANSWER], "gen_length": 1}, "leaves no room"),
+    ({"messages": [HELLO, {**question()[0], "role": "assistant"}]}, "only text"),
+    (saying([{"type": "image"}]), "data URI"),
     (saying([{"type": "input_audio"}]), "input_audio"),
     (saying([{"type": "image", "path": "a.png"}]), "messages[0].content[0]"),
     (saying([{"type": "text", "text": 3}]), "messages[0].content[0].text"),
@@ -62,22 +80,29 @@ BAD_FIELDS = [
 ]
 
 
-def test_bad_fields_get_400_whole_or_streamed(server):
+def test_bad_fields_get_400_whole_or_streamed(serve):
+    server = serve()
     for fields, cause in BAD_FIELDS:
         for stream in (False, True):
             with pytest.raises(openai.BadRequestError) as raised:
                 server.ask(stream=stream, own=fields)
             assert cause in error_of(raised.value.response, 400)["message"], fields
     assert server.metric("lown_requests_total", outcome="invalid") == 2 * len(BAD_FIELDS)
-    assert error_of(server.post(tools=[TOOL]), 400)["param"] == "tools"
-    assert error_of(server.post(seed=-1), 400)["param"] == "seed"
+    assert error_of(server.post(tool_choice="required"), 400)["param"] == "tool_choice"
+    assert error_of(server.post(seed="1"), 400)["param"] == "seed"
+
+
+def test_a_prompt_that_is_too_long_has_the_code_that_clients_act_on(server):
+    too_many = {"messages": [{"role": "user", "content": ""}] * 43_000}
+    for fields in (saying("red " * 20_000), saying("a" * 2_000_000), too_many):
+        assert error_of(server.post(**fields), 400)["code"] == "context_length_exceeded"
 
 
 def test_neutral_values_are_accepted(server):
     neutral = {"tools": [], "logprobs": False, "frequency_penalty": 0.0, "logit_bias": None}
     neutral |= {"response_format": {"type": "text"}, "user": "someone", "top_p": 1, "stop": None}
     replies = [server.post(max_tokens=4, **fields).json() for fields in ({}, neutral)]
-    assert replies[0]["choices"] == replies[1]["choices"]
+    assert replies[0]["choices"] == replies[1]["choices"] and "warnings" not in replies[1]
 
 
 def test_bodies_that_are_no_request(server):
@@ -93,7 +118,9 @@ def test_bodies_that_are_no_request(server):
     as_text = server.http.post(CHAT, content=valid, headers={"Content-Type": "text/plain"})
     assert "application/json" in error_of(as_text, 400)["message"]
     error_of(server.http.get(CHAT), 405)
-    error_of(server.http.post("/v1/embeddings"), 404)
+    advice = error_of(server.http.post("/v1/completions"), 404)["message"]
+    assert CHAT in advice and RESPONSES in advice
+    assert server.http.head("/health").status_code == 200
     error_of(server.http.get("/static/index.py"), 404)
 
 
@@ -112,20 +139,11 @@ def test_a_request_over_the_engines_budget(serve):
     assert "max_batch_tokens" in error_of(reply, 400)["message"]
 
 
-def begin_request(server, headers, body=b""):
-    """Send a request's beginning and no more, and return the reply's status line."""
-    address = httpx.URL(server.url)
-    with socket.create_connection((address.host, address.port), PATIENCE) as connection:
-        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n".encode() + body)
-        with connection.makefile("rb") as reply:
-            return reply.readline().decode()
-
-
 def test_a_large_body_is_refused_before_it_is_read(serve):
     server = serve(max_request_bytes=10_000)
-    assert " 413 " in begin_request(server, "Content-Length: 10001")
+    assert status_of(server.begin_request("Content-Length: 10001")) == 413
     unfinished = b"2711\r\n" + b" " * 0x2711 + b"\r\n"
-    assert " 413 " in begin_request(server, "Transfer-Encoding: chunked", unfinished)
+    assert status_of(server.begin_request("Transfer-Encoding: chunked", unfinished)) == 413
     assert "10,000 bytes" in error_of(server.post(**saying("a" * 20_000)), 413)["message"]
     assert server.post(max_tokens=2).status_code == 200
 
@@ -136,7 +154,7 @@ def test_a_large_body_is_refused_before_it_is_read(serve):
 
 
 def test_a_body_that_stops_arriving(serve):
-    assert " 408 " in begin_request(serve(stall_seconds=0.05), "Content-Length: 10", b"{")
+    assert status_of(serve(stall_seconds=0.05).begin_request("Content-Length: 10", b"{")) == 408
 
 
 def test_a_full_queue(serve, gate):

@@ -1,0 +1,139 @@
+"""A reply of the Chat Completions API, whole or in chunks."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from lown.decoding.result import Result
+from lown.engine.answer_text import text_pieces
+from lown.engine.engine import Event
+from lown.model import Model
+from lown.server.answers import Answers, Json, Update
+from lown.server.errors import ApiError
+from lown.server.schema import ChatRequest
+
+_DONE = "data: [DONE]\n\n"
+
+
+class Tracer:
+    """Describes one choice's steps, so that a client with no tokenizer can draw the response."""
+
+    def __init__(self, model: Model) -> None:
+        self._loaded = model.parts
+        self._pieces: dict[int, str] = {}  # as the client has them, by position
+
+    def describe(self, event: Event) -> Json:
+        """Return the step of an event, as an entry of the reply's `trace`."""
+        assert event.step is not None and event.response is not None
+        positions = event.step.positions
+        pieces = dict(enumerate(text_pieces(self._loaded, event.response)))
+        new = {position: pieces.get(position, "") for position in positions}
+        self._pieces |= new
+        # A token's text can depend on its neighbours, as when two tokens make one character.
+        revised = {
+            position: pieces[position]
+            for position, piece in self._pieces.items()
+            if pieces.get(position, piece) != piece
+        }
+        self._pieces |= revised
+        return {
+            "route": event.step.route,
+            "positions": positions,
+            "tokens": event.step.tokens,
+            "pieces": list(new.values()),
+            "revised": revised,
+            "length": len(event.response),
+        }
+
+
+class ChatReply:
+    """The `Reply` of the Chat Completions API."""
+
+    def __init__(self, answers: Answers, body: ChatRequest) -> None:
+        self.wants_steps = bool(body.trace or body.stream)
+        self._answers = answers
+        self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._id = f"chatcmpl-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._tracers = [Tracer(answers.model) for _ in answers.plans] if body.trace else None
+        self._traces: list[list[Json]] = [[] for _ in answers.plans]
+        self._started_choices: set[int] = set()
+
+    def note(self, update: Update) -> None:
+        self._traces[update.choice] += self._steps(update)
+
+    def whole(self) -> Json:
+        answers = self._answers
+        choices = []
+        for index, result in sorted(answers.results.items()):
+            message = {"role": "assistant", "content": answers.texts[index], "refusal": None}
+            choice = _choice(index, result, message=message)
+            if self._tracers:
+                choice["trace"] = self._traces[index]
+            choices.append(choice)
+        return self._envelope("chat.completion", choices) | self._totals() | answers.warnings
+
+    def stream_update(self, update: Update) -> Iterator[str]:
+        steps = self._steps(update)
+        result = update.event.result
+        is_first = update.choice not in self._started_choices
+        # No chunk comes before there is something to say, since load testers time the first.
+        if update.text or steps or (result and is_first):
+            role = {"role": "assistant"} if is_first else {}
+            choice = _choice(update.choice, None, delta=role | {"content": update.text})
+            if steps:
+                choice["trace"] = steps
+            warnings = {} if self._started_choices else self._answers.warnings
+            self._started_choices.add(update.choice)
+            yield self._chunk([choice], warnings)
+        if result:
+            last = _choice(update.choice, result, delta={})
+            yield self._chunk([last], {"lown": asdict(result.cost)})
+
+    def stream_end(self) -> Iterator[str]:
+        if self._sends_usage:
+            yield self._chunk([], self._totals())
+        yield _DONE
+
+    def stream_error(self, error: ApiError) -> Iterator[str]:
+        yield _event(error.body())
+        yield _DONE
+
+    def _steps(self, update: Update) -> list[Json]:
+        if self._tracers and update.event.step:
+            return [self._tracers[update.choice].describe(update.event)]
+        return []
+
+    def _chunk(self, choices: list[Json], other_fields: Json) -> str:
+        return _event(self._envelope("chat.completion.chunk", choices) | other_fields)
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._answers.model.name,
+            "choices": choices,
+        }
+
+    def _totals(self) -> Json:
+        prompt_tokens, completion_tokens = self._answers.usage()
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+        return {"usage": usage, "lown": self._answers.cost()}
+
+
+def _choice(index: int, result: Result | None, **content: Json) -> Json:
+    choice: Json = {"index": index, **content, "logprobs": None, "finish_reason": None}
+    if result:
+        choice |= {"finish_reason": result.finish_reason, "seed": result.seed}
+    return choice
+
+
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
