@@ -1,4 +1,4 @@
-"""`lown serve` on loopback with the demo model: throughput, batching, endurance and health.
+"""`lown serve` on loopback with the demo model: throughput, batching, endurance and fairness.
 
 The server is a process of its own. This process holds the clients, and the model that gives the
 baselines and the right answers. It exits with 1 if a target is missed.
@@ -12,11 +12,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import lown
+from benchmarks import fairness
+from benchmarks.fairness import ENDLESS
 from benchmarks.measuring import seconds
 from benchmarks.results import store
 from lown.demo import PROMPT
@@ -28,8 +31,6 @@ CLIENTS = 16
 MAX_WAITING = 16
 # More pictures than the model keeps encoded, so that neither side is spared the vision tower.
 PICTURES = 96
-# Hundreds of steps, so that the client can leave, or the queue fill, long before the end.
-ENDLESS = {"gen_length": 256, "stop": [], "policy": "baseline", "cache": "dual", "block_length": 32}
 BAD_FIELDS = [
     {"temperature": -1},
     {"logprobs": True},
@@ -89,7 +90,7 @@ def throughput(bench: Bench, rounds: int) -> dict:
         for name, run in ways.items():
             rates[name].append(PICTURES / seconds(run))
 
-    figures = {"generate_batch_a_second": round(statistics.median(rates["generate_batch"]), 1)}
+    figures = {"generate_batch_per_second": round(statistics.median(rates["generate_batch"]), 1)}
     for name in ("whole", "streamed"):
         pairs = zip(rates[name], rates["generate_batch"], strict=True)
         shares = sorted(round(served / direct, 2) for served, direct in pairs)
@@ -187,6 +188,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=2000, help="for the endurance run")
+    parser.add_argument("--only", help="run only the measures with this word in their names")
     parser.add_argument("--json", type=Path, help="add the results to this file")
     args = parser.parse_args()
     if args.rounds < 1 or args.requests < 100 or args.requests % 100:
@@ -207,7 +209,11 @@ def main() -> int:
             "batching": lambda: batching(bench, args.rounds),
             "health": lambda: health(bench),
         }
+        for name, case in fairness.CASES.items():
+            measures[f"fairness, {name}"] = partial(fairness.measure, server, case)
         for name, measure in measures.items():
+            if args.only and args.only not in name:
+                continue
             results[name] = measure()
             print(f"{name}: {json.dumps(results[name])}", flush=True)
     store(args.json, "serving", results)
