@@ -90,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
             )
         app = make_app(lown.load(args.model, **arguments.load_options(args)), config)
         ready = f"Serving {args.model} at {url} (the playground) and {url}/v1 (the API)"
+        heap.freeze_loaded_objects()
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             listening.Server(app, lambda: note(ready)).run_until_signalled(bound)

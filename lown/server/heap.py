@@ -1,6 +1,7 @@
-"""Keeping a long-lived server's memory level under glibc. Elsewhere these do nothing."""
+"""A long-lived server's heap. The functions that tune glibc do nothing without it."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -12,6 +13,12 @@ def share_one_heap() -> None:
     """Call it before threads start. With a heap for each, some freed memory is never returned."""
     if _GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def freeze_loaded_objects() -> None:
+    """Keep the garbage collector off what is loaded: a pass over torch stalls every client."""
+    gc.collect()
+    gc.freeze()
 
 
 def return_freed_memory() -> None:

@@ -6,6 +6,7 @@ import os
 import reprlib
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO, Any
 from urllib.parse import unquote_to_bytes
 
@@ -44,9 +45,11 @@ def path_of(source: Any) -> str | os.PathLike | None:
 def decode_data_uri(uri: str) -> bytes:
     """The content of "data:image/png;base64,...". The type that it claims is not used."""
     header, _, body = uri.partition(",")
-    content = unquote_to_bytes(body)
     if not header.lower().endswith(";base64"):
-        return content
+        return unquote_to_bytes(body)
+    with suppress(ValueError):  # nearly all are plain, and the mending below is slower
+        return base64.b64decode(body, validate=True)
+    content = unquote_to_bytes(body)
     # Programs wrap the lines, leave out the padding, or use the alphabet that is meant for URLs.
     letters = b"".join(content.split()).rstrip(b"=")
     padding = b"=" * (-len(letters) % 4)
