@@ -3,7 +3,7 @@
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -147,14 +147,18 @@ class Engine:
             self._scheduler.read_ahead()
         return ticket.request_id
 
-    def step(self) -> list[Event]:
+    def step(self, *, only: Collection[int] | None = None) -> list[Event]:
         """Admit the requests that fit, run one forward for each live one, and return the events.
 
         A request whose TEXT-ONLY forward certified too little unmasks nothing, and has no event.
+        With `only`, the requests with other ids sit this step out.
         """
         with self._exclusive(), decoding_mode(self._loaded):
             self._admit_waiting()
-            self._run_forwards(self._scheduler.runnable())
+            jobs = self._scheduler.runnable()
+            if only is not None:
+                jobs = [job for job in jobs if self._scheduler.live[job].request_id in only]
+            self._run_forwards(jobs)
             events, self._events = self._events, []
         return events
 

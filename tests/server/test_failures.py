@@ -54,7 +54,7 @@ def test_a_failure_stays_with_its_request(serve, monkeypatch, error, status):
 
 @pytest.mark.parametrize("error", [RuntimeError, SystemExit])
 def test_the_engines_thread_dies(serve, gate, monkeypatch, caplog, error):
-    def die(engine):
+    def die(engine, only):
         raise error("injected")
 
     server = serve(budget=Budget(batch_size=1))

@@ -9,13 +9,16 @@ from lown.engine.scheduler import Budget
 from lown.server import chat_reply
 from lown.server.config import ServerConfig
 from lown.server.errors import ApiError
+from lown.server.pacing import Pacer
 from lown.server.uploads import SMALL_BYTES, ByteBudget
 from lown.vision.tiling import Tiling
+from tests.helpers import answer, demo_request
 from tests.server.servers import (
     PATIENCE,
     data_uri,
     error_of,
     image_part,
+    joined,
     png,
     status_of,
     wait_until,
@@ -44,6 +47,34 @@ def test_unfinished_uploads_are_bounded_and_leave_room_for_small_requests(serve,
         assert status_of(server.begin_request(*upload)) == 429
         assert server.post(max_tokens=1).status_code == 200
     wait_until(lambda: server.service.uploads.held == 0)
+
+
+def test_a_short_request_gets_steps_of_its_own_beside_a_long_one(serve, gate, demo):
+    server = serve()
+    own = {"policy": "baseline", "ignore_eos": True}
+    long = server.ask(stream=True, max_tokens=800, own=own | {"steps": 8})
+    short = server.ask(stream=True, max_tokens=8, own=own)
+    wait_until(lambda: server.metric("lown_live_requests") == 2)
+    gate.set()
+    assert (
+        joined(short) == answer(demo, demo_request(gen_length=8, policy="baseline", stop=[])).text
+    )
+    assert joined(long)
+    assert server.metric("lown_passes_total") > 8  # in lockstep, they would share all eight
+
+
+def test_short_requests_get_half_of_a_shared_steps_time():
+    pacer = Pacer()
+    lengths = {0: 400, 1: 100, 2: 101}
+    chosen = []
+    for _ in range(8):
+        chosen.append(pacer.choose(lengths))
+        pacer.record(chosen[-1], 1 if chosen[-1] else 6, ran_a_pass=True)
+    assert chosen == [None, {1}, {1}, {1}] * 2
+    pacer.record(None, 6, ran_a_pass=True)
+    assert pacer.choose({0: 400, 2: 101}) is None
+    pacer.record({1}, 0, ran_a_pass=False)  # it waits for a place, which only a full step can free
+    assert pacer.choose(lengths) is None
 
 
 def test_small_requests_are_bounded_too():
