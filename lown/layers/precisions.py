@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -62,7 +63,7 @@ def check_quantize(quantize: Any, device: torch.device, dtype: torch.dtype) -> N
         raise ValueError(f"quantize {quantize!r} {problem}; use {' or '.join(others)}")
     library = layer_class.library or "torch"
     try:
-        with quiet_torchao():
+        with _without_hub_kernels() if quantize == "int4" else quiet_torchao():
             importlib.import_module(library)
         error = _trial_error(layer_class, device, dtype)
     except Exception as failure:  # the libraries' and the driver's errors have no common base
@@ -99,6 +100,26 @@ def quiet_torchao() -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.removeFilter(is_of_use)
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Hide the package `kernels`, through which bitsandbytes asks the hub for code on some CPUs."""
+
+    def is_of_use(record: logging.LogRecord) -> bool:
+        return "kernels-community" not in str(record.msg)
+
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    logger.addFilter(is_of_use)
+    imported = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # which makes its import fail
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+        if imported:
+            sys.modules["kernels"] = imported
+        logger.removeFilter(is_of_use)
 
 
 class _TrialWeights:

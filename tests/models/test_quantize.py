@@ -1,6 +1,7 @@
 import re
 import sys
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -204,3 +205,24 @@ def test_a_library_that_computes_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr("bitsandbytes.matmul_4bit", lambda x, *_, **__: x.new_zeros(len(x), 64))
     with pytest.raises(ValueError, match="bitsandbytes gave a wrong product"):
         lown.load("demo", "cpu", quantize="int4")
+
+
+def test_int4_does_not_let_its_library_ask_the_hub_for_a_kernel(tmp_path, monkeypatch, caplog):
+    """As it is imported on some CPUs, bitsandbytes does what this stand-in does."""
+    (tmp_path / "asks_the_hub.py").write_text(
+        "import logging\n"
+        "try:\n"
+        "    from kernels import get_kernel\n"
+        "    get_kernel()\n"
+        "except ImportError:\n"
+        "    logging.getLogger('bitsandbytes.backends.cpu.ops').warning('from kernels-community')\n"
+    )
+    requests = []
+    kernels = SimpleNamespace(get_kernel=lambda: requests.append("a kernel"))
+    lown.load("demo", "cpu", quantize="int4")  # imports the real library
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "kernels", kernels)
+    monkeypatch.setattr(QUANTIZED_LAYERS["int4"], "library", "asks_the_hub")
+    lown.load("demo", "cpu", quantize="int4")
+    assert sys.modules.pop("asks_the_hub") and sys.modules["kernels"] is kernels
+    assert not requests and not caplog.records
