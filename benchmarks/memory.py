@@ -19,6 +19,8 @@ from benchmarks.scripted import no_values_on_the_dry_run, the_authors_routes
 from lown.cli.memory import memory_report
 from lown.evaluation.table import markdown_table
 from lown.layers.precisions import device_problem
+from lown.models.loading import open_model
+from lown.models.options import LoadOptions
 from tests.checkpoints import write_hollow
 
 # Each quantisation, with its dtype and the card that it is meant for, in GB.
@@ -55,7 +57,7 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as name:
         folder = write_hollow(Path(name), *llada_v_files())
-        rows = memory_report(name, device)["precisions"]
+        rows = memory_report(open_model(name, LoadOptions()), device)["precisions"]
         estimates = {(row["dtype"], row["quantize"]): row["total"] for row in rows}
         for quantize, (dtype, card) in TARGETS.items():
             if device_problem(quantize, device):

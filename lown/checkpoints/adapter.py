@@ -15,6 +15,7 @@ from torch import Tensor
 from lown.checkpoints import files
 from lown.checkpoints.files import ADAPTER_CONFIG, StoredTensor
 from lown.checkpoints.hub import Repository
+from lown.digests import hash_file_into
 from lown.errors import check_flag, check_integer, check_number
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -28,13 +29,13 @@ PEFT_PREFIX = "base_model.model."
 _OPTIONS_READ = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("modules_to_save", "init_lora_weights", "base_model_name_or_path", "revision"),
+    "ensure_weight_tying",
 }
 # These steer only the training, or choose modules, which the tensors' names tell us anyway.
 _OPTIONS_WITHOUT_EFFECT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("lora_dropout", "inference_mode", "task_type", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "loftq_config"),
-    "ensure_weight_tying",
 }
 # Others, such as PiSSA, take their first update out of the base weights, and train on the rest.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
@@ -105,6 +106,11 @@ class Adapter:
             raise ValueError(f"{self.config_path}: modules_to_save must be a list of names")
         return modules
 
+    @property
+    def keeps_weights_tied(self) -> bool:
+        """Whether a tied head took part in each change to the embedding."""
+        return bool(self.config.get("ensure_weight_tying"))
+
     def digest(self) -> str:
         """Return `Model.adapter`: moving the folder keeps it, and training changes it."""
         # Stored records hold this digest, so the list of files must never change.
@@ -114,9 +120,7 @@ class Adapter:
         for name in names:
             if (self.folder / name).is_file():
                 digest.update(name.encode())
-                with (self.folder / name).open("rb") as file:
-                    while piece := file.read(2**20):
-                        digest.update(piece)
+                hash_file_into(digest, self.folder / name)
         return f"sha256:{digest.hexdigest()[:16]}"
 
     def _refuse_other_methods(self) -> None:
@@ -178,8 +182,11 @@ class Adapter:
                 raise ValueError(f"{path}: lora_{letter} of {module} is missing")
         a = pair["A"]
         b = pair["B"]
-        a.refuse_quantised()
-        b.refuse_quantised()
+        for factor in (a, b):
+            if not factor.is_dense:
+                raise ValueError(
+                    f"{path}: {factor.key} is {factor.dtype}; {files.QUANTISED_ADVICE}"
+                )
         where = self.config_path
         rank = check_integer(f"{where}: r", self._setting(module, "r", "rank_pattern"), 1)
         alpha = self._setting(module, "lora_alpha", "alpha_pattern")
@@ -201,7 +208,7 @@ class Adapter:
             raise ValueError(f"{self.config_path}: {patterns_option} must map names to numbers")
         for pattern, value in patterns.items():
             try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                if re.fullmatch(rf"(.*\.)?({files.without_wrappers(pattern)})", module):
                     return value
             except re.error as error:
                 raise ValueError(
@@ -217,8 +224,10 @@ def holds_lora(folder: Path) -> bool:
 
 
 def _base_name(key: str) -> str:
-    """A tensor's name without what peft's wrappers add to it."""
-    return _WRAPPER.sub("", key.removeprefix(PEFT_PREFIX))
+    """A tensor's name without what peft and other wrappers add to it."""
+    # A model may have been wrapped before peft took it, or afterwards.
+    name = files.without_wrappers(files.without_wrappers(key).removeprefix(PEFT_PREFIX))
+    return _WRAPPER.sub("", name)
 
 
 def conversion_advice(pickle: Path) -> str:

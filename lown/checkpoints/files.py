@@ -1,7 +1,8 @@
 """The files of a model's folder: JSON, and safetensors read a piece at a time."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -28,6 +29,8 @@ PROCESSOR_CONFIG = "processor_config.json"  # transformers 5 saves the preproces
 GENERATION_CONFIG = "generation_config.json"
 SETTINGS_FILES = (CONFIG, ADAPTER_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, GENERATION_CONFIG)
 _FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
+QUANTISED_ADVICE = "use unquantised weights, which the `quantize` option can round as they load"
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
 
-    def refuse_quantised(self) -> None:
-        if self.key.endswith(".weight") and self.dtype not in _FLOAT_DTYPES:
-            raise ValueError(
-                f"{self.path}: {self.key} is {self.dtype}; use unquantised weights, which the "
-                "`quantize` option can round as they load"
-            )
+    @property
+    def is_dense(self) -> bool:
+        """Whether it holds plain floats, and no quantised values."""
+        return self.dtype in _FLOAT_DTYPES
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
         """These rows, on the CPU."""
@@ -85,11 +86,14 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return parsed
 
 
-def require_values(where: str, stated: Mapping[str, Any], supported: Mapping[str, object]) -> None:
-    """Refuse a config that asks for arithmetic that this package does not have."""
-    for key, value in supported.items():
-        if stated.get(key) not in (None, value):
-            raise ValueError(f"{where}: {key} is {stated[key]!r}; only {value!r} is supported")
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Return a file's JSON object, or an empty one if there is no such file."""
+    return read_json_object(path) if path.exists() else {}
+
+
+def without_wrappers(name: str) -> str:
+    """Return a tensor's name without what torch.compile, DDP and FSDP add to it."""
+    return _WRAPPER.sub("", name).removeprefix("module.")
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -2,10 +2,12 @@
 
 import glob
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from lown.checkpoints import files
 from lown.checkpoints.files import StoredTensor
@@ -16,11 +18,16 @@ from lown.paths import expanded
 class Repository:
     """A folder, or a hub id whose files are downloaded as they are asked for.
 
-    The first download settles the commit, so that all the files belong together.
+    The first download settles the commit, so that all the files belong together. `role` says what
+    it should hold, for a message.
     """
 
     def __init__(
-        self, name: str | os.PathLike, revision: str | None = None, subfolder: str | None = None
+        self,
+        name: str | os.PathLike,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        role: str = "a model",
     ) -> None:
         self.name = name
         self.revision = revision
@@ -34,9 +41,9 @@ class Repository:
         elif self.root.exists():
             raise NotADirectoryError(f"{name}: give the checkpoint's folder, not a file in it")
         elif not isinstance(name, str) or name.count("/") != 1 or name[0] in "./~":
+            examples = ", such as GSAI-ML/LLaDA-V, or 'demo'" if role == "a model" else ""
             raise FileNotFoundError(
-                f"{name}: no such folder; a model is a folder, a hub id such as GSAI-ML/LLaDA-V, "
-                "or 'demo'"
+                f"{name}: no such folder; {role} is a folder or a hub id{examples}"
             )
 
     @property
@@ -74,7 +81,7 @@ class Repository:
 
     def _settle_commit(self, names: Sequence[str]) -> None:
         cached_commit = self._ref.read_text() if self._ref.is_file() else None
-        self.root = self._download(names, self.revision)
+        self.root = self._download(names, self.revision, tqdm_class=_hidden_progress_bar())
         self.commit = self.root.name
         # The client has moved the branch to the hub's newest commit, whose weights may never be
         # downloaded. Until they are, a load offline must still find the commit that is cached.
@@ -101,7 +108,7 @@ class Repository:
                 with self._ref.open("r+") as ref:
                     ref.write(commit)
 
-    def _download(self, names: Sequence[str], revision: str | None) -> Path:
+    def _download(self, names: Sequence[str], revision: str | None, **options: Any) -> Path:
         import huggingface_hub
 
         # Files are fetched by name. A pattern would also match a training run's checkpoint-N
@@ -109,7 +116,7 @@ class Repository:
         patterns = [glob.escape(self._path_on_hub(name)) for name in names]
         with self._explaining_failures():
             root = huggingface_hub.snapshot_download(
-                str(self.name), revision=revision, allow_patterns=patterns
+                str(self.name), revision=revision, allow_patterns=patterns, **options
             )
         return Path(root)
 
@@ -122,7 +129,7 @@ class Repository:
         if path.exists():
             return files.read_header(path)
         listed = self.list_files()
-        if listed is not None and name not in listed:
+        if not self.is_on_hub or (listed is not None and name not in listed):
             raise FileNotFoundError(f"{path}: this shard is missing; download it again")
         import huggingface_hub
 
@@ -135,11 +142,28 @@ class Repository:
             for key, tensor in header.tensors.items()
         ]
 
+    def subfolder_advice(self) -> str | None:
+        """Return a sentence that names the repository's other checkpoints, if it has any."""
+        configs = (files.CONFIG, files.ADAPTER_CONFIG)
+        if self.is_on_hub:
+            paths = [PurePosixPath(path) for path in self._hub_listing or ()]
+        else:
+            patterns = [f"{depth}/{name}" for depth in ("*", "*/*") for name in configs]
+            found = [path for pattern in patterns for path in self.root.glob(pattern)]
+            paths = [PurePosixPath(path.relative_to(self.root).as_posix()) for path in found]
+        folders = {str(path.parent) for path in paths if path.name in configs}
+        others = sorted(folders - {".", self.subfolder or "."})
+        if not others:
+            return None
+        return (
+            f"There are checkpoints in {', '.join(others[:10])}{', ...' * (len(others) > 10)}: "
+            f"choose one, as with subfolder={others[0]!r} (--subfolder {shlex.quote(others[0])})"
+        )
+
     def list_files(self) -> list[str] | None:
-        """Return the files' paths inside the folder, or `None` if the hub cannot be asked."""
+        """Return the names of the folder's files, or `None` if the hub cannot be asked."""
         if not self.is_on_hub:
-            paths = [*self.folder.glob("*"), *self.folder.glob("*/*")]
-            return [path.relative_to(self.folder).as_posix() for path in paths]
+            return [path.name for path in self.folder.glob("*")]
         if self._hub_listing is None:
             return None
         prefix = self._path_on_hub("")
@@ -190,3 +214,14 @@ class Repository:
             f"no such folder, and it could not be downloaded from the hub ({cause}); "
             "check the name, the network, HF_TOKEN and the free disk space"
         )
+
+
+def _hidden_progress_bar() -> type:
+    """Return a bar that shows nothing. The client draws one even if every file is cached."""
+    from huggingface_hub.utils import tqdm
+
+    class HiddenBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return HiddenBar

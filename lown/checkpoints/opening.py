@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from lown.checkpoints import files
 from lown.checkpoints.adapter import (
@@ -19,7 +18,9 @@ from lown.checkpoints.adapter import (
     holds_lora,
 )
 from lown.checkpoints.checkpoint import Checkpoint
+from lown.checkpoints.config import Config, Overrides, read_config
 from lown.checkpoints.hub import Repository
+from lown.checkpoints.problems import Problems
 from lown.errors import INPUT_ERRORS
 from lown.paths import expanded
 
@@ -38,9 +39,9 @@ class CheckpointOpener:
 
     def __init__(
         self,
-        check_config: Callable[[Path], object],
+        check_config: Callable[[Config], object],
         named_folders: Mapping[str, Path],
-        overrides: Mapping[str, Any] | None = None,
+        overrides: Overrides,
         ignored: Sequence[str] = (),
     ) -> None:
         self._check_config = check_config
@@ -57,24 +58,31 @@ class CheckpointOpener:
     ) -> Checkpoint:
         repository = self.repository(model, revision, subfolder)
         if adapter is not None:
-            return self._adapted(repository, _open_adapter(_adapters_repository(adapter)))
+            return self._adapted(repository, _open_adapter(Repository(adapter, role="an adapter")))
         folder = self._fetch_small_files(repository)
         if not holds_lora(folder) or _holds_weights(repository, folder):
             return self._whole_model(repository, folder, None)
         return self._on_its_own_base(_open_adapter(repository))
 
     def repository(
-        self, model: str | os.PathLike, revision: str | None = None, subfolder: str | None = None
+        self,
+        model: str | os.PathLike,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        role: str = "a model",
     ) -> Repository:
         if isinstance(model, str) and model in self._named_folders:
             model = self._named_folders[model]
-        return Repository(model, revision, subfolder)
+        return Repository(model, revision, subfolder, role)
 
     def _fetch_small_files(self, repository: Repository) -> Path:
         folder = repository.fetch([files.CONFIG, files.ADAPTER_CONFIG])
         if repository.is_on_hub and (folder / files.CONFIG).exists():
-            self._check_config(folder)
+            self._check_model_type(folder)
         return _fetch_small_files(repository)
+
+    def _check_model_type(self, folder: Path) -> None:
+        self._check_config(read_config(folder, self._overrides, Problems()))
 
     def _on_its_own_base(self, adapter: Adapter) -> Checkpoint:
         advice = f"load the base model, and give {adapter.folder} as its `adapter`"
@@ -113,10 +121,11 @@ class CheckpointOpener:
             raise _adapter_in_the_way(repository, folder)
         if not files.weight_files(folder):
             _refuse_projector_files(repository)
-            self._check_config(folder)
+            _require_config(repository)
+            self._check_model_type(folder)
         checkpoint = Checkpoint(repository, self._overrides, self._ignored)
         _refuse_partial_models(folder, checkpoint.shapes)
-        self._check_config(folder)
+        self._check_config(checkpoint.config)
         return checkpoint
 
 
@@ -124,18 +133,9 @@ def adapter_digest(model: str | os.PathLike, adapter: str | os.PathLike | None) 
     """`Model.adapter` without loading the model. A model on the hub is known by its name alone."""
     if adapter is None and holds_lora(expanded(model)):
         adapter = model
-    return None if adapter is None else _open_adapter(_adapters_repository(adapter)).digest()
-
-
-def _adapters_repository(name: object) -> Repository:
-    if not isinstance(name, (str, os.PathLike)) or name == "":
-        raise ValueError(f"adapter must be a folder or a hub id, not {name!r}")
-    try:
-        return Repository(name)
-    except FileNotFoundError:
-        raise FileNotFoundError(
-            f"{name}: no such folder; an adapter is a folder or a hub id"
-        ) from None
+    if adapter is None:
+        return None
+    return _open_adapter(Repository(adapter, role="an adapter")).digest()
 
 
 def _fetch_small_files(repository: Repository) -> Path:
@@ -193,6 +193,12 @@ def _adapter_in_the_way(repository: Repository, folder: Path) -> ValueError:
         "nothing says whether they have been merged. To merge it, give the same folder as the "
         "`adapter`. To use the weights as they are, move the adapter's files out of the folder"
     )
+
+
+def _require_config(repository: Repository) -> None:
+    path = repository.folder / files.CONFIG
+    if not path.exists() and (advice := repository.subfolder_advice()):
+        raise FileNotFoundError(f"{path}: no such file. {advice}")
 
 
 def _refuse_projector_files(repository: Repository) -> None:

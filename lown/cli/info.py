@@ -1,4 +1,4 @@
-"""Show versions and which kernels run, by trying each; and the memory that a model will take."""
+"""Show versions and which kernels run, by trying each; and check and size a model."""
 
 import argparse
 import json
@@ -13,15 +13,18 @@ import torch
 
 import lown
 from lown.cli.arguments import add_load_arguments, load_options
+from lown.cli.checkpoint import checkpoint_as_text, checkpoint_report
 from lown.cli.memory import memory_as_text, memory_report
 from lown.cli.terminal import printable
 from lown.devices import choose_device, choose_dtype
 from lown.engine import fast_paths
 from lown.engine.graphs import StepGraphs
+from lown.errors import one_line
 from lown.layers.fused import checked_kernels
 from lown.layers.precisions import device_problem
 from lown.layers.trials import LayerSizes
-from lown.models.options import LOAD_OPTIONS
+from lown.models.loading import open_model
+from lown.models.options import LOAD_OPTIONS, LoadOptions
 from lown_kernels import (
     BACKENDS,
     KVViews,
@@ -38,9 +41,9 @@ _LLADA_V_SIZES = LayerSizes(heads=32, kv_heads=32, head_dim=128, ffn_width=12288
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    group = parser.add_argument_group("memory")
+    group = parser.add_argument_group("model")
     group.add_argument(
-        "--model", help="a hub id, a folder, or demo: size it at each precision, reading no weight"
+        "--model", help="a hub id, a folder, or demo: check it and size it, reading no weight"
     )
     group.add_argument("--dtype", help="for the quantised rows (default: as loading chooses)")
     names = [name for name, option in LOAD_OPTIONS.items() if option.role == "checkpoint"]
@@ -103,7 +106,7 @@ def _status(
     try:
         return "works" if attempt(backend, device) else "gave a wrong result"
     except Exception as error:  # any failure is what this command is here to show
-        return " ".join(str(error).split())
+        return one_line(error, None)
 
 
 def _version(package: str) -> str:
@@ -169,7 +172,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines.append(f"KVViews: {report['kv_views']}")
     lines.append(f"C++ instruction set: {report['instruction_set'] or 'none'}")
     if "model" in report:
-        lines += ["", memory_as_text(report["model"], report["device"])]
+        model = report["model"]
+        lines += ["", checkpoint_as_text(model), "", memory_as_text(model, report["device"])]
     return "\n".join(lines)
 
 
@@ -181,8 +185,13 @@ def run(args: argparse.Namespace) -> int:
     if args.model is None and given:
         raise ValueError(f"--{given[0].replace('_', '-')} applies only with --model")
     # First, so that a wrong name does not wait for the kernels, whose trials also take memory.
-    memory = {} if args.model is None else {"model": memory_report(args.model, device, **options)}
-    report = _report(device) | memory
+    model = {}
+    if args.model is not None:
+        choose_dtype(args.dtype, device, torch.float32)  # a typo should not wait for the hub
+        blank = open_model(args.model, LoadOptions(**options))
+        verdict = checkpoint_report(args.model, blank)
+        model = {"model": verdict | memory_report(blank, device, args.dtype)}
+    report = _report(device) | model
     print(json.dumps(report) if args.json else printable(_as_text(report)))
     works = all(statuses[report["backend"]] == "works" for statuses in report["ops"].values())
     return 0 if works else 1

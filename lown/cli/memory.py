@@ -10,9 +10,9 @@ from lown.devices import choose_dtype, dtype_name, free_bytes
 from lown.engine.picture_cache import DEFAULT_CAPACITY_BYTES
 from lown.evaluation.table import markdown_table
 from lown.layers.precisions import QUANTIZED_LAYERS, device_problem
-from lown.models.loading import BlankModel, gpu_dtype, open_model
+from lown.models.blank import BlankModel
+from lown.models.loading import gpu_dtype
 from lown.models.memory import forward_bytes, gigabytes, weight_bytes
-from lown.models.options import LoadOptions
 from lown.vision.encoder import ImageOptions
 from lown.vision.sources import hold_image
 
@@ -21,13 +21,10 @@ PROMPT_TOKENS = 64  # a short question, in its chat template
 RESPONSE_TOKENS = 128
 
 
-def memory_report(model: str, device: torch.device, **load_options: Any) -> dict[str, Any]:
-    """Return sizes in bytes, from the tensors' headers. `dtype` applies to the quantised rows."""
-    options = LoadOptions(**load_options)
-    dtype = options.dtype
-    choose_dtype(dtype, device, torch.float32)  # a typo should not wait for the hub
-    blank = open_model(model, options)
-    its_family = blank.family
+def memory_report(
+    blank: BlankModel, device: torch.device, dtype: str | None = None
+) -> dict[str, Any]:
+    """Return the sizes in bytes at each precision. `dtype` is for the quantised rows."""
     picture = hold_image(Image.new("RGB", PICTURE_SIZE))
     (visual,) = blank.vision.size_images([picture], ImageOptions())
     visual_tokens = visual.layout.tokens
@@ -38,7 +35,9 @@ def memory_report(model: str, device: torch.device, **load_options: Any) -> dict
         (torch.float16, None),
     ]
     for quantize in QUANTIZED_LAYERS:
-        precisions.append((choose_dtype(dtype, device, gpu_dtype(its_family, quantize)), quantize))
+        precisions.append(
+            (choose_dtype(dtype, device, gpu_dtype(blank.family, quantize)), quantize)
+        )
     free = free_bytes(device)
     rows = []
     for its_dtype, its_quantize in precisions:
@@ -46,8 +45,6 @@ def memory_report(model: str, device: torch.device, **load_options: Any) -> dict
         row["fits"] = None if free is None or row["problem"] else row["total"] <= free
         rows.append(row)
     return {
-        "name": model,
-        "family": its_family.name,
         "visual_tokens": visual_tokens,
         "free_bytes": free,
         "precisions": rows,
@@ -93,10 +90,8 @@ def memory_as_text(report: dict[str, Any], device: str) -> str:
             problems.append(f"{row['quantize']}: {row['problem']}.")
     width, height = PICTURE_SIZE
     free = report["free_bytes"]
-    has_free = "" if free is None else f", and {device} has {gigabytes(free)} free"
-    lines = [
-        f"{report['name']} is of the family {report['family']}{has_free}.",
-        "",
+    lines = [] if free is None else [f"{device} has {gigabytes(free)} free.", ""]
+    lines += [
         markdown_table(cells),
         "",
         f"One request is a {width}x{height} picture ({report['visual_tokens']} visual tokens) and "

@@ -170,7 +170,8 @@ def _refuse_sampling_options(request: Request) -> None:
 def _tokenizer(parts: LoadedModel, use: str) -> Tokenizer:
     if parts.tokenizer is None:
         raise ValueError(
-            f"the checkpoint has no tokenizer.json: add it, or give {use} as token ids"
+            "the checkpoint has no tokenizer.json: load it with tokenizer= (--tokenizer), or give "
+            f"{use} as token ids"
         )
     return parts.tokenizer
 

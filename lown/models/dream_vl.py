@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 
 from lown.checkpoints.checkpoint import Checkpoint
-from lown.checkpoints.files import read_json_object, require_values
-from lown.errors import check_integer, check_number
+from lown.checkpoints.config import Config
 from lown.models.family import Family
 from lown.models.llada_v import LLADA_V
+from lown.models.preprocessor import read_statistics
 from lown.text.chat import PLACEHOLDER, ChatFormat
 from lown.vision.qwen2_vl import Preprocessing, Qwen2VLConfig, Qwen2VLEncoder
 
@@ -63,8 +62,8 @@ def _check_prompt(ids: Sequence[int], control_ids: Mapping[str, int]) -> None:
             "the prompt must not end in an image's placeholder: its last token predicts the "
             "answer's first, also where the image is left out"
         )
-    marker = control_ids[START_OF_VISION]
-    if (marker, PLACEHOLDER) in itertools.pairwise(ids):
+    marker = control_ids.get(START_OF_VISION)
+    if marker is not None and (marker, PLACEHOLDER) in itertools.pairwise(ids):
         raise ValueError(
             f"{START_OF_VISION} ({marker}) before an image asks for grid positions, which Dream-VL "
             "was not trained with and which are not supported: leave the vision markers out"
@@ -74,59 +73,51 @@ def _check_prompt(ids: Sequence[int], control_ids: Mapping[str, int]) -> None:
 def _make_vision(checkpoint: Checkpoint, language_width: int, pool_images: bool) -> Qwen2VLEncoder:
     if pool_images:
         raise ValueError("pool_images does not apply to Dream-VL: lower max_pixels instead")
-    config = _tower_config(checkpoint)
-    preprocessing = _preprocessing(checkpoint.folder / "preprocessor_config.json", config)
-    return Qwen2VLEncoder(config, preprocessing, language_width)
+    tower = _tower_config(checkpoint)
+    return Qwen2VLEncoder(tower, _preprocessing(checkpoint.preprocessor, tower), language_width)
 
 
 def _tower_config(checkpoint: Checkpoint) -> Qwen2VLConfig:
-    """transformers saves only those of the tower's sizes that differ from their defaults."""
-    where = f"{checkpoint.config_path}: vision_config"
-    stated = checkpoint.config.get("vision_config") or {}
-    if not isinstance(stated, dict):
-        raise ValueError(f"{where} must be an object")
-    require_values(where, stated, {"hidden_act": "quick_gelu"})
+    """Return the tower's sizes. transformers saves only those that differ from their defaults."""
+    config = checkpoint.config
+    config.require({"vision_config.hidden_act": "quick_gelu"})
     sizes = {
-        key: check_integer(f"{where}.{key}", stated.get(key, usual), 1, 2**14)
+        key: config.integer(f"vision_config.{key}", usual, highest=2**14)
         for key, usual in asdict(Qwen2VLConfig()).items()
     }
-    config = Qwen2VLConfig(**sizes)
-    if config.embed_dim % (4 * config.num_heads):
+    tower = Qwen2VLConfig(**sizes)
+    if tower.embed_dim % (4 * tower.num_heads):
         raise ValueError(
-            f"{where}: {config.num_heads} heads do not fit a width of {config.embed_dim}"
+            f"{config.where('vision_config')}: {tower.num_heads} heads do not fit a width of "
+            f"{tower.embed_dim}"
+        )
+    if not any(name.startswith("visual.") for name in checkpoint.shapes):
+        raise ValueError(
+            f"{checkpoint.folder}: this checkpoint lacks its vision tower, as it may if the tower "
+            "was frozen in training. Add the base model's tensors whose names start with visual."
         )
     # The last block must be stored, so that a wild depth is refused before any block is built.
-    checkpoint.shape(f"visual.blocks.{config.depth - 1}.norm1.weight", 1)
-    return config
+    checkpoint.shape(f"visual.blocks.{tower.depth - 1}.norm1.weight", 1)
+    return tower
 
 
-def _preprocessing(path: Path, tower: Qwen2VLConfig) -> Preprocessing:
-    """The release's values stand in for any that the file lacks."""
-    stated = read_json_object(path) if path.exists() else {}
-    supported = {
-        "patch_size": tower.patch_size,
-        "temporal_patch_size": tower.temporal_patch_size,
-        "merge_size": tower.spatial_merge_size,
-        "resample": 3,  # bicubic
-        "rescale_factor": 1 / 255,
-        **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
-    }
-    require_values(str(path), stated, supported)
-    usual = Preprocessing()
-    lowest = check_integer(f"{path}: min_pixels", stated.get("min_pixels", usual.min_pixels), 1)
-    highest = stated.get("max_pixels", usual.max_pixels)
-    return Preprocessing(
-        min_pixels=lowest,
-        max_pixels=check_integer(f"{path}: max_pixels", highest, lowest),
-        mean=_channels(f"{path}: image_mean", stated.get("image_mean") or usual.mean, zero=True),
-        std=_channels(f"{path}: image_std", stated.get("image_std") or usual.std, zero=False),
+def _preprocessing(preprocessor: Config, tower: Qwen2VLConfig) -> Preprocessing:
+    """Return the preprocessor's values, or the release's for any that it lacks."""
+    preprocessor.require(
+        {
+            "patch_size": tower.patch_size,
+            "temporal_patch_size": tower.temporal_patch_size,
+            "merge_size": tower.spatial_merge_size,
+        }
     )
-
-
-def _channels(name: str, values: object, zero: bool) -> tuple[float, ...]:
-    if not isinstance(values, (list, tuple)) or len(values) != 3:
-        raise ValueError(f"{name} must be three numbers, for red, green and blue")
-    return tuple(check_number(name, value, 1, zero=zero) for value in values)
+    usual = Preprocessing()
+    mean, std = read_statistics(preprocessor, usual.mean, usual.std)
+    # transformers 5 saves the limits on the area as if they were limits on the edges.
+    min_key = preprocessor.choose_key("min_pixels", "size.min_pixels", "size.shortest_edge")
+    max_key = preprocessor.choose_key("max_pixels", "size.max_pixels", "size.longest_edge")
+    min_pixels = preprocessor.integer(min_key, usual.min_pixels)
+    max_pixels = preprocessor.integer(max_key, usual.max_pixels, lowest=min_pixels)
+    return Preprocessing(min_pixels, max_pixels, mean, std)
 
 
 DREAM_VL = Family(
@@ -138,9 +129,7 @@ DREAM_VL = Family(
     supported_config={
         "hidden_act": "silu",
         "projector_hidden_act": "gelu",
-        "rope_scaling": None,
         "use_sliding_window": False,
-        "tie_word_embeddings": False,
     },
     gpu_dtype=torch.bfloat16,
     control_tokens=RELEASED_IDS,

@@ -11,7 +11,7 @@ from lown.checkpoints.checkpoint import Checkpoint
 from lown.layers.names import LanguageNames
 from lown.text.chat import ChatFormat
 from lown.text.tokenizer import Tokenizer
-from lown.text.tokenizer_files import has_tokenizer_files
+from lown.text.tokenizer_files import has_vocabulary
 from lown.vision.encoder import VisionEncoder
 from lown.vision.sampling import FrameSampling
 
@@ -65,6 +65,8 @@ class Family:
     qkv_bias: bool = False
     logit_shift: int = 0  # a position's logits come from the row this many before it
     rotate_in_float32: bool = False
+    rotate_in_float32_key: str | None = None  # the key of config.json that can say otherwise
+    tied_head_key: str = "tie_word_embeddings"  # says that the head is the embedding
     cut_head_to_tokenizer: bool = False
 
     split_pattern: str | None = None  # splits words, for a tokenizer that is a bare vocabulary
@@ -87,10 +89,18 @@ class Family:
     unpooled_release: str | None = None  # a word in the name of a release that does not pool
     frame_sampling: FrameSampling | None = None  # None: it takes no video
 
-    def load_tokenizer(self, folder: Path) -> Tokenizer | None:
-        """`None` if the folder has no tokenizer's files."""
-        if not has_tokenizer_files(folder, self.split_pattern):
+    def load_tokenizer(self, *folders: Path, template: str | None = None) -> Tokenizer | None:
+        """Return the tokenizer in these folders, or `None` if none of them has a vocabulary.
+
+        An earlier folder's files replace a later one's. `template` replaces any chat template.
+        """
+        if not any(has_vocabulary(folder, self.split_pattern) for folder in folders):
             return None
         return Tokenizer(
-            folder, self.control_tokens, self.chat, self.split_pattern, self.first_image_id
+            folders,
+            self.control_tokens,
+            self.chat,
+            self.split_pattern,
+            self.first_image_id,
+            template,
         )

@@ -9,7 +9,8 @@ from pathlib import Path
 from lown.checkpoints import files
 from lown.checkpoints.adapter import WEIGHT_FILES
 from lown.checkpoints.hub import Repository
-from lown.models.loading import BlankModel, open_model
+from lown.models.blank import BlankModel
+from lown.models.loading import open_model
 from lown.models.options import LoadOptions
 
 # Weights up to this size are read whole. Larger files are sampled: training changes nearly every

@@ -8,7 +8,7 @@ from lown.models.family import ConfigKeys, Family
 
 _MUST_BE_OFF = (
     "alibi",
-    "weight_tying",
+    "bias_for_layer_norm",
     "include_bias",
     "include_qkv_bias",
     "attention_layer_norm",
@@ -46,6 +46,8 @@ LAVIDA = Family(
         "activation_type": "silu",
         "layer_norm_type": "rms",
         "rope": True,
+        "layer_norm_with_affine": True,
+        "block_group_size": 1,
         **dict.fromkeys(_MUST_BE_OFF, False),
     },
     gpu_dtype=torch.bfloat16,
@@ -55,6 +57,8 @@ LAVIDA = Family(
     make_vision=llava.make_vision,
     refuse_lookalikes=llada.refuse_lookalikes,
     rotate_in_float32=True,
+    rotate_in_float32_key="rope_full_precision",
+    tied_head_key="weight_tying",
     repeatable=llada.END_OF_TEXT,
     text_ends_at=(llada.END_OF_TURN, llada.END_OF_TEXT),
     hidden_from_text=(llada.END_OF_HOLE, llada.HOLE_PADDING),

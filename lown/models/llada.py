@@ -2,7 +2,7 @@
 
 from lown.checkpoints.checkpoint import Checkpoint
 from lown.text.chat import ChatFormat
-from lown.vision.siglip import TOWER
+from lown.vision.siglip import PROJECTOR, TOWER
 
 START_OF_TEXT = "<|startoftext|>"
 END_OF_TEXT = "<|endoftext|>"
@@ -61,8 +61,8 @@ def refuse_lookalikes(checkpoint: Checkpoint) -> None:
     embedding_rows = (checkpoint.shapes.get("model.embed_tokens.weight") or (0,))[0]
     if embedding_rows > 150_000 and "model.layers.0.self_attn.q_proj.bias" in checkpoint.shapes:
         raise ValueError(f"{checkpoint.folder}: {UNSUPPORTED_MODEL_TYPES['dream']}")
-    if not any(name.startswith(TOWER) for name in checkpoint.shapes):
+    if not any(name.startswith((TOWER, PROJECTOR)) for name in checkpoint.shapes):
         raise ValueError(
-            f"{checkpoint.folder}: unknown model family (it has no vision tower); use a "
-            "vision-language checkpoint, such as GSAI-ML/LLaDA-V"
+            f"{checkpoint.folder}: unknown model family (it has no vision tower and no "
+            "projector); use a vision-language checkpoint, such as GSAI-ML/LLaDA-V"
         )

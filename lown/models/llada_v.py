@@ -34,9 +34,8 @@ LLADA_V = Family(
     ),
     supported_config={
         "hidden_act": "silu",
-        "rope_scaling": None,
         "attention_bias": False,
-        "tie_word_embeddings": False,
+        "mlp_bias": False,
     },
     gpu_dtype=torch.float16,
     control_tokens=llada.RELEASED_IDS,

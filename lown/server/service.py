@@ -35,7 +35,9 @@ class Service:
 
     def __init__(self, model: Model, config: ServerConfig) -> None:
         if model.tokenizer is None:
-            raise ValueError(f"{model.name} has no tokenizer.json, which a chat server needs")
+            raise ValueError(
+                f"{model.name} has no tokenizer.json, which a chat server needs: give --tokenizer"
+            )
         self.model = model
         self.config = config
         self.worker = Worker(Engine(model, **vars(config.budget)))

@@ -1,19 +1,25 @@
 """A checkpoint's tokenizer and chat template, used so that typed text stays text."""
 
 import functools
+import itertools
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tokenizers
 
-from lown.errors import check_ids
+from lown.errors import check_ids, notify
 from lown.text.chat import PLACEHOLDER, VISUALS_ROLE, ChatFormat, Turn
-from lown.text.templates import render_chat
-from lown.text.tokenizer_files import TokenizerFiles, explain_unreadable, read_tokenizer_files
+from lown.text.templates import MARKER, MARKER_PATTERN, ChatTemplate
+from lown.text.tokenizer_files import (
+    TokenizerFiles,
+    explain_unreadable,
+    read_chat_template,
+    read_tokenizer_files,
+)
 
-_CONTENT = "\ue000{}\ue001"  # stands for a turn's content while the template is rendered
 _OPENING = PLACEHOLDER - 1  # stands for a placeholder that opens its turn, until it is encoded
 _ID_LIMIT = 2**32
 
@@ -22,28 +28,32 @@ class Tokenizer:
     """Text to token ids and back. It is `Model.tokenizer`.
 
     Args:
-        folder: the checkpoint's.
+        folders: those that hold its files. An earlier one's replace a later one's.
         control_tokens: the family's own, with their usual ids. Only these are hidden from text.
         chat: the family's chat format.
         split_pattern: the regex that splits words, if the files may be vocab.json and merges.txt.
         first_image_id: ids from this one up are an image's codes, and no text.
+        template: a chat template that replaces the folders' and the family's.
     """
 
     def __init__(
         self,
-        folder: Path,
+        folders: Path | Sequence[Path],
         control_tokens: Mapping[str, int],
         chat: ChatFormat,
         split_pattern: str | None = None,
         first_image_id: int | None = None,
+        template: str | None = None,
     ) -> None:
-        files = read_tokenizer_files(folder, control_tokens, split_pattern)
-        self._folder = folder
+        folders = [folders] if isinstance(folders, Path) else folders
+        files = read_tokenizer_files(folders, control_tokens, split_pattern)
         self._chat = chat
-        self._named_tokens = files.named_tokens
-        self._template = chat.template
-        if files.chat_template and not chat.overrides_checkpoint:
-            self._template = files.chat_template
+        origin = files.path.parent
+        if template is None and not chat.overrides_checkpoint:
+            for origin in folders:
+                if template := read_chat_template(origin):
+                    break
+        self._template = ChatTemplate(template or chat.template, files.named_tokens, str(origin))
         self._whole = _build(files)
         self._plain = _build(files)
         self._plain.encode_special_tokens = True  # spell them out like any other text
@@ -69,6 +79,18 @@ class Tokenizer:
     def token_id(self, name: str) -> int | None:
         return self._whole.token_to_id(name)
 
+    def token_name(self, token_id: int) -> str | None:
+        return self._whole.id_to_token(token_id)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Return the text of a prompt's ids with every token shown, and "<image>" for a visual."""
+        texts = []
+        for is_visual, run in itertools.groupby(ids, lambda token: token == PLACEHOLDER):
+            tokens = list(run)
+            text = "<image>" * len(tokens) if is_visual else self._whole.decode(tokens, False)
+            texts.append(text)
+        return "".join(texts)
+
     def encode(self, text: str) -> list[int]:
         """Ordinary text: the name of a control token is spelled out."""
         ids = self._plain.encode(_checked(text), add_special_tokens=False).ids
@@ -82,21 +104,54 @@ class Tokenizer:
     def encode_with_controls(self, text: str) -> list[int]:
         return self._whole.encode(_checked(text), add_special_tokens=False).ids
 
-    def _render(self, turns: Sequence[Turn]) -> list[str | int]:
-        """The prompt as runs of text, between the ids of control tokens and placeholders."""
-        messages = [
-            {"role": turn.role, "content": _CONTENT.format(i)} for i, turn in enumerate(turns)
-        ]
+    def check_template(self) -> None:
+        """Raise if the chat template cannot write a question. Warn if it needs absent tokens."""
+        roles = self._opening_roles
+        self._trims_messages  # noqa: B018 (it raises for a template that changes the text)
+        if problem := self._absent_control(self._template.render(roles)):
+            warnings.warn(f"{problem}. Until then it takes only token ids", stacklevel=2)
+
+    @property
+    def _opening_roles(self) -> list[str]:
+        return ["user"] if self._chat.system_message is None else ["system", "user"]
+
+    @functools.cached_property
+    def _trims_messages(self) -> bool:
+        return self._template.trims_messages(self._opening_roles)
+
+    def closing_ids(self) -> list[int]:
+        """Return the special tokens with which the chat template ends the assistant's message."""
+        roles = [*self._opening_roles, "assistant"]
         try:
-            rendered = render_chat(self._template, messages, self._named_tokens)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"{self._folder}: the chat template failed ({error})") from error
+            rendered = self._template.render(roles, opens_answer=False)
+        except ValueError:  # some templates write only a question
+            return []
+        ending = rendered.rpartition(MARKER.format(len(roles) - 1))[2]
+        # Some templates open the next turn even when they are not asked to.
+        ending, next_role, _ = ending.partition("assistant")
+        ids = [token for token in self.encode_with_controls(ending) if token in self._controls]
+        return ids[:-1] if next_role else ids
+
+    def _absent_control(self, rendered: str) -> str | None:
+        """Return what is wrong, if the template wrote a token that this tokenizer lacks."""
         for name in self._absent_controls:
             if name in rendered:
-                raise ValueError(
-                    f"{self._folder}: the chat template needs {name}, which the tokenizer lacks; "
-                    "use this model's own tokenizer"
+                return (
+                    f"{self._template.origin}: the chat template needs {name}, which the tokenizer "
+                    "lacks; give this model's own as tokenizer= (--tokenizer)"
                 )
+        return None
+
+    def _render(self, turns: Sequence[Turn]) -> list[str | int]:
+        """Return the prompt as runs of text, between the ids of control tokens and placeholders."""
+        rendered = self._template.render([turn.role for turn in turns])
+        if problem := self._absent_control(rendered):
+            raise ValueError(problem)
+        written = set(re.findall(MARKER_PATTERN, rendered))
+        for index, turn in enumerate(turns):
+            is_default = turn.parts == [self._chat.system_message]
+            if MARKER.format(index) not in written and not is_default:
+                notify("this model's chat template leaves out system messages")
 
         meanings: dict[str, Sequence[str | int]] = {}
         for name, token_id in self.control_ids.items():
@@ -104,9 +159,9 @@ class Tokenizer:
                 meanings[name] = [token_id]
         # One pattern finds every turn: an alternative for each would take quadratic time.
         names = map(re.escape, sorted(meanings, key=len, reverse=True))
-        markers = "|".join([*names, _CONTENT.format("[0-9]+")])
+        markers = "|".join([*names, MARKER_PATTERN])
         for index, turn in enumerate(turns):
-            meanings[_CONTENT.format(index)] = _with_placeholder_ids(turn)
+            meanings[MARKER.format(index)] = _with_placeholder_ids(turn, self._trims_messages)
 
         runs: list[str | int] = []
         for text in re.split(f"({markers})", rendered):
@@ -170,7 +225,7 @@ def _build(files: TokenizerFiles) -> tokenizers.Tokenizer:
     return built
 
 
-def _with_placeholder_ids(turn: Turn) -> list[str | int]:
+def _with_placeholder_ids(turn: Turn, trim: bool) -> list[str | int]:
     pieces: list[str | int] = []
     for index, part in enumerate(turn.parts):
         if part is not None:
@@ -179,6 +234,10 @@ def _with_placeholder_ids(turn: Turn) -> list[str | int]:
             pieces.append(_OPENING)
         else:
             pieces.append(PLACEHOLDER)
+    if trim and isinstance(pieces[0], str):
+        pieces[0] = pieces[0].lstrip()
+    if trim and isinstance(pieces[-1], str):
+        pieces[-1] = pieces[-1].rstrip()
     return pieces
 
 

@@ -3,13 +3,13 @@
 transformers' own loader is not used: it cannot read the files that its later versions save.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lown.checkpoints.files import read_json_object
+from lown.checkpoints.files import PROCESSOR_CONFIG, read_json_object, read_optional_json
 from lown.errors import check_integer
 from lown.paths import existing_file
 
@@ -29,19 +29,24 @@ class TokenizerFiles:
 
     path: Path  # of the file that holds the vocabulary
     description: Json  # as in tokenizer.json, with every added token and whether it is special
-    chat_template: str | None
     named_tokens: dict[str, str]  # such as "bos_token", for the chat template
 
 
-def has_tokenizer_files(folder: Path, split_pattern: str | None) -> bool:
+def has_vocabulary(folder: Path, split_pattern: str | None) -> bool:
     names = ["tokenizer.json", "vocab.json", "merges.txt"] if split_pattern else ["tokenizer.json"]
     return any((folder / name).exists() for name in names)
 
 
 def read_tokenizer_files(
-    folder: Path, control_tokens: Mapping[str, int], split_pattern: str | None
+    folders: Sequence[Path], control_tokens: Mapping[str, int], split_pattern: str | None
 ) -> TokenizerFiles:
-    """`tokenizer.json`; else, given the regex that splits words, `vocab.json` and `merges.txt`."""
+    """Read the first vocabulary in these folders, with the settings beside it and before it.
+
+    A vocabulary is `tokenizer.json` or, given the regex that splits words, `vocab.json` and
+    `merges.txt`.
+    """
+    place = next(i for i, folder in enumerate(folders) if has_vocabulary(folder, split_pattern))
+    folder = folders[place]
     path = folder / "tokenizer.json"
     usual_ids: Mapping[str, int] = {}
     if path.exists() or split_pattern is None:
@@ -51,18 +56,22 @@ def read_tokenizer_files(
         description = _byte_level_bpe(folder, split_pattern)
         usual_ids = control_tokens  # these two files list no control token
 
-    config_path = folder / "tokenizer_config.json"
-    config = _optional_json(folder / "special_tokens_map.json") | _optional_json(config_path)
-    with explain_unreadable(config_path):
-        listed = _listed_tokens(config)
-        named_tokens = _named_tokens(config)
-        special = {*control_tokens, *named_tokens.values(), *_other_special_tokens(config)}
-        chat_template = _chat_template(folder, config)
-    listed += _numbered_tokens(folder / "added_tokens.json")
+    listed: list[Json] = []
+    named_tokens: dict[str, str] = {}
+    special = set(control_tokens)
+    for each in folders[: place + 1]:
+        config_path = each / "tokenizer_config.json"
+        config = read_optional_json(each / "special_tokens_map.json")
+        config |= read_optional_json(config_path)
+        with explain_unreadable(config_path):
+            listed += _listed_tokens(config)
+            named_tokens = _named_tokens(config) | named_tokens
+            special.update(named_tokens.values(), _other_special_tokens(config))
+        listed += _numbered_tokens(each / "added_tokens.json")
     with explain_unreadable(path):
         _spell_merges_as_strings(description["model"])
         _add_tokens(description, listed, special, usual_ids)
-    return TokenizerFiles(path, description, chat_template, named_tokens)
+    return TokenizerFiles(path, description, named_tokens)
 
 
 @contextmanager
@@ -73,10 +82,6 @@ def explain_unreadable(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # the Rust library raises bare Exceptions
         raise ValueError(f"{path} cannot be read as a tokenizer's file ({error!r})") from error
-
-
-def _optional_json(path: Path) -> Json:
-    return read_json_object(path) if path.exists() else {}
 
 
 def _read_text(path: Path) -> str:
@@ -138,7 +143,7 @@ def _listed_tokens(config: Json) -> list[Json]:
 def _numbered_tokens(path: Path) -> list[Json]:
     return [
         _added_token(name, check_integer(f"{path}: the id of {name}", index, 0))
-        for name, index in _optional_json(path).items()
+        for name, index in read_optional_json(path).items()
     ]
 
 
@@ -157,13 +162,20 @@ def _other_special_tokens(config: Json) -> Iterator[str]:
         yield from map(_content, tokens.values() if isinstance(tokens, dict) else tokens)
 
 
-def _chat_template(folder: Path, config: Json) -> str | None:
+def read_chat_template(folder: Path) -> str | None:
+    """Return a folder's chat template, from whichever file holds one. A processor's comes first."""
     if (folder / "chat_template.jinja").exists():
         return _read_text(folder / "chat_template.jinja")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}["default"]
-    return template
+    for name in ("chat_template.json", PROCESSOR_CONFIG, "tokenizer_config.json"):
+        template = read_optional_json(folder / name).get("chat_template")
+        with explain_unreadable(folder / name):
+            if isinstance(template, list):
+                template = {entry["name"]: entry["template"] for entry in template}
+            if isinstance(template, dict):
+                template = template["default"]
+        if template:
+            return str(template)
+    return None
 
 
 def _add_tokens(

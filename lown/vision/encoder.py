@@ -93,6 +93,10 @@ class VisionEncoder(nn.Module, ABC):
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each stored tensor's name, with the parameter that holds it."""
 
+    def describe(self) -> str:
+        """Return a few words on how an image becomes tokens, for `lown info`."""
+        return type(self).__name__
+
     def connect(self, transformer: Transformer) -> None:
         """Called before either has its weights, for an encoder that needs the language model."""
 

@@ -193,6 +193,9 @@ class MagvitEncoder(VisionEncoder):
         for name, weight in self.named_parameters():
             yield name, weight.data
 
+    def describe(self) -> str:
+        return f"a central square, as {self.config.side**2} codes of MAGVIT-v2"
+
     def connect(self, transformer: Transformer) -> None:
         codes = 2**self.config.bits
         rows = transformer.config.embedding_rows

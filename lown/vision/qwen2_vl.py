@@ -131,6 +131,11 @@ class Qwen2VLEncoder(VisionEncoder):
             for name, weight in module.named_parameters(prefix):
                 yield name, weight.data
 
+    def describe(self) -> str:
+        side = self.config.token_side
+        limits = f"{self.preprocessing.min_pixels} to {self.preprocessing.max_pixels} pixels"
+        return f"its own proportions, from {limits}, with a token for each {side}x{side}"
+
     def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
         if options.mode is not None:
             raise ValueError(
@@ -209,10 +214,10 @@ class Qwen2VLEncoder(VisionEncoder):
             for side in pixels.shape[1:]
         ]
         coordinates = torch.stack(torch.meshgrid(*patch_ranges, indexing="ij"))
-        positions = self._by_token(coordinates, side=1).view(-1, 2, 1)
+        positions = self._by_token(coordinates, side=1).reshape(-1, 2, 1)
         count = config.embed_dim // config.num_heads // 4
         exponents = torch.arange(count, dtype=torch.float32, device=pixels.device) / count
-        return (positions * (1.0 / _ROPE_THETA**exponents)).view(len(positions), 1, -1)
+        return (positions * (1.0 / _ROPE_THETA**exponents)).reshape(len(positions), 1, -1)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

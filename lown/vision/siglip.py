@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lown.errors import check_choice
 from lown.layers.linear import TensorSource
 from lown.vision.encoder import EncodedVisual, ImageOptions, VisionEncoder, Visual
 from lown.vision.pixels import normalise
@@ -17,11 +18,14 @@ from lown.vision.tiling import Layout, Tiling
 
 # Where LLaVA's checkpoints store the tower, and our other modules.
 TOWER = "model.vision_tower.vision_tower.vision_model."
+PROJECTOR = "model.mm_projector."
+NEWLINE = "model.image_newline"
 _OUTSIDE_TOWER = {
-    "projector_in": "model.mm_projector.0",
-    "projector_out": "model.mm_projector.2",
-    "newline": "model.image_newline",
+    "projector_in": PROJECTOR + "0",
+    "projector_out": PROJECTOR + "2",
+    "newline": NEWLINE,
 }
+SIGLIP_STATISTICS = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))  # each channel's mean and deviation
 _TILES_AT_ONCE = 8
 
 
@@ -37,6 +41,7 @@ class TowerConfig:
     patch_size: int
     activation: str = "gelu_pytorch_tanh"
     norm_eps: float = 1e-6
+    skipped_layers: int = 0  # stored after the `layers` that run
 
     @property
     def side(self) -> int:
@@ -47,17 +52,23 @@ class TowerConfig:
 class SiglipEncoder(VisionEncoder):
     """SigLIP on square tiles, then a two-layer projector, as LLaVA-OneVision arranges them."""
 
-    unused_prefixes = (TOWER + "post_layernorm.", TOWER + "head.")
-
     def __init__(
-        self, config: TowerConfig, tiling: Tiling, language_width: int, device: str = "cpu"
+        self,
+        config: TowerConfig,
+        tiling: Tiling,
+        language_width: int,
+        device: str = "cpu",
+        statistics: tuple[Sequence[float], Sequence[float]] = SIGLIP_STATISTICS,
     ) -> None:
         # Imported here so that `import lown` works beside any transformers, or none; and before
         # the device is set, since modules that compute as they load fail on "meta".
+        from transformers.activations import ACT2CLS
         from transformers.models.siglip import modeling_siglip as siglip
 
         super().__init__()
+        check_choice("vision_config.hidden_act", config.activation, ACT2CLS)
         self.config = config
+        self.statistics = statistics
         self.tiling = tiling
         self.pool_images = tiling.pool_images
         sizes = {
@@ -79,18 +90,34 @@ class SiglipEncoder(VisionEncoder):
             self.encoder = siglip.SiglipEncoder(siglip_config)
             self.projector_in = nn.Linear(config.width, language_width)
             self.projector_out = nn.Linear(language_width, language_width)
-            self.newline = nn.Parameter(torch.empty(language_width))
+            # The separator that ends each row of a map. A flat layout has none.
+            self.newline = nn.Parameter(torch.empty(0 if tiling.is_flat else language_width))
+
+        skipped = range(config.layers, config.layers + config.skipped_layers)
+        unused = ["post_layernorm.", "head.", *(f"encoder.layers.{index}." for index in skipped)]
+        self.unused_prefixes = (NEWLINE, *(TOWER + name for name in unused))
 
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self.named_parameters():
             module, dot, rest = name.partition(".")
             stored_module = _OUTSIDE_TOWER.get(module, TOWER + module)
-            yield stored_module + dot + rest, weight.data
+            if weight.numel():
+                yield stored_module + dot + rest, weight.data
 
     def load(self, source: TensorSource, device: torch.device, dtype: torch.dtype) -> None:
         super().load(source, device, dtype)
         # No checkpoint stores this buffer.
         self.embeddings.position_ids = torch.arange(self.config.side**2, device=device)[None]
+
+    def describe(self) -> str:
+        tiling = self.tiling
+        mode = tiling.single_image_mode
+        if mode == "anyres" and tiling.max_map_tiles and not tiling.is_flat:
+            mode += f"_max_{tiling.max_map_tiles}"
+        details = [mode, f"tiles of {tiling.tile_size} pixels"]
+        details.append("pooled" if tiling.pool_images else "not pooled")
+        details.append("flat" if tiling.is_flat else "spatial_unpad")
+        return f"{', '.join(details)}; {self.config.layers} layers of SigLIP"
 
     def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
         options.refuse_other_modes(("anyres", "pad"))
@@ -119,7 +146,9 @@ class SiglipEncoder(VisionEncoder):
         assert isinstance(layout, Layout)
         projected, tile_scores = [], []
         for start in range(0, len(tiles), _TILES_AT_ONCE):
-            pixels = normalise(tiles[start : start + _TILES_AT_ONCE], self.newline.device)
+            pixels = normalise(
+                tiles[start : start + _TILES_AT_ONCE], self.newline.device, *self.statistics
+            )
             features = self.tower(pixels)
             projected.append(layout.pool(self.project(features)))
             if sensitivity:

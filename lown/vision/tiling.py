@@ -14,7 +14,7 @@ from lown.vision.images import bands
 
 # A strip longer than this is shrunk before it is padded: its square would take gigabytes.
 _LONGEST_PADDED_STRIP = 4096
-_PADDING_GREY = 127
+_BLACK = (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Layout:
         whole, (rows, columns) = pooled[: self.whole_tiles].flatten(0, 2), self.size
         if rows == 0:
             return whole
+        if columns == 0:
+            return torch.cat([whole, separator.expand(rows, -1)])
         joined = pooled[self.whole_tiles :].unflatten(0, self.grid).transpose(1, 2)
         joined = joined.flatten(0, 1).flatten(1, 2)
         top, left = self.margins
@@ -78,22 +80,32 @@ class Tiling:
     max_map_tiles: int | None  # the map is shrunk to about this many tiles' tokens
     pool_images: bool
     single_image_mode: str = "anyres"  # several images are padded, unless a request says otherwise
+    is_flat: bool = False  # the tiles' tokens go end to end, with no cropping and no separator
+    pad_colour: tuple[int, ...] = (127, 127, 127)
 
     @property
     def pooled_side(self) -> int:
         return math.ceil(self.side / 2)
 
     def padded_layout(self) -> Layout:
+        """Return the layout of an image that is one tile."""
+        if self.pool_images and self.single_image_mode != "anyres":
+            # A model that was trained on single tiles saw them pooled, and then one separator.
+            return Layout(self.pooled_side, whole_tiles=1, size=(0 if self.is_flat else 1, 0))
         return Layout(self.side, whole_tiles=1)
 
     def video_layout(self, frames: int) -> Layout:
         side = self.pooled_side
+        if self.is_flat:
+            return Layout(side, whole_tiles=frames)
         return Layout(side, grid=(frames, 1), size=(frames * side, side))
 
     def anyres_layout(self, width: int, height: int) -> Layout:
         side = self.pooled_side if self.pool_images else self.side
         canvas_width, canvas_height = self._canvas(width, height)
         grid = (canvas_height // self.tile_size, canvas_width // self.tile_size)
+        if self.is_flat:
+            return Layout(side, whole_tiles=1 + math.prod(grid))
         rows, columns = grid[0] * side, grid[1] * side
         if width / height > columns / rows:
             margins = ((rows - int(height * (columns / width))) // 2, 0)
@@ -125,10 +137,10 @@ class Tiling:
         Pillow resizes rows first, and then columns. So doing the rows here, a band at a time, gives
         the same tile as resizing the whole square, which can be many times the image's size.
         """
-        narrowed = Image.new("RGB", (self.tile_size, side), (_PADDING_GREY,) * 3)
+        narrowed = Image.new("RGB", (self.tile_size, side), self.pad_colour)
         first_row = (side - image.height) // 2
         for top, band in bands(image):
-            padded = _centred(band, (side, band.height), _PADDING_GREY)
+            padded = _centred(band, (side, band.height), self.pad_colour)
             rows = padded.resize((self.tile_size, band.height), Image.Resampling.BICUBIC)
             narrowed.paste(rows, (0, first_row + top))
         return narrowed
@@ -143,7 +155,9 @@ class Tiling:
         # Each resize reads every pixel, and Pillow lets other threads run meanwhile.
         with ThreadPoolExecutor(1, "lown-resizer") as resizer:
             overview = resizer.submit(self.squash, image)
-            canvas = _centred(image.resize(fitted, Image.Resampling.BICUBIC), (width, height), 0)
+            canvas = _centred(
+                image.resize(fitted, Image.Resampling.BICUBIC), (width, height), _BLACK
+            )
         step = self.tile_size
         corners = [(x, y) for y in range(0, height, step) for x in range(0, width, step)]
         return [overview.result(), *(canvas.crop((x, y, x + step, y + step)) for x, y in corners)]
@@ -161,7 +175,7 @@ class Tiling:
         return max(self.pinpoints, key=merit)
 
 
-def _centred(image: Image.Image, size: tuple[int, int], grey: int) -> Image.Image:
-    canvas = Image.new("RGB", size, (grey, grey, grey))
+def _centred(image: Image.Image, size: tuple[int, int], colour: tuple[int, ...]) -> Image.Image:
+    canvas = Image.new("RGB", size, colour)
     canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
     return canvas

@@ -1,62 +1,57 @@
-"""The real hub client, offline, on a cache that holds only part of what a repository lists."""
+"""The real hub client, against a hub on loopback and against its own cache."""
 
 import json
+import logging
 import shutil
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import lown
-from lown.checkpoints.files import read_header
 from lown.demo import CHECKPOINT
-from tests import checkpoints
+from lown.models.identity import model_digest
+from lown.models.options import LoadOptions
+from tests.models.editing import edit_json, rewrite
+from tests.models.mock_hub import MockHub
 
-COMMIT = "a" * 40
 UP = "model.layers.1.mlp.up_proj"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """Adds a repository: a copy of a folder, and the names of files that were never downloaded."""
-    tree_cache = pytest.importorskip("huggingface_hub._tree_cache")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+def hub(tmp_path, monkeypatch):
+    from huggingface_hub import constants, hf_api
 
-    def add(name, folder, absent=()):
-        root = tmp_path / "cache" / f"models--someone--{name}"
-        snapshot = shutil.copytree(folder, root / "snapshots" / COMMIT)
-        (root / "refs").mkdir()
-        (root / "refs" / "main").write_text(COMMIT)
-        listed = [*(path.name for path in snapshot.iterdir()), *absent]
-        entries = dict.fromkeys(listed, tree_cache.TreeCacheEntry(size=1, blob_id="b" * 40))
-        tree_cache.write_tree_cache(str(root), COMMIT, entries)
-        return snapshot
-
-    return add
+    if not hasattr(huggingface_hub, "get_cached_repo_tree"):
+        pytest.skip("an older client binds its address and its cache as it is imported")
+    mock = MockHub()
+    template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    mock.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    yield mock
+    mock.close()
 
 
 @pytest.fixture
 def sharded(demo_copy):
-    tensors = {n: t.clone() for n, t in load_file(demo_copy / "model.safetensors").items()}
-    (demo_copy / "model.safetensors").unlink()
-    config = json.loads((demo_copy / "config.json").read_text())
-    return checkpoints.write_checkpoint(demo_copy, config, tensors, shards=2)
+    return rewrite(demo_copy, shards=2)
 
 
 @pytest.fixture
 def lora(tmp_path):
     folder = tmp_path / "lora"
     folder.mkdir()
-    config = {
-        "peft_type": "LORA",
-        "r": 1,
-        "lora_alpha": 2,
-        "base_model_name_or_path": "someone/toy",
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 2}
+    edit_json(folder / "adapter_config.json", **config, base_model_name_or_path="someone/toy")
     factors = {"A": torch.ones(1, 64), "B": torch.ones(128, 1)}
     tensors = {f"base_model.model.{UP}.lora_{x}.weight": t for x, t in factors.items()}
     save_file(tensors, folder / "adapter_model.safetensors")
@@ -67,66 +62,164 @@ def gate_up(model):
     return model.parts.transformer.blocks[1].gate_up.weight
 
 
-def test_files_that_nothing_reads_need_not_be_cached(cache, sharded, demo):
-    unread = ["trainer_state.json", "generation_config.json", "special_tokens_map.json"]
-    unread += ["vocab.json", "model.safetensors", "ema.safetensors", "checkpoint-500/config.json"]
-    cache("toy", sharded, [*unread, "checkpoint-500/model-00001-of-00002.safetensors"])
+def add_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+
+
+def downloaded_weights(hub):
+    return sorted(name for name in hub.whole_downloads if name.endswith(".safetensors"))
+
+
+def test_only_what_is_read_is_downloaded_and_a_second_load_is_silent(
+    hub, sharded, demo, capfd, caplog, monkeypatch
+):
+    unread = ["trainer_state.json", "vocab.json", "model.safetensors", "modeling.py", "model.bin"]
+    unread += ["checkpoint-500/config.json", f"checkpoint-500/{SHARDS[0]}"]
+    add_files(sharded, *unread)
+    hub.push("someone/toy", sharded)
     assert torch.equal(gate_up(lown.load("someone/toy", "cpu")), gate_up(demo))
+    assert not set(unread) & set(hub.whole_downloads)
+
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    capfd.readouterr()
+    lown.load("someone/toy", "cpu")
+    hub.go_offline()
+    assert torch.equal(gate_up(lown.load("someone/toy", "cpu")), gate_up(demo))
+    assert capfd.readouterr() == ("", "") and not caplog.records
 
 
-@pytest.mark.parametrize("file", ["model-00002-of-00002.safetensors", "tokenizer.json"])
-def test_a_needed_file_that_is_not_cached_is_named(cache, sharded, file):
-    (cache("toy", sharded) / file).unlink()
+def test_all_that_is_wrong_is_reported_before_any_shard_is_downloaded(hub, demo_copy, cli):
+    tensors = {"score.weight": torch.zeros(2, 64), f"{UP}.weight": None}
+    config = {"hidden_act": "relu", "mm_newline_position": "frame"}
+    edit_json(demo_copy / "tokenizer_config.json", chat_template="Hello")
+    hub.push("someone/toy", rewrite(demo_copy, config, tensors, shards=2))
+    with pytest.raises(ValueError, match="5 problems") as caught:
+        lown.load("someone/toy", "cpu")
+    status, _, errors = cli("info", "--model", "someone/toy")
+    for cause in (*config, "score.weight", f"{UP}.weight is missing", "chat template leaves out"):
+        assert cause in str(caught.value) and cause in errors
+    assert status == 2 and downloaded_weights(hub) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("llava_qwen", "unknown model family"), ("llava_dream", "LaViDa-Dream")]
+)
+def test_another_model_is_refused_from_its_config_alone(hub, demo_copy, kind, message):
+    hub.push("someone/toy", rewrite(demo_copy, {"model_type": kind}))
+    with pytest.raises(ValueError, match=message):
+        lown.load("someone/toy", "cpu")
+    assert hub.whole_downloads == ["config.json"]
+
+
+def test_a_load_offline_survives_a_look_at_a_newer_commit(hub, sharded, cli):
+    first = hub.push("someone/toy", sharded)
+    digest = lown.load("someone/toy", "cpu").parts.digest
+    second = hub.push("someone/toy", rewrite(sharded, {"default_gen_length": 7}, shards=2))
+    assert second in cli("info", "--model", "someone/toy")[1]
+    assert model_digest("someone/toy", LoadOptions()) != digest
+    assert model_digest("someone/toy", LoadOptions(revision=first)) == digest
+    hub.go_offline()
+    assert lown.load("someone/toy", "cpu").parts.digest == digest
+
+
+def test_a_load_offline_finds_the_commit_that_was_loaded_last(hub, sharded):
+    for gen_length in (7, 9):
+        hub.push("someone/toy", rewrite(sharded, {"default_gen_length": gen_length}, shards=2))
+        assert lown.load("someone/toy", "cpu").parts.gen_length == gen_length
+    hub.go_offline()
+    assert lown.load("someone/toy", "cpu").parts.gen_length == 9
+
+
+def test_a_failed_shard_says_that_a_rerun_resumes(hub, sharded):
+    hub.push("someone/toy", sharded)
+    hub.failing = {SHARDS[1]}
+    with pytest.raises(OSError, match=f"{SHARDS[1]}.*a rerun resumes") as caught:
+        lown.load("someone/toy", "cpu")
+    assert "check the name" not in str(caught.value)
+    hub.failing = set()
+    lown.load("someone/toy", "cpu")
+    assert downloaded_weights(hub) == SHARDS
+
+
+@pytest.mark.parametrize("file", [SHARDS[1], "tokenizer.json"])
+def test_a_needed_file_that_is_not_cached_is_named(hub, sharded, file):
+    hub.push("someone/toy", sharded)
+    lown.load("someone/toy", "cpu")
+    next((sharded.parent / "cache").glob(f"*/snapshots/*/{file}")).unlink()
+    hub.go_offline()
     with pytest.raises(OSError, match=f"someone/toy: .*{file}"):
         lown.load("someone/toy", "cpu")
 
 
-def test_an_adapter_and_its_base_come_from_the_hub(cache, lora, demo):
-    cache("toy", CHECKPOINT)
-    cache("lora", lora, ["checkpoint-9/adapter_model.safetensors", "training_args.bin"])
+def test_what_the_hub_lacks_is_named(hub):
+    hub.push("someone/toy", CHECKPOINT)
+    with pytest.raises(OSError, match=r"someone/absent: .*no such model.*HF_TOKEN"):
+        lown.load("someone/absent")
+    with pytest.raises(OSError, match="no such revision"):
+        lown.load("someone/toy", revision="v9")
+    hub.go_offline()
+    with pytest.raises(OSError, match=r"someone/toy: .*could not be downloaded.*network"):
+        lown.load("someone/toy")
+
+
+def test_a_gated_model_asks_for_a_token(hub, monkeypatch):
+    def download(*_, **__):
+        raise type("GatedRepoError", (Exception,), {})
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(OSError, match=r"someone/toy: .*gated.*HF_TOKEN"):
+        lown.load("someone/toy")
+
+
+def test_a_subfolder_and_a_tokenizer_come_from_the_hub(hub, sharded, tmp_path, demo):
+    hub.push("someone/words", CHECKPOINT)
+    (sharded / "tokenizer.json").unlink()
+    hub.push("someone/run", shutil.copytree(sharded, tmp_path / "run" / "stage [2]").parent)
+    with pytest.raises(OSError, match=r"subfolder='stage \[2\]'"):
+        lown.load("someone/run", "cpu")
+    model = lown.load("someone/run", "cpu", subfolder="stage [2]", tokenizer="someone/words")
+    assert torch.equal(gate_up(model), gate_up(demo))
+    assert model.tokenizer.encode("a red") == demo.tokenizer.encode("a red")
+    assert "model.safetensors" not in hub.whole_downloads
+
+
+def test_an_adapter_and_its_base_come_from_the_hub(hub, lora, demo):
+    hub.push("someone/toy", CHECKPOINT)
+    add_files(lora, "checkpoint-9/adapter_model.safetensors", "training_args.bin")
+    hub.push("someone/lora", lora)
     expected = gate_up(demo) + torch.tensor([0] * 128 + [2] * 128)[:, None]
     assert torch.equal(gate_up(lown.load("someone/lora", "cpu")), expected)
+    hub.go_offline()
     assert torch.equal(gate_up(lown.load("demo", "cpu", adapter="someone/lora")), expected)
 
 
-def test_a_pickle_that_stays_on_the_hub_is_not_overlooked(cache, lora):
-    cache("lora", lora, ["non_lora_trainables.bin"])
+def test_a_pickle_that_stays_on_the_hub_is_not_overlooked(hub, lora):
+    add_files(lora, "non_lora_trainables.bin")
+    hub.push("someone/lora", lora)
     with pytest.raises(ValueError, match=r"non_lora_trainables\.bin.*hf download.*convert"):
         lown.load("demo", "cpu", adapter="someone/lora")
 
 
-def test_an_adapter_beside_weights_is_refused_before_they_download(cache, lora):
+def test_an_adapter_beside_weights_is_refused_before_they_download(hub, lora):
     (lora / "adapter_config.json").unlink()
-    cache("toy", lora, ["model.safetensors"])
+    add_files(lora, "model.safetensors")
+    hub.push("someone/toy", lora)
     with pytest.raises(ValueError, match="also an adapter"):
         lown.load("someone/toy", "cpu")
+    assert "model.safetensors" not in hub.whole_downloads
 
 
-def test_info_asks_the_hub_for_headers_and_downloads_no_weights(
-    cache, cli, monkeypatch, tiny_folder
-):
-    folders = {"model": tiny_folder("mmada"), "codes": tiny_folder("mmada") / "image_tokenizer"}
-    for name, folder in folders.items():
-        for weights in cache(name, folder).glob("*.safetensors"):
-            weights.unlink()
-
-    def header(repository, file, revision):
-        tensors = read_header(folders[repository.removeprefix("someone/")] / file)
-        return SimpleNamespace(tensors={tensor.key: tensor for tensor in tensors})
-
-    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
-    sizes = []
-    for model, codes in (("someone/model", "someone/codes"), folders.values()):
-        status, output, errors = cli("info", "--model", model, "--image-tokenizer", codes, "--json")
-        assert status == 0, errors
-        sizes.append([row["total"] for row in json.loads(output)["model"]["precisions"]])
-    assert sizes[0] == sizes[1]
-
-
-def test_an_image_tokenizer_comes_from_the_hub(cache, tiny_folder):
+def test_an_image_tokenizer_is_sized_by_its_header_and_then_downloaded(hub, cli, tiny_folder):
     folder = tiny_folder("mmada")
     with pytest.raises(OSError, match=r"showlab/magvitv2: .*`image_tokenizer`"):
         lown.load(folder, "cpu")
-    cache("codes", folder / "image_tokenizer")
-    model = lown.load(folder, "cpu", image_tokenizer="someone/codes")
-    assert model.image_tokenizer == "someone/codes"
+    hub.push("showlab/magvitv2", folder / "image_tokenizer")
+    sizes = []
+    for flags in ([], ["--image-tokenizer", folder / "image_tokenizer"]):
+        status, output, errors = cli("info", "--model", folder, *flags, "--json")
+        assert status == 0, errors
+        sizes.append([row["total"] for row in json.loads(output)["model"]["precisions"]])
+    assert sizes[0] == sizes[1] and downloaded_weights(hub) == []
+    assert lown.load(folder, "cpu").image_tokenizer == "showlab/magvitv2"

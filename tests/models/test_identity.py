@@ -13,13 +13,9 @@ from lown.demo import CHECKPOINT
 from lown.models import identity
 from lown.models.identity import model_digest, older_weights_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
+from tests.models.editing import edit_json
 
 UP = "base_model.model.model.layers.1.mlp.up_proj"
-
-
-def edit_json(path, **changes):
-    stored = json.loads(path.read_text()) if path.exists() else {}
-    path.write_text(json.dumps(stored | changes))
 
 
 def flip_bit(path, offset=-2):

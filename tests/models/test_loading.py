@@ -1,9 +1,6 @@
 import json
-import os
-import re
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
 from PIL import Image
@@ -12,25 +9,13 @@ from safetensors.torch import load_file
 import lown
 from lown.demo import CHECKPOINT
 from lown.vision.siglip import TOWER
-from tests import checkpoints
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.conformance import cases
-from tests.helpers import answer, demo_request, embedded_prompt, job_of, python, scene
+from tests.helpers import answer, demo_request, embedded_prompt, job_of, scene
+from tests.models.editing import rewrite
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def rewrite(folder, config=None, tensors=None, shards=1):
-    """Change a copy of the demo model; a tensor set to None is dropped."""
-    stored = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()} | (
-        tensors or {}
-    )
-    (folder / "model.safetensors").unlink()
-    settings = json.loads((folder / "config.json").read_text()) | (config or {})
-    return checkpoints.write_checkpoint(
-        folder, settings, {n: t for n, t in stored.items() if t is not None}, shards
-    )
 
 
 def same_answer(folder, demo):
@@ -47,62 +32,6 @@ def test_shards_and_a_config_that_names_remote_code(demo, demo_copy):
         shards=3,
     )
     same_answer(demo_copy, demo)
-
-
-def test_the_hubs_cache_offline(demo, tmp_path):
-    repository, commit = tmp_path / "models--someone--toy", "a" * 40
-    for name in ("blobs", "refs", f"snapshots/{commit}"):
-        (repository / name).mkdir(parents=True)
-    (repository / "refs" / "main").write_text(commit)
-    for number, file in enumerate(
-        rewrite(shutil.copytree(CHECKPOINT, tmp_path / "plain"), shards=2).iterdir()
-    ):
-        shutil.copy(file, repository / "blobs" / str(number))
-        (repository / "snapshots" / commit / file.name).symlink_to(f"../../blobs/{number}")
-    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    program = (
-        "from lown.cli import main; from lown.demo import PICTURE\n"
-        "for name in ('toy', 'absent'):\n"
-        "    print(main(['generate', 'What do you see?', '--image', str(PICTURE), '--model', "
-        "'someone/' + name]))"
-    )
-    done = python("-c", program, env=environment)
-    assert "purple square" in done.stdout and done.stdout.endswith("0\n2\n"), done.stderr
-    assert re.search(r"lown: error: someone/absent: .*could not be downloaded.*\n$", done.stderr)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        ("GatedRepoError", "gated.*HF_TOKEN"),
-        ("RepositoryNotFoundError", "no such model"),
-        ("ConnectError", "refused.*network"),
-    ],
-)
-def test_hub_failures(monkeypatch, kind, message):
-    def download(*_, allow_patterns, **__):
-        assert not any(pattern.endswith((".py", ".bin")) for pattern in allow_patterns)
-        raise type(kind, (Exception,), {})("connection refused\nmore")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(OSError, match=f"someone/model: .*{message}"):
-        lown.load("someone/model")
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"), [("llava_qwen", "unknown model family"), ("llava_dream", "LaViDa-Dream")]
-)
-def test_another_model_is_refused_before_its_weights_download(monkeypatch, tmp_path, kind, message):
-    asked = []
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
-    monkeypatch.setattr(
-        huggingface_hub,
-        "snapshot_download",
-        lambda *_, allow_patterns, **__: asked.append(allow_patterns) or tmp_path,
-    )
-    with pytest.raises(ValueError, match=message):
-        lown.load("someone/model")
-    assert asked == [["config.json", "adapter_config.json"]]
 
 
 def test_a_fine_tune_with_added_tokens(demo, demo_copy):
@@ -243,6 +172,11 @@ def test_nan_logits_suggest_another_dtype(demo_copy):
         ({"family": "lavda"}, "'lavida'"),
         ({"backend": "x"}, "backend"),
         ({"image_tokenizer": "codes"}, "image_tokenizer does not apply to llada-v"),
+        ({"config": ["a"]}, "config must map keys"),
+        ({"config": {"a": object()}}, "config must map keys"),
+        ({"ignore_tensors": [1]}, "ignore_tensors must be a list"),
+        ({"subfolder": "../other"}, "subfolder must be a path inside"),
+        ({"tokenizer": 5}, "tokenizer must be a folder"),
         ({"cuda_graphs": "no"}, "true or false"),
         ({"cuda_graphs": True, "device": "cpu"}, "cuda_graphs needs the backend 'triton' on a GPU"),
     ],

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-import lown
 from lown.vision import magvit
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.checkpoints import load_tiny
@@ -121,14 +120,3 @@ def test_a_wrong_image_tokenizer_is_refused(folder, change, message):
     save_file(tensors, path.with_name("model.safetensors"))
     with pytest.raises(ValueError, match=message):
         load_tiny(folder)
-
-
-def test_the_image_tokenizer_is_by_default_the_hubs(folder, monkeypatch):
-    inner = (folder / "image_tokenizer").rename(folder.with_name("magvit"))
-    asked = []
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, *_, **__: asked.append(name) or inner
-    )
-    assert lown.load(folder, "cpu").image_tokenizer == "showlab/magvitv2"
-    assert set(asked) == {"showlab/magvitv2"}

@@ -199,3 +199,41 @@ def test_mmadas_text_has_no_markers_and_no_image_codes(tmp_path):
     tokenizer = MMADA.load_tokenizer(write_byte_tokenizer(tmp_path, size=FIRST_IMAGE_ID + 2))
     ids = [300, 126089, 126084, FIRST_IMAGE_ID, 134655, 126085, 301]
     assert tokenizer.decode(ids) == " w300 w301"
+
+
+def with_template(folder, template):
+    change_json(write_byte_tokenizer(folder) / "tokenizer_config.json", chat_template=template)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}",
+        "{% for part in m.content | selectattr('type', 'eq', 'text') %}{{ part.text }}{% endfor %}",
+        "{{ m.content[0]['text'] + '' }}",
+        "{% if m.content is string %}{{ m.content }}{% else %}?{% endif %}",
+    ],
+)
+def test_a_template_may_loop_over_a_messages_parts(tmp_path, content):
+    folder = with_template(tmp_path, "{% for m in messages %}" + content + "|{% endfor %}")
+    messages = [{"role": "system", "content": "Be brief."}, user("Is ", IMAGE, " red?")]
+    expected = spelled_ids(LLADA_V, folder, "Be brief.|Is # red?|")
+    assert prompt_ids(LLADA_V, folder, messages, 1) == expected
+
+
+def test_no_message_is_left_out_in_silence(tmp_path):
+    folder = with_template(tmp_path, "{{ messages[-1].content }}")
+    with pytest.raises(ValueError, match="leaves out the assistant's message"):
+        prompt_ids(LLADA_V, folder, [{"role": "assistant", "content": "Hello"}, user("Hi")])
+    with pytest.warns(UserWarning, match="leaves out system messages"):
+        prompt_ids(LLADA_V, folder, [{"role": "system", "content": "Be brief."}, user("Hi")])
+
+
+def test_a_template_may_trim_a_message_but_not_change_it(tmp_path):
+    config = write_bare_vocabulary(tmp_path) / "tokenizer_config.json"
+    change_json(config, chat_template="[{{ messages[-1].content | trim }}]")
+    assert prompt_ids(DREAM_VL, tmp_path, " Hi\n") == spelled_ids(DREAM_VL, tmp_path, "[Hi]")
+    change_json(config, chat_template="{{ messages[-1].content | upper }}")
+    with pytest.raises(ValueError, match="changes a message's text"):
+        DREAM_VL.load_tokenizer(tmp_path).check_template()
