@@ -61,43 +61,41 @@ def joined_model() -> torch.nn.Module:
 
 
 def write_checkpoint(model: torch.nn.Module, folder: Path) -> None:
-    """Save the joined model as LLaDA-V is saved: without the tower's last layer and head."""
-    inner, vision_config = model.model, model.config.vision_config
-    tower = getattr(inner.vision_tower, "vision_model", inner.vision_tower)
+    """Save the joined model under LLaDA-V's names, with both halves as their authors saved them.
+
+    So the tower keeps its last layer and its head, and the language model's head is tied.
+    """
+    inner = model.model
     modules = {
         "model.": inner.language_model,
-        "lm_head.": model.lm_head,
         "model.mm_projector.0.": inner.multi_modal_projector.linear_1,
         "model.mm_projector.2.": inner.multi_modal_projector.linear_2,
-        f"{TOWER}embeddings.": tower.embeddings,
-        f"{TOWER}encoder.layers.": tower.encoder.layers[:-1],
+        TOWER: getattr(inner.vision_tower, "vision_model", inner.vision_tower),
     }
     tensors = {"model.image_newline": inner.image_newline}
     for prefix, module in modules.items():
         tensors |= module.state_dict(prefix=prefix)
     folder.mkdir(parents=True, exist_ok=True)
-    # Cloned, since the language model's head and embedding are one tensor.
-    save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
 
     tokenizer = Path(hf_hub_download(LANGUAGE_MODEL, "tokenizer.json")).read_text(encoding="utf-8")
     for theirs, ours in _RENAMED_TOKENS.items():
         tokenizer = tokenizer.replace(f'"{theirs}"', f'"{ours}"')
     (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
 
-    config = json.loads(Path(hf_hub_download(LANGUAGE_MODEL, "config.json")).read_bytes())
-    config |= {
+    config = _hub_config(LANGUAGE_MODEL) | {
         "model_type": "llada",
         "architectures": ["LlavaLLaDAModelLM"],
-        "tie_word_embeddings": False,
-        "mask_token_id": json.loads(tokenizer)["model"]["vocab"][llada.MASK],
         "image_aspect_ratio": "anyres_max_4",
         "image_grid_pinpoints": PINPOINTS,
-        "vision_config": {
-            "num_attention_heads": vision_config.num_attention_heads,
-            "image_size": vision_config.image_size,
-        },
+        "mm_vision_select_layer": model.config.vision_feature_layer,
+        "vision_config": _hub_config(VISION_MODEL)["vision_config"],
     }
     (folder / "config.json").write_text(json.dumps(config, indent=1))
+
+
+def _hub_config(name: str) -> dict:
+    return json.loads(Path(hf_hub_download(name, "config.json")).read_bytes())
 
 
 def main() -> None:
