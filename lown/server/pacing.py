@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-_LENGTH_RATIO = 4  # a request is short if another is at least this many times as long
+_LENGTH_RATIO = 3  # a request is short if another is at least this many times as long
 _TIME_SHARE = 0.5  # after a step of all the requests, the short ones get this share of its time
 
 

@@ -65,14 +65,14 @@ def test_a_short_request_gets_steps_of_its_own_beside_a_long_one(serve, gate, de
 
 def test_short_requests_get_half_of_a_shared_steps_time():
     pacer = Pacer()
-    lengths = {0: 400, 1: 100, 2: 101}
+    lengths = {0: 300, 1: 100, 2: 101}
     chosen = []
     for _ in range(8):
         chosen.append(pacer.choose(lengths))
         pacer.record(chosen[-1], 1 if chosen[-1] else 6, ran_a_pass=True)
     assert chosen == [None, {1}, {1}, {1}] * 2
     pacer.record(None, 6, ran_a_pass=True)
-    assert pacer.choose({0: 400, 2: 101}) is None
+    assert pacer.choose({0: 300, 2: 101}) is None
     pacer.record({1}, 0, ran_a_pass=False)  # it waits for a place, which only a full step can free
     assert pacer.choose(lengths) is None
 
