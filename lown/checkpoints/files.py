@@ -18,16 +18,21 @@ INDEX = "model.safetensors.index.json"
 # The second is the name of MMaDA's image tokenizer.
 SINGLE_FILES = ("model.safetensors", "pytorch_model.safetensors")
 TOKENIZER = "tokenizer.json"
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+PROCESSOR_CONFIG = "processor_config.json"  # may hold a chat template and the preprocessor
+TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    PROCESSOR_CONFIG,
+)
 # What an older transformers saved in place of tokenizer.json.
 TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 VOCABULARY_FILES = ("vocab.json", "merges.txt", *TOKEN_LISTS)
 TOKENIZER_FILES = (TOKENIZER, *TOKENIZER_SETTINGS, *VOCABULARY_FILES)
 ADAPTER_CONFIG = "adapter_config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
-PROCESSOR_CONFIG = "processor_config.json"  # transformers 5 saves the preprocessor inside it
 GENERATION_CONFIG = "generation_config.json"
-SETTINGS_FILES = (CONFIG, ADAPTER_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, GENERATION_CONFIG)
+SETTINGS_FILES = (CONFIG, ADAPTER_CONFIG, PREPROCESSOR_CONFIG, GENERATION_CONFIG)
 _FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
 QUANTISED_ADVICE = "use unquantised weights, which the `quantize` option can round as they load"
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

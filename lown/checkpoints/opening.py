@@ -98,8 +98,8 @@ class CheckpointOpener:
             source = beside_adapter if beside_adapter.is_dir() else base
         try:
             repository = self.repository(source)
-            if repository.is_on_hub:
-                repository.revision = adapter.config.get("revision")
+            if repository.is_on_hub and (revision := adapter.config.get("revision")):
+                repository.revision = str(revision)
             return self._adapted(repository, adapter)
         except INPUT_ERRORS as error:
             kind = OSError if isinstance(error, OSError) else ValueError
@@ -139,9 +139,8 @@ def adapter_digest(model: str | os.PathLike, adapter: str | os.PathLike | None) 
 
 
 def _fetch_small_files(repository: Repository) -> Path:
-    preprocessors = (files.PREPROCESSOR_CONFIG, files.PROCESSOR_CONFIG)
     repository.fetch([files.CONFIG, files.ADAPTER_CONFIG])
-    repository.fetch([files.INDEX, *preprocessors, ADAPTER_WEIGHTS])
+    repository.fetch([files.INDEX, files.PREPROCESSOR_CONFIG, ADAPTER_WEIGHTS])
     repository.fetch_optional([files.GENERATION_CONFIG])
     return repository.fetch_tokenizer()
 

@@ -137,7 +137,7 @@ class BlankModel:
         self.tokenizer = self.family.load_tokenizer(*folders, template=self._forced_template())
         if self.tokenizer:
             try:
-                self.tokenizer.check_template()
+                self.tokenizer.chat_encoder.check()
             except ValueError as error:
                 advice = config_advice("chat_template", None)
                 self.checkpoint.problems.add(f"{error}. To use the family's own, give {advice}")

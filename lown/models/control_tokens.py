@@ -25,7 +25,7 @@ def resolve_control_tokens(
     usual_ends = (*family.stops, *family.text_ends_at)
     lacking = [name for name in usual_ends if name not in ids]
     own_end_ids = []
-    closing_ids = tokenizer.closing_ids() if tokenizer else []
+    closing_ids = tokenizer.chat_encoder.closing_ids() if tokenizer else []
     if not any(ids.get(name) in closing_ids for name in usual_ends):
         own_end_ids += closing_ids[:1]  # a fine-tune's template may end a turn in its own way
     if checkpoint.config.overrides.has("eos_token_id") or lacking:

@@ -236,4 +236,16 @@ def test_a_template_may_trim_a_message_but_not_change_it(tmp_path):
     assert prompt_ids(DREAM_VL, tmp_path, " Hi\n") == spelled_ids(DREAM_VL, tmp_path, "[Hi]")
     change_json(config, chat_template="{{ messages[-1].content | upper }}")
     with pytest.raises(ValueError, match="changes a message's text"):
-        DREAM_VL.load_tokenizer(tmp_path).check_template()
+        DREAM_VL.load_tokenizer(tmp_path).chat_encoder.check()
+
+
+@pytest.mark.parametrize(
+    ("image", "warnings"), [("<|image_pad|>", 0), ("<|vision_start|><|image_pad|>", 1)]
+)
+def test_a_template_that_marks_images_in_another_way_draws_a_warning(
+    tmp_path, recwarn, image, warnings
+):
+    template = "{% for p in messages[0].content %}{{ p.text or '" + image + "' }}{% endfor %}?"
+    change_json(write_bare_vocabulary(tmp_path) / "tokenizer_config.json", chat_template=template)
+    DREAM_VL.load_tokenizer(tmp_path).chat_encoder.check()
+    assert sum(image in str(warning.message) for warning in recwarn) == warnings
