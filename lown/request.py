@@ -338,6 +338,11 @@ def read_option(name: str, text: str) -> Any:
         raise ValueError(f"{name} must be {reader.expected}, not {reprlib.repr(text)}") from None
 
 
+def without_speed_ups(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the reference baseline runs with too."""
+    return {name: value for name, value in options.items() if not OPTIONS[name].speed_up}
+
+
 def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that differ from their defaults, as plain values that JSON can hold."""
     changed = {}

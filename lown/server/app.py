@@ -62,7 +62,7 @@ def make_app(model: Model, config: ServerConfig) -> FastAPI:
     app.add_middleware(CountOutcomes, metrics=metrics)  # the last to be added is the outermost
     for kind in (HTTPException, Exception):
         app.add_exception_handler(kind, _error_reply)
-    app.include_router(playground.make_router(model))
+    app.include_router(playground.make_router(service))
 
     # FastAPI would parse these two bodies on the event loop, so `Exchange` reads them itself.
     @app.post(CHAT_PATH, responses={200: _ANSWER}, openapi_extra=_taking("ChatRequest"))

@@ -1,20 +1,30 @@
-"""The playground's files, and the demo model's scenes for it."""
+"""The playground's files, and the routes that only it uses."""
 
 import base64
 import io
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
+from PIL import Image
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
 
 from lown import demo
+from lown.decoding.policies import Policy
 from lown.demo.scenes import make_scene
 from lown.model import Model
-from lown.server.errors import ApiError
+from lown.request import OPTIONS, applicable_defaults, changed_options, without_speed_ups
+from lown.server.errors import ApiError, api_error
+from lown.server.prepare import Preparation
+from lown.server.service import Service
+from lown.server.uploads import Charge, read_body
+from lown.text.messages import Media
+from lown.vision.sources import HeldImage
 
+SCENES = (11, 1, 2, 12, 0)  # indices in the test split, with one, two and three shapes among them
 _STATIC = Path(__file__).parent / "static"
-_MEDIA_TYPES = {"playground.js": "text/javascript", "playground.css": "text/css"}
-SCENES = (11, 1, 2, 12, 0)  # of the test split, with one, two and three shapes among them
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
     # The browser itself then refuses anything from elsewhere, and any script but the page's own.
     "Content-Security-Policy": (
@@ -23,43 +33,105 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_PREVIEW_SIZE = (768, 768)
+_BYTES_FOR_THE_QUESTION = 4096  # the room that a picture must leave in a request's body
 
 
-def make_router(model: Model) -> APIRouter:
+class _PreviewRequest(BaseModel):
+    url: str  # a data URI
+
+
+def make_router(service: Service) -> APIRouter:
+    """Return the playground's routes. Those under /v1 need the API key, if there is one."""
     router = APIRouter(include_in_schema=False)
-    examples = _examples(model)
+    files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
+    examples = _examples(service.model)
 
     @router.get("/")
     async def page() -> Response:
-        return _file("index.html", "text/html")
+        return _file(files["index.html"])
 
     @router.get("/static/{name}")
     async def static_file(name: str) -> Response:
-        if name not in _MEDIA_TYPES:
+        if name not in files:
             raise ApiError(404, "the playground has no such file")
-        return _file(name, _MEDIA_TYPES[name])
+        return _file(files[name])
 
     @router.get("/examples")
     async def list_examples() -> dict[str, Any]:
         return examples
 
+    @router.get("/v1/playground")
+    async def settings() -> dict[str, Any]:
+        return _settings(service)
+
+    @router.post("/v1/playground/preview")
+    async def preview(request: Request) -> dict[str, str]:
+        try:
+            with service.uploads.account() as charge:
+                body = await read_body(request.headers, request.receive, charge, service.config)
+                with service.places(1):
+                    return {"url": await _preview(service, body, charge)}
+        except ClientDisconnect:
+            raise ApiError(400, "the upload was cut off") from None
+        except Exception as error:
+            told = api_error(error)
+            # The page puts the file's name in the place of these.
+            told.detail = told.detail.removeprefix("url: ").removeprefix("the image: ")
+            raise told from None
+
     return router
 
 
-def _file(name: str, media_type: str) -> Response:
-    return Response((_STATIC / name).read_bytes(), headers=_HEADERS, media_type=media_type)
+def _file(path: Path) -> Response:
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+
+def _settings(service: Service) -> dict[str, Any]:
+    """Return the options that the server's flags give each panel, and the limit on a file."""
+    flags = changed_options(applicable_defaults(service.config.defaults, None))
+    policy = flags.pop("policy", OPTIONS["policy"].default)
+    is_random = flags.get("temperature", 0) > 0 or Policy.parse(policy).probability < 1
+    max_base64_bytes = max(service.config.max_request_bytes - _BYTES_FOR_THE_QUESTION, 0)
+    return {
+        "model": service.model.name,
+        "options": {"policy": policy, **flags},
+        "baseline_options": {"policy": "baseline", **without_speed_ups(flags)},
+        "needs_seed": is_random and "seed" not in flags,
+        "max_file_bytes": max_base64_bytes // 4 * 3,
+    }
+
+
+async def _preview(service: Service, body: bytearray, charge: Charge) -> str:
+    """Return a small copy of an uploaded picture, read as a request's picture is."""
+    preparation = Preparation(service.lanes, service.model.parts, service.config, charge, [])
+    try:
+        given = await preparation.run("photo", _PreviewRequest.model_validate_json, body)
+    except ValidationError:
+        raise ApiError(400, "the body must be a JSON object with a url", "url") from None
+    image, lane = await preparation.hold_image(Media("image", given.url, "url"), download=None)
+    return await preparation.run(lane, _small_copy, image)
+
+
+def _small_copy(image: HeldImage) -> str:
+    pixels = image.read()
+    pixels.thumbnail(_PREVIEW_SIZE)
+    return _data_uri(pixels)
 
 
 def _examples(model: Model) -> dict[str, Any]:
-    """Only the demo model has any: scenes that it was not trained on."""
+    """Return scenes that the demo model was not trained on. Other models have none."""
     if model.name != "demo":
         return {"notice": "", "scenes": []}
     scenes = []
     for index in SCENES:
         scene = make_scene("test", 0, index)
-        file = io.BytesIO()
-        scene.draw().save(file, "PNG")
-        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         label = ", ".join(f"{figure.colour} {figure.shape}" for figure in scene.figures)
-        scenes.append({"url": url, "label": label})
+        scenes.append({"url": _data_uri(scene.draw()), "label": label})
     return {"notice": demo.NOTICE, "scenes": scenes}
+
+
+def _data_uri(image: Image.Image) -> str:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

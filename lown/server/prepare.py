@@ -64,7 +64,7 @@ class Preparation:
             data.clear()
             return read_question(body, self.loaded, self.config)
 
-        return await self._run(_lane_for_bytes(len(data)), read)
+        return await self.run(_lane_for_bytes(len(data)), read)
 
     async def plan(self, question: Question, parts: Sequence[Media]) -> Plan:
         """Return a question's plan, with its pixels read. Whatever is wrong with it raises here."""
@@ -74,14 +74,12 @@ class Preparation:
             images = []
             if video:
                 max_pixels = self.config.max_image_pixels
-                await self._run(
-                    "video", media.save_video, parts[0], downloads[0], video, max_pixels
-                )
+                await self.run("video", media.save_video, parts[0], downloads[0], video, max_pixels)
                 lanes = ["video"]
             else:
                 lanes = []
                 for part, download in zip(parts, downloads, strict=True):
-                    image, lane = await self._hold_image(part, download)
+                    image, lane = await self.hold_image(part, download)
                     images.append(image)
                     lanes.append(lane)
             plan = await self._plan(question, images, video)
@@ -90,27 +88,27 @@ class Preparation:
             visuals = []
             for visual, part, lane in zip(plan.visuals, parts, lanes, strict=True):
                 with media.naming_errors(part, video):
-                    tiles = await self._run(lane, visual.read_tiles)
+                    tiles = await self.run(lane, visual.read_tiles)
                 visuals.append(replace(visual, read_tiles=partial(list, tiles)))
         notices = (*self.notices, *plan.notices)
         self.notices = [media.without_path(notice, video) for notice in notices]
         return replace(plan, visuals=tuple(visuals))
 
-    async def _hold_image(self, part: Media, download: bytes | None) -> tuple[HeldImage, str]:
+    async def hold_image(self, part: Media, download: bytes | None) -> tuple[HeldImage, str]:
         """Return an image whose size is known, and the lane that suits it."""
         max_pixels = self.config.max_image_pixels
         lane = _lane_for_bytes(len(download or part.source))
-        data, num_pixels = await self._run(lane, media.check_image, part, download, max_pixels)
+        data, num_pixels = await self.run(lane, media.check_image, part, download, max_pixels)
         if num_pixels > _MAX_LIGHT_PIXELS:
             lane = "photo" if num_pixels <= _MAX_PHOTO_PIXELS else "huge"
         # Some formats must be decoded to learn which way is up.
         with media.naming_errors(part):
-            return await self._run(lane, hold_image, data), lane
+            return await self.run(lane, hold_image, data), lane
 
     async def _plan(self, question: Question, images: list[HeldImage], video: Path | None) -> Plan:
         arguments = (question, images, video, self.loaded, self.config)
         try:
-            return await self._run("video" if video else "light", plan_question, *arguments)
+            return await self.run("video" if video else "light", plan_question, *arguments)
         except OutOfMemoryError:
             raise
         except INPUT_ERRORS as error:
@@ -118,7 +116,9 @@ class Preparation:
             told.detail = media.without_path(told.detail, video)
             raise told from None
 
-    async def _run(self, lane: str, work: Callable[..., Value], *arguments: Any) -> Value:
+    async def run(self, lane: str, work: Callable[..., Value], *arguments: Any) -> Value:
+        """Do the work on a thread of the lane, and return its value."""
+
         def run() -> Value:
             with collect_notices() as notices:
                 value = work(*arguments)

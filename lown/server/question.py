@@ -8,7 +8,7 @@ from typing import Any
 from lown.engine.planning import Plan, make_quiet_plan
 from lown.errors import notify
 from lown.models.loaded import LoadedModel
-from lown.request import Request, applicable_defaults
+from lown.request import Request, applicable_defaults, without_speed_ups
 from lown.server.config import MAX_STOPS, ServerConfig
 from lown.server.errors import CONTEXT_TOO_LONG, ApiError
 from lown.server.lengths import Lengths, fit_lengths
@@ -81,7 +81,10 @@ def plan_question(
     given = question.body.options()
     if stops := _stops_that_can_fire(given.pop("stop", []), loaded):
         given["stop"] = stops
-    options = applicable_defaults(config.defaults, video) | given
+    defaults = applicable_defaults(config.defaults, video)
+    if question.body.speed_ups is False:
+        defaults = without_speed_ups(defaults)
+    options = defaults | given
     options |= {"gen_length": question.lengths.gen_length, "steps": question.lengths.steps}
     if question.prefill.tokens:
         options["draft"] = question.prefill.tokens

@@ -77,6 +77,7 @@ class Body(BaseModel):
     # Declared here, since a length over the limit is lowered, and not refused.
     gen_length: int | None = Field(None, ge=1, description=OPTIONS["gen_length"].help)
     ignore_eos: bool | None = Field(None, description="decode past the model's own end of turn")
+    speed_ups: bool | None = Field(None, description="false drops the server's speed-up flags")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 

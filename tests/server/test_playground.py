@@ -1,15 +1,20 @@
 """The playground, in headless Chromium."""
 
 import base64
+import io
+import re
 import shutil
 
+import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
 from lown.server.playground import SCENES
+from lown.vision.images import read_image
 from tests.helpers import answer, demo_request, scene
-from tests.server.servers import PATIENCE, png, wait_until
+from tests.server.servers import CHAT, PATIENCE, data_uri, png, wait_until
 from tests.server.vocabulary import respelled
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -19,15 +24,18 @@ expect.set_options(timeout=1000 * PATIENCE)
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
 
-HAND_OVER = """([kind, encoded]) => {
+HAND_OVER = """([kind, encoded, text]) => {
   const bytes = Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
   const data = new DataTransfer();
   data.items.add(new File([bytes], "picture.png", { type: "image/png" }));
+  if (text) data.setData("text/plain", text);
   const event = kind === "drop"
-    ? new DragEvent(kind, { dataTransfer: data })
-    : new ClipboardEvent(kind, { clipboardData: data });
-  document.dispatchEvent(event);
+    ? new DragEvent(kind, { dataTransfer: data, cancelable: true })
+    : new ClipboardEvent(kind, { clipboardData: data, cancelable: true });
+  return document.dispatchEvent(event);
 }"""
+PHONE = {"width": 360, "height": 640}
+FIRST_SCENE = make_scene("test", 0, SCENES[0]).draw()
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +55,7 @@ def visit(browser):
         own = (server.url, "data:")
         page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
         page.goto(server.url)
+        page.get_by_label("Slow down").evaluate("box => { box.checked = false }")
         return page
 
     yield open_page
@@ -58,15 +67,41 @@ def ask(page):
     page.get_by_role("button", name="Ask").click()
 
 
-def upload(page, content):
-    file = {"name": "picture.png", "mimeType": "image/png", "buffer": content}
+def compare(page):
+    page.get_by_label("Compare with the baseline").check()
+    ask(page)
+
+
+def choose_file(page, content, name="picture.png", kind="image/png"):
+    file = {"name": name, "mimeType": kind, "buffer": content}
     page.get_by_label("Choose a file").set_input_files(file)
-    wait_for_picture(page, content)
 
 
-def wait_for_picture(page, content):
-    uri = f"data:image/png;base64,{base64.b64encode(content).decode()}"
-    expect(page.locator("#picture")).to_have_attribute("src", uri)
+def upload(page, image):
+    choose_file(page, png(image))
+    wait_for_picture(page, image)
+
+
+def hand_over(page, kind, image, text=""):
+    """Drop or paste a picture. Returns whether the browser would go on to paste the text."""
+    return page.evaluate(HAND_OVER, [kind, base64.b64encode(png(image)).decode(), text])
+
+
+def wait_for_picture(page, image):
+    expect(page.locator("#picture")).to_have_attribute("src", data_uri(png(image)))
+
+
+def questions_sent(page):
+    """A list that will hold the body of each chat request."""
+    bodies = []
+    page.on("request", lambda sent: sent.url.endswith(CHAT) and bodies.append(sent.post_data_json))
+    return bodies
+
+
+def check_is_clear(page):
+    for part in page.locator(".answer, .cost, .steps, .notes, .spoken, #verdict").all():
+        expect(part).to_be_empty()
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
 
 
 def check_panel(page, panel, result):
@@ -80,68 +115,257 @@ def test_a_scene_beside_the_baseline(server, visit, demo):
     result = demo.generate(PROMPT, [picture])
     page = visit(server)
     page.get_by_role("button", name="Scene:").nth(1).click()
-    page.get_by_label("Slow down").uncheck()
-    page.get_by_label("Compare with the baseline").check()
-    ask(page)
+    compare(page)
+    baseline = demo.generate(PROMPT, [picture], policy="baseline")
     check_panel(page, "lown", result)
-    check_panel(page, "baseline", demo.generate(PROMPT, [picture], policy="baseline"))
+    check_panel(page, "baseline", baseline)
 
     full = {place for step in result.trace if step.route == "full" for place in step.positions}
     words = [demo.tokenizer.decode([token]) for token in result.tokens]
-    marked = [text.strip() for text in page.locator("#lown .answer .full").all_text_contents()]
+    marked = [text.strip() for text in page.locator("#lown .answer mark").all_text_contents()]
     assert marked == [word for place, word in enumerate(words) if place in full]
     assert 0 < len(marked) < len(words)
+    expect(page.locator("header")).to_contain_text("written at a step that read the image")
+
+    # A screen reader is told the answer and its marks.
+    spoken = page.locator("#lown").get_by_role("status").filter(has_text=result.text)
+    spoken_marks = spoken.text_content().partition("the steps that read the image: ")[2]
+    assert re.findall(r"\w+", spoken_marks) == re.findall(r"\w+", " ".join(marked))
+    expect(page.locator("#baseline .spoken")).to_contain_text("Every word")
+
+    ratio = baseline.cost.executed_flops / result.cost.executed_flops
+    expect(page.locator("#verdict")).to_contain_text(f"baseline took {ratio:.1f} times")
+    assert ("are the same" in page.locator("#verdict").text_content()) == (
+        result.text == baseline.text
+    )
 
 
-def test_an_error_and_then_pictures_of_ones_own(server, visit, demo):
+def test_the_words_that_differ(server, visit):
     page = visit(server)
-    page.get_by_label("Slow down").uncheck()
-    upload(page, b"not a picture")
-    ask(page)
-    expect(page.get_by_role("alert")).to_contain_text("not an image")
+    differences = "async (texts) => (await import('./static/verdict.js')).differences(...texts)"
+    for ours, theirs, pairs in [
+        ("a red square.", "a red  square.", []),
+        ("a red square.", "a dark blue square", [["red", "dark blue"], [".", ""]]),
+        ("b c", "a b c d", [["", "a"], ["", "d"]]),
+        ("", "a b", [["", "a b"]]),
+        ("红色的圆", "蓝色的圆", [["红色", "蓝色"]]),
+    ]:
+        assert page.evaluate(differences, [ours, theirs]) == pairs
 
-    upload(page, png(scene(0)))
+
+def test_a_new_picture_clears_the_answers(serve, visit, demo):
+    page = visit(serve(defaults={"steps": 4}))
+    changes = [
+        lambda: upload(page, scene(0)),
+        lambda: (hand_over(page, "drop", scene(1)), wait_for_picture(page, scene(1))),
+        lambda: page.get_by_role("button", name="Remove").click(),
+    ]
+    for change, picture in zip(changes, [FIRST_SCENE, scene(0), scene(1)], strict=True):
+        compare(page)
+        expect(page.locator("#verdict")).to_contain_text("FLOPs")
+        check_panel(page, "lown", demo.generate(PROMPT, [picture], steps=4))
+        change()
+        check_is_clear(page)
+
+
+def test_stop_or_a_new_picture_aborts_the_requests(serve, visit, gate):
+    server = serve()
+    page = visit(server)
+    compare(page)
+    expect(page.locator("#lown .cost")).to_contain_text("Waiting")
+    wait_until(lambda: server.metric("lown_live_requests") == 2)
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".cost")).to_have_text(["Stopped."] * 2)
+    wait_until(lambda: server.metric("lown_live_requests") == 0)
+
     ask(page)
+    wait_until(lambda: server.metric("lown_live_requests") == 2)
+    hand_over(page, "paste", scene(0))
+    wait_until(lambda: server.metric("lown_live_requests") == 0)
+    check_is_clear(page)
+
+
+def test_a_new_picture_ends_an_answer_that_is_being_drawn_slowly(server, visit):
+    page = visit(server)
+    page.clock.install()
+    page.get_by_label("Slow down").check()
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
+    ask(page)
+    while not page.locator("#lown .tick").count():
+        page.clock.run_for(10)
+    page.get_by_role("button", name="Scene:").nth(2).click()
+    page.clock.run_for(10_000)
+    check_is_clear(page)
+
+
+def test_ask_waits_for_a_file_that_is_still_being_read(server, visit, demo):
+    page = visit(server)
+    sent, held = questions_sent(page), []
+    page.route("**/preview", lambda route: held.append(route))
+
+    def ask_during_the_reading(content):
+        choose_file(page, content)
+        ask(page)
+        wait_until(lambda: page.evaluate("true") and held)
+        expect(page.locator("#reading")).to_contain_text("picture.png")
+        held.pop().continue_()
+
+    # It must not answer about the old picture instead.
+    ask_during_the_reading(b"not a picture")
+    expect(page.locator("#lown .cost")).to_have_text("No answer.")
+    assert sent == []
+    ask_during_the_reading(png(scene(0)))
     check_panel(page, "lown", answer(demo, demo_request(0)))
+
+
+def test_the_picture_is_shown_as_the_model_gets_it(server, visit):
+    def saved(image, kind, **options):
+        file = io.BytesIO()
+        image.save(file, kind, **options)
+        return file.getvalue()
+
+    sideways = Image.Exif()
+    sideways[ExifTags.Base.Orientation] = 6
+    wide = scene(0).crop((0, 0, 128, 64))
+    files = {
+        "clear.png": saved(Image.new("RGBA", (8, 8)), "PNG"),
+        "turned.webp": saved(wide, "WEBP", exif=sideways),
+        "scan.tiff": saved(scene(1), "TIFF"),
+    }
+    page = visit(server)
+    page.emulate_media(color_scheme="dark")
+    sent = questions_sent(page)
+    for name, content in files.items():
+        choose_file(page, content, name, f"image/{name.partition('.')[2]}")
+        wait_for_picture(page, read_image(content))
+    assert np.asarray(read_image(files["clear.png"])).min() == 255
+    assert read_image(files["turned.webp"]).size == (64, 128)
+
+    # The model gets the file itself, and not the smaller preview.
+    large = png(scene(0).resize((1000, 500)))
+    choose_file(page, large)
+    expect(page.locator("#picture")).to_have_js_property("naturalWidth", 768)
+    ask(page)
+    expect(page.locator("#lown .cost")).to_contain_text("FLOPs")
+    assert sent[0]["messages"][0]["content"][0]["image_url"]["url"] == data_uri(large)
+
+
+def test_with_no_picture_no_word_is_marked(server, visit, demo):
+    page = visit(server)
+    page.get_by_role("button", name="Remove").click()
+    ask(page)
+    result = demo.generate(PROMPT)
+    expect(page.locator("#lown .cost")).to_contain_text(f"{len(result.trace)} forwards")
+    expect(page.locator("#lown .answer")).to_have_text(result.text)
+    expect(page.locator("#lown .notes")).to_contain_text("There is no picture")
+    assert page.locator("#lown .full").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("speed_ups", "shared", "title"),
+    [
+        ({"cache": "prefix", "prune": "redvtp:0.25"}, {"temperature": 1.0, "steps": 8}, "lown"),
+        ({}, {"policy": "baseline", "steps": 6}, "This server"),
+    ],
+)
+def test_each_panel_names_its_settings(serve, visit, demo, speed_ups, shared, title):
+    page = visit(serve(defaults=speed_ups | shared))
+    sent = questions_sent(page)
+    compare(page)
+    expect(page.locator("#verdict")).to_contain_text("FLOPs")
+    (seed,) = {body.get("seed") for body in sent}
+    assert (seed is not None) == ("temperature" in shared)
+    if seed is not None:
+        shared = shared | {"seed": seed}
+    panels = {"lown": {"policy": "lown", **speed_ups, **shared}}
+    panels["baseline"] = shared | {"policy": "baseline"}
+    for panel, options in panels.items():
+        check_panel(page, panel, result := demo.generate(PROMPT, [FIRST_SCENE], **options))
+        gigaflops = f"{result.cost.executed_flops / 1e9:.2f} GFLOPs"
+        expect(page.locator(f"#{panel} .cost")).to_contain_text(gigaflops)
+        named = page.locator(f"#{panel} .settings").text_content().split(", ")
+        assert set(named) == {
+            f"{name}={value}".removesuffix(".0") for name, value in options.items()
+        }
+    expect(page.locator("#lown h2")).to_have_text(title)
+
+
+@pytest.mark.parametrize("size", [{"width": 1200, "height": 800}, PHONE], ids=["desktop", "phone"])
+def test_a_double_click_on_the_end_of_ask_gives_one_answer(server, visit, demo, size):
+    page = visit(server)
+    page.set_viewport_size(size)
+    wait_for_picture(page, FIRST_SCENE)
+    sent = questions_sent(page)
+    button = page.get_by_role("button", name="Ask")
+    width = button.bounding_box()["width"]
+    button.dblclick(position={"x": width - 5, "y": 10}, delay=30)
+    check_panel(page, "lown", demo.generate(PROMPT, [FIRST_SCENE]))
+    assert len(sent) == 1 and button.bounding_box()["width"] == width
+
+
+def test_pasted_text_leaves_the_picture_alone(server, visit):
+    page = visit(server)
+    wait_for_picture(page, FIRST_SCENE)
+    assert hand_over(page, "paste", scene(0), "a cell of a spreadsheet")
+    assert page.locator("#reading").text_content() == ""
+    wait_for_picture(page, FIRST_SCENE)
+    # A file manager puts the file's name beside the file.
+    assert not hand_over(page, "paste", scene(1), "/home/me/picture.png")
+    wait_for_picture(page, scene(1))
+
+
+def test_a_bad_file_is_named_at_once_and_the_picture_stays(serve, visit):
+    page = visit(serve(max_request_bytes=10**6))
+    wait_for_picture(page, FIRST_SCENE)
+    for name, content, problem in [
+        ("notes.txt", b"some notes", "not an image"),
+        ("empty.png", b"", "it is empty"),
+        ("cut.png", png(scene(0))[:-200], "cannot be read as an image; it may be cut"),
+        ("large.png", bytes(800_000), "it is 0.8 MB, and this server takes 0.747 MB"),
+    ]:
+        choose_file(page, content, name, "text/plain" if name.endswith("txt") else "image/png")
+        expect(page.get_by_role("alert")).to_contain_text(f"“{name}” cannot be used: {problem}")
+        wait_for_picture(page, FIRST_SCENE)
+    upload(page, scene(0))
     expect(page.get_by_role("alert")).to_be_hidden()
-    for index, kind in enumerate(["drop", "paste"], 1):
-        page.evaluate(HAND_OVER, [kind, base64.b64encode(png(scene(index))).decode()])
-        wait_for_picture(page, png(scene(index)))
+
+
+def test_a_phone_shows_the_costs_and_a_warning(server, visit):
+    page = visit(server)
+    page.set_viewport_size(PHONE)
+    page.get_by_label("Question").fill("What is in <image>?")
+    compare(page)
+    expect(page.locator("#verdict")).to_contain_text("FLOPs")
+    for part in ("#stop", "#verdict", "#lown .cost"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    expect(page.locator("#lown .notes")).to_contain_text("Warning: <image> in a prompt")
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
 def test_markup_in_an_answer_stays_text(serve, visit, demo_copy):
     script = "<script>window.ran=true</script><b>bold</b>"
     model = respelled(demo_copy, {"corner": script})
     page = visit(serve(model))
-    upload(page, png(scene(0)))
+    page.get_by_label("Slow down").check()
+    upload(page, scene(0))
     expect(page.locator("#scenes")).to_be_hidden()
     ask(page)
     expected = answer(model, demo_request(0))
     assert script in expected.text
     # While it fills in, and once it has ended.
     expect(page.locator("#lown .answer")).to_contain_text(script)
+    page.get_by_label("Slow down").uncheck()
     check_panel(page, "lown", expected)
-    assert page.locator(".answer script, .answer b").count() == 0
+    assert page.locator("main script, main b").count() == 0
     assert page.evaluate("window.ran") is None
 
 
-def test_the_key_by_keyboard_on_a_phone(serve, visit, demo):
+def test_the_key_by_keyboard_after_a_file_was_chosen(serve, visit, demo):
     page = visit(serve(api_key="s3cret"))
-    page.set_viewport_size({"width": 360, "height": 740})
-    key = page.get_by_label("API key")
-    expect(key).to_be_focused()
+    choose_file(page, png(scene(0)))
+    expect(page.get_by_role("alert")).to_contain_text("Enter the API key")
+    expect(page.get_by_label("API key")).to_be_focused()
     page.keyboard.type("s3cre\n")
     expect(page.get_by_role("alert")).to_contain_text("did not accept")
     page.keyboard.type("t\n")
-    check_panel(page, "lown", demo.generate(PROMPT, [make_scene("test", 0, SCENES[0]).draw()]))
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-
-
-def test_stop_aborts_the_request(server, visit, gate):
-    page = visit(server)
-    ask(page)
-    expect(page.locator("#lown .cost")).to_contain_text("Waiting")
-    wait_until(lambda: server.metric("lown_live_requests") == 1)
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator("#lown .cost")).to_have_text("Stopped.")
-    wait_until(lambda: server.metric("lown_live_requests") == 0)
+    check_panel(page, "lown", answer(demo, demo_request(0)))
