@@ -14,7 +14,13 @@ from lown.evaluation.figures import score_against_flops
 from lown.evaluation.report import render_report
 from lown.evaluation.samples import files_of
 from lown.evaluation.scoring import choose_metric
-from lown.evaluation.table import LEGEND, comparison_cells, markdown_table, peak_memory_line
+from lown.evaluation.table import (
+    LEGEND,
+    comparison_cells,
+    left_out_line,
+    markdown_table,
+    peak_memory_line,
+)
 from lown.evaluation.variants import Variant
 from lown.files.outputs import check_outputs, write_text
 from lown.files.ranks import is_first_process
@@ -74,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(printable(markdown_table(cells)), end="\n\n")
         print_paragraph(LEGEND)
-        print_paragraph(peak_memory_line(comparison))
+        print_paragraph(f"{peak_memory_line(comparison)} {left_out_line(comparison)}".strip())
     if args.model == "demo":
         note(f"{demo.NOTICE} It shows the mechanism, not the paper's accuracy.")
     if args.csv:

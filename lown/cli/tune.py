@@ -18,7 +18,7 @@ from lown.errors import check_number
 from lown.evaluation import Comparison, Row, Tuning, tune
 from lown.evaluation.samples import files_of
 from lown.evaluation.scoring import choose_metric
-from lown.evaluation.table import LEGEND, comparison_cells, markdown_table
+from lown.evaluation.table import LEGEND, comparison_cells, left_out_line, markdown_table
 from lown.evaluation.tuning import COSTS, DEFAULT_TOLERANCE, check_sample_count, passes
 from lown.evaluation.variants import Variant
 from lown.files.outputs import check_outputs
@@ -99,7 +99,9 @@ def run(args: argparse.Namespace) -> int:
     if args.model == "demo":
         note(f"{demo.NOTICE} What suits it need not suit another model.")
     _print_tables(tuning)
-    for paragraph in _conclusion(tuning, len(samples)):
+    if tuning.choosing.left_out:
+        print_paragraph(left_out_line(tuning.choosing))
+    for paragraph in _conclusion(tuning, len(samples) - len(tuning.choosing.left_out)):
         print_paragraph(paragraph)
     print(f"\n{printable(flags)}")
     return 0

@@ -52,6 +52,8 @@ class Comparison:
     # How the model was loaded and run, and the options that all the samples share.
     settings: dict[str, Any] = field(default_factory=dict)
     peak_memory_bytes: int | None = None  # of the largest process that decoded any of it
+    # Why each sample that is in no row could not be read, by its id.
+    left_out: dict[str | int, str] = field(default_factory=dict)
 
     def with_baseline(self) -> "Comparison":
         """The same comparison, with the baseline as its first row if no row is the baseline."""
@@ -75,6 +77,7 @@ class Comparison:
             "baseline": asdict(self.baseline) if self.baseline else None,
             "settings": self.settings,
             "peak_memory_bytes": self.peak_memory_bytes,
+            "left_out": self.left_out,
         }
 
 
@@ -102,10 +105,10 @@ def compare(
     budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
     variants = [Variant.parse(label) for label in policies]
     run = Run(model, samples, choose_metric(samples, metric), seed, budget, progress)
-    for variant in variants:
-        run.check(variant)
     with run.resumed(output):
-        return compare_in(run, variants, range(len(samples)))
+        for variant in variants:
+            run.check(variant)
+        return compare_in(run, variants, run.readable)
 
 
 def compare_in(run: Run, variants: Sequence[Variant], indices: Sequence[int]) -> Comparison:
@@ -131,6 +134,7 @@ def compare_in(run: Run, variants: Sequence[Variant], indices: Sequence[int]) ->
         baseline_scores=scorer.baseline_scores,
         settings={**run.settings, **run.conditions, "options": shared_options(requests)},
         peak_memory_bytes=max(peaks, default=None),
+        left_out=run.left_out,
     )
 
 

@@ -14,7 +14,7 @@ from lown.evaluation.figures import disagreement_map, score_against_flops
 from lown.evaluation.measurements import image_dependence
 from lown.evaluation.run import NO_IMAGES, Answer, options_of
 from lown.evaluation.samples import Sample
-from lown.evaluation.table import LEGEND, comparison_cells, peak_memory_line
+from lown.evaluation.table import LEGEND, comparison_cells, left_out_line, peak_memory_line
 from lown.evaluation.variants import REFERENCE
 from lown.files.records import versions
 from lown.model import Model
@@ -68,7 +68,7 @@ def render_report(model: Model, comparison: Comparison) -> str:
 <title>lown: {escape(comparison.model)}</title><style>{_STYLE}</style></head><body>
 <h1>{escape(comparison.model)} on {len(comparison.samples)} samples</h1>{"".join(notices)}
 <p>The baseline reads the image at every step, and uses no speed-up. {LEGEND}
-{escape(peak_memory_line(comparison))}</p>
+{escape(peak_memory_line(comparison))} {left_out_line(comparison)}</p>
 <div class="wide"><table>{table}</table></div>
 <h2>Cost and score</h2>{score_against_flops(comparison)}
 <h2>Settings</h2>{_settings(model, comparison)}

@@ -1,13 +1,12 @@
-"""Decoding the samples under one setting after another, into a journal."""
+"""Decoding the samples under one setting after another, into a file of records."""
 
+import functools
 import os
-import tempfile
+import re
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,18 @@ import numpy as np
 from lown.decoding.result import Result
 from lown.engine.media import lift_media
 from lown.engine.picture_cache import picture_cache
-from lown.engine.planning import Plan, make_plan
+from lown.engine.planning import make_plan
 from lown.engine.scheduler import Budget
 from lown.errors import INPUT_ERRORS, check_integer
 from lown.evaluation.conditions import Conditions, peak_memory_bytes, timing_conditions
-from lown.evaluation.samples import Sample
+from lown.evaluation.samples import Sample, media_problem, report_left_out
 from lown.evaluation.scoring import Metric
 from lown.evaluation.variants import REFERENCE, Variant
-from lown.files.answering import run_settings
-from lown.files.contents import media_digest, refuse_other_media
 from lown.files.entries import fingerprint
-from lown.files.journal import Journal
 from lown.files.ranks import Ranks
 from lown.files.records import Record
+from lown.files.resuming import Query, ResumableRun
+from lown.files.settings import model_settings
 from lown.model import Model
 from lown.progress import Progress
 from lown.request import OPTIONS, Request, changed_options
@@ -50,11 +48,13 @@ class Answer:
     fingerprint: str
     media: str | None = None  # a digest of the sample's images or video
     conditions: Conditions | None = None  # under which it was timed
-    peak_memory_bytes: int | None = None  # of its process, up to then
+    peak_memory_bytes: int | None = None  # its process's peak up to then
+    sample_seed: int | None = None  # None if its setting names a seed of its own
 
     @classmethod
     def from_record(cls, record: Record) -> "Answer":
         full_steps = [step for step in record["trace"] if step["route"] == "full"]
+        names_a_seed = re.search(r",\s*seed\s*=", record["policy"])
         return cls(
             text=record["text"],
             tokens=record["tokens"],
@@ -64,11 +64,15 @@ class Answer:
             media=record.get("media"),
             conditions=record.get("conditions"),
             peak_memory_bytes=record.get("peak_memory_bytes"),
+            sample_seed=None if names_a_seed else record["options"].get("seed"),
         )
 
 
 class Run:
-    """A model and its samples. Inside `resumed`, it decodes whatever its records still lack."""
+    """A model and its samples. Inside `resumed`, it decodes whatever its records still lack.
+
+    A sample whose pictures or video cannot be read is left out under every setting.
+    """
 
     def __init__(
         self,
@@ -91,123 +95,145 @@ class Run:
         self.samples = list(samples)
         self.metric = metric
         self.seed = check_integer("seed", seed, 0)
-        self.settings = run_settings(model, {"seed": seed})
+        self.settings = model_settings(model) | {"seed": self.seed}
         self.conditions = timing_conditions(model, budget)
+        self.readable = list(range(len(samples)))  # the indices of those that are not left out
+        self.left_out: dict[str | int, str] = {}  # why, by the sample's id
+        # Each sample has a seed of its own, the same under every setting and on any process.
+        self._seeds = np.random.default_rng(self.seed).integers(2**31, size=len(samples)).tolist()
         self._budget = budget
         self._progress = progress
         self._ranks = Ranks()
         self._is_warm = False
-        self._keeps_records = False
-        if not self.check(REFERENCE) and self._ranks.is_first:
-            warnings.warn(NO_IMAGES, stacklevel=3)
-
-    def check(self, variant: Variant) -> bool:
-        """Refuse a bad sample or option now, not hours in. Returns whether any has an image."""
-        has_images = False
-        for sample, request in zip(self.samples, self._requests(variant), strict=True):
-            has_images |= bool(self._plan(sample, variant, request).visuals)
-        return has_images
 
     @contextmanager
     def resumed(self, output: str | os.PathLike | None) -> Iterator[None]:
-        """Records go to `output`, or else to a temporary file."""
-        self._keeps_records = output is not None
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(output or Path(scratch) / "records.jsonl")
-            self._journal = Journal(
-                path, "evaluation", self.settings, self._ranks, Answer.from_record
-            )
-            with self._journal.resumed(lambda done: self._refuse_changed_samples(done, path)):
-                yield
+        """Open the records at `output`, or else in a temporary file, and check the samples."""
+        index_of = {str(sample.id): index for index, sample in enumerate(self.samples)}
+        query_of = functools.cache(lambda index: _query(self.samples[index]))
+
+        def query_for(key: str) -> Query | None:
+            index = index_of.get(_sample_id_in(key))
+            return None if index is None else query_of(index)
+
+        self._run = ResumableRun(
+            output, "evaluation", self.settings, Answer.from_record, self._ranks
+        )
+        with self._run.resumed(query_for):
+            answered = self._take_stored_seeds(index_of)
+            self._leave_out_unreadable([index for index in self.readable if index not in answered])
+            if not self.check(REFERENCE) and self._ranks.is_first:
+                warnings.warn(NO_IMAGES, stacklevel=4)
+            yield
+
+    def check(self, variant: Variant) -> bool:
+        """Refuse a bad sample or option now, not hours in. Return whether any has an image."""
+        has_images = False
+        for index in self.readable:
+            try:
+                plan = make_plan(self.model.parts, self._request(index, variant))
+                self._budget.refuse_if_too_large(self.model.parts, plan)
+            except INPUT_ERRORS as error:
+                raise _located(self.samples[index], variant, error) from error
+            has_images |= bool(plan.visuals)
+        return has_images
 
     def answers(self, variant: Variant, indices: Sequence[int]) -> list[Answer]:
-        """For the samples at `indices`. Settings that come to the same request share a record."""
-        requests = self._requests(variant)
+        """Return the answers to the samples at `indices`. Equal requests share one record."""
+        requests = {index: self._request(index, variant) for index in indices}
         keys = {
-            index: f"{self.samples[index].id}/{fingerprint(options_of(requests[index]))}"
-            for index in indices
+            index: f"{self.samples[index].id}/{fingerprint(options_of(request))}"
+            for index, request in requests.items()
         }
-        todo = [index for index in indices if keys[index] not in self._journal.done]
-        mine = todo[self._ranks.rank :: self._ranks.size]
-        for index, result in self._decode(variant, requests, mine):
-            record = self._record(self.samples[index], variant, requests[index], result)
-            self._journal.append({"id": keys[index], **record})
-        if todo:
-            self._journal.merge()
-        return [self._journal.done[keys[index]] for index in indices]
+        if todo := [index for index in indices if keys[index] not in self._run.done]:
+            mine = self._run.own_share(todo)
+            self._decode(variant, [(self.samples[i], keys[i], requests[i]) for i in mine])
+            self._run.merge()
+        return [self._run.done[keys[index]].answer for index in indices]
 
-    def _requests(self, variant: Variant) -> list[Request]:
-        """Each sample gets a seed of its own, the same under every setting and on any process."""
-        seeds = np.random.default_rng(self.seed).integers(2**31, size=len(self.samples)).tolist()
-        requests = []
-        for sample, seed in zip(self.samples, seeds, strict=True):
-            request = variant.applied_to(sample.request, self.model.parts.gen_length)
-            requests.append(replace(request, seed=seed) if request.seed is None else request)
-        return requests
+    def _take_stored_seeds(self, index_of: Mapping[str, int]) -> set[int]:
+        """Give each answered sample its earlier seed, wherever it is now. Return their indices."""
+        seeds: dict[int, int] = {}
+        for key, stored in self._run.done.items():
+            index = index_of.get(_sample_id_in(key))
+            if index is not None and stored.answer.sample_seed is not None:
+                seeds.setdefault(index, stored.answer.sample_seed)
+        for index, seed in seeds.items():
+            self._seeds[index] = seed
+        return set(seeds)
 
-    def _plan(self, sample: Sample, variant: Variant, request: Request) -> Plan:
-        try:
-            plan = make_plan(self.model.parts, request)
-            self._budget.refuse_if_too_large(self.model.parts, plan)
-        except INPUT_ERRORS as error:
-            raise _located(sample, variant, error) from error
-        return plan
+    def _leave_out_unreadable(self, indices: Sequence[int]) -> None:
+        def own_problems() -> dict[int, str | None]:
+            return {
+                index: media_problem(self.samples[index]) for index in self._run.own_share(indices)
+            }
 
-    def _decode(
-        self, variant: Variant, requests: Sequence[Request], indices: Sequence[int]
-    ) -> Iterator[tuple[int, Result]]:
-        if not indices:
+        found = (pair for share in self._ranks.run_on_all(own_problems) for pair in share.items())
+        problems = dict(sorted((index, problem) for index, problem in found if problem))
+        self.readable = [index for index in self.readable if index not in problems]
+        self.left_out = {self.samples[index].id: problem for index, problem in problems.items()}
+        if self._ranks.is_first or not self.readable:
+            report_left_out(list(problems.values()), len(self.samples))
+
+    def _request(self, index: int, variant: Variant) -> Request:
+        request = variant.applied_to(self.samples[index].request, self.model.parts.gen_length)
+        return replace(request, seed=self._seeds[index]) if request.seed is None else request
+
+    def _decode(self, variant: Variant, work: Sequence[tuple[Sample, str, Request]]) -> None:
+        """Write a record for each sample, with its key and its request. A failure raises."""
+        if not work:
             return
+        samples, _, requests = zip(*work, strict=True)
         budget = asdict(self._budget)
         if not self._is_warm:  # the first decode pays for compiling, and must not be timed
-            list(self.model.generate_stream([requests[indices[0]]], **budget))
+            list(self.model.generate_stream(requests[:1], **budget))
             self._is_warm = True
         # No setting may be timed on pictures that an earlier one encoded.
         picture_cache(self.model.parts).clear()
-        # `check` has seen them all. From an iterator, only a few pictures are copied at a time.
-        stream = self.model.generate_stream((requests[index] for index in indices), **budget)
+
+        def describe(place: int, result: Result) -> Record:
+            return {
+                "metric": self.metric.name,
+                "score": self.metric.score_for_record(samples[place], result.text or ""),
+                "options": options_of(requests[place]),
+                "conditions": self.conditions,
+                "peak_memory_bytes": peak_memory_bytes(self.model.device),
+            }
+
+        queries = [
+            _query(sample, key, request, {"sample": sample.id, "policy": variant.label})
+            for sample, key, request in work
+        ]
         is_shown = self._progress and self._ranks.is_first
-        progress = Progress(len(indices), variant.label, "sample", leave=False, enabled=is_shown)
-        with closing(stream), progress:
-            for place, outcome in progress.track(stream):
-                index = indices[place]
+        progress = Progress(len(work), variant.label, "sample", leave=False, enabled=is_shown)
+        outcomes = self._run.answer(queries, lambda: self.model, budget, progress, describe)
+        with closing(outcomes):
+            for place, outcome in outcomes:
                 if isinstance(outcome, Exception):
-                    raise _located(self.samples[index], variant, outcome) from outcome
-                yield index, outcome
-
-    def _record(self, sample: Sample, variant: Variant, request: Request, result: Result) -> Record:
-        return {
-            "sample": sample.id,
-            "policy": variant.label,
-            "metric": self.metric.name,
-            "score": self.metric.score_for_record(sample, result.text or ""),
-            **result.to_dict(),
-            "options": options_of(request),
-            "fingerprint": _sample_fingerprint(sample),
-            "media": media_digest(request) if self._keeps_records else None,
-            "conditions": self.conditions,
-            "peak_memory_bytes": peak_memory_bytes(self.model.device),
-        }
-
-    def _refuse_changed_samples(self, done: Mapping[str, Answer], path: Path) -> None:
-        # Each sample has a record for every setting, and they nearly always agree.
-        stored: dict[str, set[tuple[str, str | None]]] = defaultdict(set)
-        for key, answer in done.items():
-            stored[key.rpartition("/")[0]].add((answer.fingerprint, answer.media))
-        for sample in self.samples:
-            for stored_fingerprint, stored_media in stored[str(sample.id)]:
-                if stored_fingerprint != _sample_fingerprint(sample):
-                    raise ValueError(
-                        f"{path} was written with other data or settings (sample {sample.id} "
-                        "differs): use another output file"
-                    )
-                what = f"{path}: the answer to sample {sample.id}"
-                refuse_other_media(stored_media, sample.request, what)
+                    raise _located(samples[place], variant, outcome) from outcome
 
 
 def options_of(request: Request) -> dict[str, Any]:
-    """The request's options that are not at their defaults."""
+    """Return the request's options that are not at their defaults."""
     return changed_options({name: getattr(request, name) for name in OPTIONS})
+
+
+def _query(
+    sample: Sample,
+    key: str | None = None,
+    request: Request | None = None,
+    labels: Mapping[str, Any] | None = None,
+) -> Query:
+    """Return a sample's query under one setting or, with no more arguments, as it was given."""
+    asked = request or sample.request
+    return Query(
+        key or sample.id, sample.location, _sample_fingerprint(sample), lambda: asked, labels or {}
+    )
+
+
+def _sample_id_in(key: str) -> str:
+    """Return the sample's id from a record's, which ends with a hash of the options."""
+    return key.rpartition("/")[0]
 
 
 def _sample_fingerprint(sample: Sample) -> str:

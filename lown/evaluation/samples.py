@@ -100,7 +100,10 @@ def read_samples(
 
 def media_problem(sample: Sample) -> str | None:
     """Return why a sample's images or video cannot be decoded, or None if they can."""
-    request = lift_media(sample.request)
+    try:
+        request = lift_media(sample.request)
+    except ValueError as error:
+        raise ValueError(f"{sample.location}: {error}") from error
     try:
         with collect_notices():  # its own request gives them again
             if isinstance(request.video, (str, os.PathLike)):

@@ -47,6 +47,14 @@ def peak_memory_line(comparison: Comparison) -> str:
     return f"The peak memory was {peak / 1e9:.2f} GB ({device}), the model included."
 
 
+def left_out_line(comparison: Comparison) -> str:
+    """Return a sentence that counts the samples that could not be read, or else empty text."""
+    count = len(comparison.left_out)
+    return (
+        f"Samples that could not be read, and are left out of every row: {count}." if count else ""
+    )
+
+
 def markdown_table(cells: Sequence[Sequence[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     rows = [cells[0], ["-" * width for width in widths], *cells[1:]]

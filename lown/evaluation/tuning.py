@@ -22,6 +22,9 @@ from lown.model import Model
 DEFAULT_TOLERANCE = 0.05
 COSTS = ("flops", "time")
 _ROUNDING = 1e-9
+_TOO_FEW_SAMPLES = (
+    "too few samples to tell: tuning needs some to choose on, and others to confirm on"
+)
 
 Verdict = Literal["confirmed", "too few samples", "not confirmed", "none within tolerance"]
 
@@ -80,10 +83,10 @@ def tune(
     check_sample_count(samples)
     budget = Budget(batch_size, max_batch_tokens, max_cache_bytes)
     run = Run(model, samples, choose_metric(samples, metric), seed, budget, progress)
-    variants, skipped = _runnable(run, policies)
-    first_half, second_half = split(len(samples), seed)
 
     with run.resumed(output):
+        variants, skipped = _runnable(run, policies)
+        first_half, second_half = _readable_halves(run)
         # The baseline goes first, so that a metric that cannot tell is refused early.
         _refuse_score_of_zero(compare_in(run, [], first_half))
         choosing = compare_in(run, variants, first_half)
@@ -105,7 +108,7 @@ def tune(
         if _is_undecided(held_out.get(row.policy, row), tolerance):
             undecided.append(row.policy)
     needed = _samples_needed(choosing, tolerance)
-    has_enough = needed is not None and len(samples) >= needed
+    has_enough = needed is not None and len(run.readable) >= needed
 
     verdict: Verdict
     if winner:
@@ -131,9 +134,7 @@ def tune(
 
 def check_sample_count(samples: Sequence[Sample]) -> None:
     if len(samples) < 2:
-        raise ValueError(
-            "too few samples to tell: tuning needs some to choose on, and others to confirm on"
-        )
+        raise ValueError(_TOO_FEW_SAMPLES)
 
 
 def split(count: int, seed: int) -> tuple[list[int], list[int]]:
@@ -147,6 +148,15 @@ def split(count: int, seed: int) -> tuple[list[int], list[int]]:
     for index in range(count):
         side = coin.getrandbits(1) if index % 2 == 0 else 1 - side
         halves[side].append(index)
+    return halves
+
+
+def _readable_halves(run: Run) -> list[list[int]]:
+    """Return the halves without the samples that are left out, so mending one moves no other."""
+    readable = set(run.readable)
+    halves = [[i for i in half if i in readable] for half in split(len(run.samples), run.seed)]
+    if not all(halves):
+        raise ValueError(_TOO_FEW_SAMPLES)
     return halves
 
 

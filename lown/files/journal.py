@@ -1,11 +1,14 @@
-"""A record file that is appended to as results come, and that a rerun resumes."""
+"""A record file that is appended to as results come, and that survives a crash or a full disk."""
 
 import glob
 import json
-from collections.abc import Callable, Iterator, Mapping
+import mmap
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import filelock
 
@@ -14,49 +17,44 @@ from lown.files.outputs import naming_failures, write_atomically
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 
-# Older records lack these settings, and are taken on trust.
-_NEWER_SETTINGS = ("weights",)
+Kept = TypeVar("Kept")
 
 
-class Journal:
-    """The first process appends to the file; each other to `FILE.rankN`, until they are merged.
+class Journal(Generic[Kept]):
+    """The first process appends to the file. Each other appends to its shard, `FILE.rankN`.
 
-    `done` maps the id of each finished record, as text, to what `keep` takes from it.
-    A pipe or a device, such as /dev/stdout, is written to but holds nothing to resume.
+    `done` maps the id of each finished record, as text, to what `keep` takes from it. `keep` may
+    refuse a record by raising. A pipe or a device is written to, but holds nothing to resume.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        kind: str,
-        settings: Mapping[str, Any],
-        ranks: Ranks,
-        keep: Callable[[Record], Any],
-    ) -> None:
-        self.done: dict[str, Any] = {}
+    def __init__(self, path: Path, ranks: Ranks, keep: Callable[[Record], Kept]) -> None:
+        self.done: dict[str, Kept] = {}
         self._path = path
         self._ranks = ranks
         self._keep = keep
         self._stream: BinaryIO | None = None
-        self._stamp = json.loads(
-            json.dumps({"kind": kind, "settings": settings, "versions": records.versions()})
-        )
         self._own = path if ranks.is_first else path.with_name(f"{path.name}.rank{ranks.rank}")
 
     @contextmanager
-    def resumed(self, check: Callable[[dict[str, Any]], None] | None = None) -> Iterator["Journal"]:
-        """Read what is there, dropping error records so that their requests are tried again.
+    def opened(self, check: Callable[[], None]) -> Iterator[None]:
+        """Fill `done`, and drop the records of errors, whose requests will be tried again.
 
-        `check` sees `done` before the file is changed, and may refuse it.
+        Every process calls `check` before the file is changed. If any raises, all do.
         """
-        is_stream = self._path.exists() and not self._path.is_file()
-        with self._streaming() if is_stream else self._locked():
-            self._merge(drop_errors=True, check=check)
-            yield self
+        if self._path.exists() and not self._path.is_file():
+            with self._streaming():
+                yield
+            return
+        with self._locked():
+            shards, others = self._read_all()
+            self._ranks.run_on_all(check)
+            self._absorb(shards, [record for record in others if "error" not in record])
+            self._ranks.run_on_first(self._compact)
+            yield
             self.merge()
 
     def append(self, record: Mapping[str, Any]) -> None:
-        line = records.encode({**record, **self._stamp})
+        line = records.encode(record)
         if self._stream is None:
             with naming_failures(self._own), self._own.open("ab") as file:
                 file.write(line)
@@ -69,86 +67,66 @@ class Journal:
 
     def merge(self) -> None:
         """Bring every process's records into the file, and `done` up to date. All must call it."""
-        self._merge(drop_errors=False)
+        if self._stream is None:
+            self._absorb(*self._read_all())
 
-    def _merge(
-        self, drop_errors: bool, check: Callable[[dict[str, Any]], None] | None = None
-    ) -> None:
-        if self._stream is not None:
-            return
+    def _read_all(self) -> tuple[list[Path], list[Record]]:
+        """Fill `done`. Return the local shards and, on the first process, all shards' records."""
         ranks, path = self._ranks, self._path
-        ranks.gather(None)  # wait until nobody is writing
-        # Sent, not read from a shared disk: other machines may have none.
+        ranks.wait_for_all()  # so that nobody is writing
         candidates = path.parent.glob(f"{glob.escape(path.name)}.rank*")
-        shares = [share for share in candidates if share.suffix.removeprefix(".rank").isdigit()]
-        # Each sends its own, and one process on each machine any that earlier runs left.
-        sent = [share for share in shares if ranks.is_first_on_machine or share == self._own]
+        shards = [shard for shard in candidates if shard.suffix.removeprefix(".rank").isdigit()]
+        # Records are sent, since other machines may have no shared disk. Each process sends its
+        # own, and one on each machine also those that earlier runs left.
+        sent = [shard for shard in shards if ranks.is_first_on_machine or shard == self._own]
         gathered = ranks.gather(
-            [record for share in sent for record in records.read_records(share)]
+            [record for shard in sent for record in records.read_records(shard)]
         )
-        outcome: Any = None
-        if ranks.is_first:
-            try:
-                outcome = self._absorb(
-                    [record for share in gathered for record in share], drop_errors, check
-                )
-            except (ValueError, OSError) as error:
-                outcome = error
-        outcome = ranks.broadcast(outcome)
-        if isinstance(outcome, Exception):
-            raise outcome
-        self.done = outcome
-        for share in shares:
-            share.unlink(missing_ok=True)
-        ranks.gather(None)
-        ranks.broadcast(None)  # nobody starts a new share until the old ones are gone
+        others = list(_distinct(record for of_one in gathered for record in of_one))
 
-    def _absorb(
-        self,
-        others: list[Record],
-        drop_errors: bool,
-        check: Callable[[dict[str, Any]], None] | None,
-    ) -> dict[str, Any]:
-        path = self._path
+        def read_done() -> dict[str, Kept]:
+            answers = _answers([self._stored(), others])
+            return {str(record["id"]): self._keep(record) for record in answers}
 
-        def surviving() -> Iterator[Record]:
-            seen = set()
-            for source in (records.read_records(path) if path.is_file() else (), others):
-                for record in source:
-                    failed = "error" in record
-                    key = (failed, str(record["id"]), record.get("line") if failed else None)
-                    if not (failed and drop_errors) and key not in seen:
-                        seen.add(key)
-                        yield record
+        self.done = ranks.run_on_first(read_done)
+        return shards, others
 
-        done, size = {}, 0
-        for record in surviving():
-            self._refuse_other_settings(record)
-            size += len(records.encode(record))
-            if "error" not in record:
-                done[str(record["id"])] = self._keep(record)
-        if check:
-            check(done)
-        if others or (path.is_file() and size != path.stat().st_size):
-            write_atomically(path.resolve(), map(records.encode, surviving()))
-        return done
+    def _absorb(self, shards: list[Path], others: list[Record]) -> None:
+        """Append the shards' records to the file, and then delete the shards."""
 
-    def _refuse_other_settings(self, record: Record) -> None:
-        theirs = {"kind": record["kind"], **record["settings"]}
-        ours = {"kind": self._stamp["kind"], **self._stamp["settings"]}
-        for name in {**ours, **theirs}:
-            if name in _NEWER_SETTINGS and name not in theirs:
-                continue
-            if theirs.get(name) != ours.get(name):
-                raise ValueError(
-                    f"{self._path} was written with other settings ({name} was "
-                    f"{theirs.get(name, 'unset')!r}, now {ours.get(name, 'unset')!r}): use those, "
-                    "or another output file"
-                )
+        def append_others() -> None:
+            with naming_failures(self._path):
+                _mend_last_line(self._path)
+                if others:
+                    with self._path.open("ab") as file:
+                        file.writelines(map(records.encode, others))
+                        file.flush()
+                        os.fsync(file.fileno())
+
+        self._ranks.run_on_first(append_others)
+        for shard in shards:
+            shard.unlink(missing_ok=True)
+        self._ranks.wait_for_all()  # nobody starts a new shard until the old ones are gone
+
+    def _compact(self) -> None:
+        """Rewrite the file without any errors and damaged lines, if there is room for a copy."""
+        size = sum(len(records.encode(record)) for record in _answers([self._stored()]))
+        if not self._path.is_file() or size == self._path.stat().st_size:
+            return
+        try:
+            write_atomically(self._path.resolve(), map(records.encode, _answers([self._stored()])))
+        except OSError as error:
+            warnings.warn(
+                f"the earlier errors and damaged lines stay among the records for now: {error}",
+                stacklevel=2,
+            )
+
+    def _stored(self) -> Iterable[Record]:
+        return records.read_records(self._path) if self._path.is_file() else ()
 
     @contextmanager
     def _streaming(self) -> Iterator[None]:
-        """Open it once: a named pipe's reader would take the first close for the end."""
+        """Open a pipe once: its reader would take the first close for the end."""
         if self._ranks.size > 1:
             raise ValueError(f"{self._path}: several processes need a regular file to write to")
         with naming_failures(self._path):
@@ -165,7 +143,7 @@ class Journal:
         if not self._ranks.is_first:
             yield
             return
-        # Beside the file itself, since `path` may be a link to it, as /dev/stdout is.
+        # The lock is beside the file itself, since `path` may be a link to it, as /dev/stdout is.
         lock = filelock.FileLock(f"{path.resolve()}.lock")
         with naming_failures(path):
             try:
@@ -177,3 +155,38 @@ class Journal:
         finally:
             lock.release()
             Path(lock.lock_file).unlink(missing_ok=True)
+
+
+def _answers(sources: Iterable[Iterable[Record]]) -> Iterator[Record]:
+    """Yield the first record for each id that is not an error."""
+    return _distinct(record for source in sources for record in source if "error" not in record)
+
+
+def _distinct(all_records: Iterable[Record]) -> Iterator[Record]:
+    """Yield each record once. Errors also differ by their line, since two rows may share an id."""
+    seen = set()
+    for record in all_records:
+        has_failed = "error" in record
+        key = (has_failed, str(record["id"]), record.get("line") if has_failed else None)
+        if key not in seen:
+            seen.add(key)
+            yield record
+
+
+def _mend_last_line(path: Path) -> None:
+    """End a whole last record that lacks its newline, or cut off half of one. It takes no room."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        last_newline = content.rfind(b"\n")
+        start = max(last_newline, content.rfind(b"\r", last_newline + 1)) + 1
+        last_line = content[start:]
+    if not last_line:
+        return
+    try:
+        json.loads(last_line)
+    except (ValueError, RecursionError):
+        os.truncate(path, start)
+    else:
+        with path.open("ab") as appended:
+            appended.write(b"\n")

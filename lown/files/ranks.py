@@ -1,17 +1,22 @@
 """The processes that torchrun started, or the only one."""
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from lown.errors import INPUT_ERRORS
+
+Value = TypeVar("Value")
 
 # A process that finishes early waits for the slowest, which may be hours behind.
 _PATIENCE = timedelta(days=7)
 
 
 def _rank_and_size() -> tuple[int, int]:
-    """A cluster may set one of the two variables for a lone process, so it takes both."""
+    """Return the rank and the number of processes. A lone process may have one variable set."""
     rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if not rank or not size or int(size) <= 1:
         return 0, 1
@@ -35,7 +40,7 @@ class Ranks:
             self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's value on the first, and an empty list on the others."""
+        """Return every process's value on the first, and an empty list on the others."""
         if self.size == 1:
             return [value]
         values = [None] * self.size if self.is_first else None
@@ -43,8 +48,34 @@ class Ranks:
         return values or []
 
     def broadcast(self, value: Any) -> Any:
-        """The first process's value."""
+        """Return the first process's value."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
+
+    def wait_for_all(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self._group)
+
+    def run_on_first(self, function: Callable[[], Value]) -> Value:
+        """Return what `function` gives on the first process. Its input error is raised on all."""
+        outcome = self.broadcast(_outcome_of(function) if self.is_first else None)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def run_on_all(self, function: Callable[[], Value]) -> list[Value]:
+        """Return what `function` gives on each process. An input error on any is raised on all."""
+        outcomes = self.broadcast(self.gather(_outcome_of(function)))
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+
+def _outcome_of(function: Callable[[], Value]) -> Value | Exception:
+    try:
+        return function()
+    except INPUT_ERRORS as error:
+        return error

@@ -4,6 +4,17 @@ import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+
+def ask_plugin(model, questions, gen_kwargs, task="scenes", repeats=1):
+    """Ask as the harness does. `questions` maps a document's id to its prompt and its images."""
+    model.task_dict = {task: {"test": {key: images for key, (_, images) in questions.items()}}}
+    requests = []
+    for doc_id, (prompt, _) in questions.items():
+        arguments = (prompt, gen_kwargs, list, doc_id, task, "test")
+        requests += [SimpleNamespace(args=arguments, metadata={})] * repeats
+    return model.generate_until(requests)
 
 
 def write_data_set(folder, splits, subset="default"):

@@ -1,8 +1,11 @@
 """The plugin in this process, on requests shaped as those of lmms-eval's own tasks."""
 
-from types import SimpleNamespace
+import shutil
+import weakref
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import lown
 from lown.demo import PROMPT
@@ -11,20 +14,47 @@ from lown.evaluation.harness.questions import Question
 from lown.files.entries import fingerprint
 from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
 from tests.checkpoints import write_tiny
-from tests.helpers import read_jsonl, scene
+from tests.evaluation.stand_ins import ask_plugin
+from tests.files.helpers import STORED
+from tests.helpers import read_jsonl, scene, write_jsonl
 
 plugin = pytest.importorskip("lown.evaluation.harness.plugin", reason="needs lmms-eval")
 
 
-def ask(documents, gen_kwargs, repeats=1, task="scenes", **model_args):
+def ask(documents, gen_kwargs, repeats=1, task="scenes", prompt=PROMPT, **model_args):
     """A document is its list of images."""
     model = plugin.LownModel(**{"pretrained": "demo", "device": "cpu", **model_args})
-    model.task_dict = {task: {"test": documents}}
-    requests = []
-    for doc_id in range(len(documents)):
-        arguments = (PROMPT, gen_kwargs, list, doc_id, task, "test")
-        requests += [SimpleNamespace(args=arguments, metadata={})] * repeats
-    return model.generate_until(requests)
+    questions = {doc_id: (prompt, images) for doc_id, images in enumerate(documents)}
+    return ask_plugin(model, questions, gen_kwargs, task, repeats)
+
+
+@pytest.mark.parametrize("release", ["49acc08", "677a586"])
+def test_records_of_both_releases_resume_whole(tmp_path, release):
+    stored = STORED / f"lmms-eval.{release}.jsonl"
+    records = shutil.copy(stored, tmp_path)
+    gen_kwargs = {"max_new_tokens": 8, "temperature": 1, "top_p": 0.9}
+    picture = Image.open(STORED / "scene.png")
+    answers = ask([[picture]], gen_kwargs, prompt="What?", records=records, steps=2)
+    assert answers == [record["text"] for record in read_jsonl(stored)]
+    assert Path(records).read_bytes() == stored.read_bytes()
+
+
+def test_a_device_that_chooses_another_dtype_may_judge_but_not_add_answers(tmp_path):
+    records = tmp_path / "records.jsonl"
+    answers = ask([[scene(0)]], {"max_new_tokens": 4}, records=records)
+    write_jsonl(records, [record | {"dtype": "torch.float16"} for record in read_jsonl(records)])
+    assert ask([[scene(0)]], {"max_new_tokens": 4}, records=records) == answers
+    with pytest.raises(ValueError, match=r"dtype was torch\.float16"):
+        ask([[scene(0)], [scene(1)]], {"max_new_tokens": 4}, records=records)
+
+
+def test_clean_frees_the_model():
+    model = plugin.LownModel("demo", device="cpu")
+    model.clean()
+    ask_plugin(model, {0: (PROMPT, [scene(0)])}, {"max_new_tokens": 4})
+    loaded = weakref.ref(model._model.parts.transformer)
+    model.clean()
+    assert loaded() is None
 
 
 def test_a_sample_that_fails_gets_an_empty_answer_and_is_counted(tmp_path, capsys, demo_copy):
@@ -53,8 +83,8 @@ def test_a_tasks_settings_are_honoured_or_named_once(capsys):
 def test_a_tasks_top_p_applies_when_it_samples():
     sampled = Question.read("Why?", {"temperature": 1, "top_p": 0.9}, None, {})
     assert sampled.options == {"temperature": 1.0, "top_p": 0.9}
-    assert sampled.was_asked_as(fingerprint(["Why?", {"temperature": 1.0}]))
-    assert not sampled.was_asked_as(fingerprint(["Why?", {"temperature": 1.0, "top_p": 0.5}]))
+    assert sampled.older_fingerprint == fingerprint(["Why?", {"temperature": 1.0}])
+    assert sampled.fingerprint != fingerprint(["Why?", {"temperature": 1.0, "top_p": 0.5}])
     greedy = Question.read("Why?", {"top_k": 1}, None, {})
     assert "top_k" not in greedy.options and greedy.ignored == ("top_k=1",)
 

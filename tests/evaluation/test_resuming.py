@@ -1,7 +1,6 @@
 """A resumed evaluation must not take stored answers or times for what they are not."""
 
 import json
-import shutil
 import warnings
 from dataclasses import replace
 
@@ -36,22 +35,31 @@ def test_samples_that_differ_only_in_the_image_are_refused(demo, tmp_path, reque
     assert output.read_bytes() == stored
 
 
-def test_another_folder_with_the_same_names_is_refused_but_a_moved_one_resumes(cli, tmp_path):
-    (tmp_path / "val").mkdir()
-    write_requests(tmp_path / "val", 1)
+def test_a_sample_keeps_its_seed_when_it_moves_and_when_a_setting_names_another(demo, tmp_path):
     output = tmp_path / "records.jsonl"
-
-    def evaluate(folder):
-        return cli(*EVALUATE, "--data", tmp_path / folder / "requests.jsonl", "--output", output)
-
-    assert evaluate("val")[0] == 0
+    samples = [Sample(name, replace(in_images(scene(0)), temperature=1)) for name in "ab"]
+    compare(demo, samples, ["lown,seed=5", "lown"], output=output)
+    write_jsonl(output, sorted(read_jsonl(output), key=lambda record: record["seed"] != 5))
     stored = output.read_bytes()
-    shutil.move(tmp_path / "val", tmp_path / "test")
-    assert evaluate("test")[0] == 0
-    scene(5).save(tmp_path / "test/0.png")
-    status, out, err = evaluate("test")
-    assert (status, out) == (2, "") and "another image" in err
+    compare(demo, samples[::-1], ["lown", "lown,seed=5"], output=output)
     assert output.read_bytes() == stored
+
+
+def test_a_sample_that_cannot_be_read_is_left_out_of_every_row_and_counted(cli, tmp_path):
+    data = write_requests(tmp_path, 5)
+    scene(1).save(tmp_path / "1.png", "JPEG")
+    whole = (tmp_path / "1.png").read_bytes()
+    (tmp_path / "1.png").write_bytes(whole[:-200])  # its header is whole
+    flags = (*EVALUATE[1:], "--data", data, "--policy", "lown", "--output", tmp_path / "a.jsonl")
+    status, out, err = cli("tune", *flags)
+    assert status == 0 and "left out of every row: 1." in out and "4 samples are too few" in out
+    assert "1 of 5 samples are left out" in err and "line 2" in err
+    printed = json.loads(cli("evaluate", *flags, "--json")[1])
+    assert (printed["samples"], list(printed["left_out"])) == (4, ["1"])
+    assert "1 of 5 samples" in cli("measure", "dependence", *flags[:-4])[2]
+    (tmp_path / "1.png").write_bytes(whole)
+    assert json.loads(cli("evaluate", *flags, "--json")[1])["samples"] == 5
+    assert len(read_jsonl(tmp_path / "a.jsonl")) == 10
 
 
 def test_an_output_may_not_overwrite_a_picture(cli, tmp_path):

@@ -8,26 +8,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import filelock
 import pytest
-from safetensors.torch import load_file, save_file
+import torch
 
-import lown
 from lown.evaluation import compare, demo_samples
 from lown.files.records import read_records
-from tests.files.helpers import read_csv
+from tests.files.helpers import STORED, read_csv
 from tests.helpers import (
     answer,
     demo_request,
     python,
     read_jsonl,
-    scene,
     torchrun,
     write_jsonl,
     write_requests,
 )
-
-STORED = Path(__file__).parent / "format_1"
+from tests.models.editing import rewrite
 
 
 def command(folder, *extra):
@@ -106,7 +102,8 @@ def test_a_killed_run_resumes(cli, tmp_path, sent, status):
 
 
 def test_a_rerun_refuses_to_mix(cli, tmp_path):
-    requests, output = write_requests(tmp_path, 2), tmp_path / "answers.jsonl"
+    write_requests(tmp_path, 2)
+    output = tmp_path / "answers.jsonl"
     cli(*command(tmp_path))
     before = output.read_bytes()
 
@@ -118,11 +115,6 @@ def test_a_rerun_refuses_to_mix(cli, tmp_path):
     assert cli(*command(tmp_path, "--batch-size", 1, "--policy", "lown"))[0] == 0
     assert output.read_bytes() == before
     refused("policy was 'unset', now 'baseline'", "--policy", "baseline")
-    refused("dtype was", "--dtype", "bfloat16")
-    with filelock.FileLock(f"{output}.lock"):
-        refused("another run")
-    write_jsonl(requests, [{"prompt": "Other"}, *read_jsonl(requests)[1:]])
-    refused("has changed")
     output.write_bytes(before.replace(b'"format_version": 1', b'"format_version": 2'))
     refused("newer lown")
     output.write_text("my notes")
@@ -150,35 +142,23 @@ def test_two_processes_give_the_answers_of_one(cli, demo, tmp_path):
     assert [path.name for path in tmp_path.glob("answers*")] == ["answers.jsonl"]
 
 
-def test_records_of_format_1_still_open_and_resume(cli, tmp_path):
-    folder = shutil.copytree(STORED, tmp_path / "stored")
-    evaluate = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 2, "--limit", 1)
-    assert (
-        cli(*command(folder))[0] == cli(*evaluate, "--output", folder / "evaluation.jsonl")[0] == 0
-    )
-    for name in ("answers.jsonl", "evaluation.jsonl"):
-        assert (folder / name).read_bytes() == (STORED / name).read_bytes()
-
-
-def test_another_folders_pictures_are_refused_and_a_moved_folder_is_not(cli, tmp_path):
-    for index, name in enumerate(["val", "test"]):
-        (tmp_path / name).mkdir()
-        write_requests(tmp_path / name, 1)
-        scene(index).save(tmp_path / name / "0.png")
-    output = tmp_path / "answers.jsonl"
-
-    def run(name):
-        return cli(*command(tmp_path, "--input", tmp_path / name / "requests.jsonl"))
-
-    assert run("val")[0] == 0
-    before = output.read_bytes()
-    status, _, err = run("test")
-    assert status == 2 and "id 0 is about another image" in err
-    (tmp_path / "test" / "0.png").unlink()
-    status, _, err = run("test")
-    assert status == 2 and "cannot be read now" in err
-    shutil.copytree(tmp_path / "val", tmp_path / "moved", copy_function=shutil.copyfile)
-    assert run("moved")[0] == 0 and output.read_bytes() == before
+def test_records_of_both_releases_open_and_resume_whole(cli, tmp_path, monkeypatch):
+    """The releases wrote these files themselves, with these commands."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    demo = ("--model", "demo", "--device", "cpu")
+    sampled = (*demo, "--steps", 2, "--gen-length", 8, "--temperature", 0.5)
+    commands = {
+        "answers": ("generate", *demo, "--steps", 8, "--input", "requests.jsonl"),
+        "evaluation": ("evaluate", *demo, "--steps", 2, "--limit", 1),
+        "folder.677a586": ("generate", "What?", *sampled, "--input", "*.png"),
+    }
+    for release in ("49acc08", "677a586"):
+        commands[f"answers.{release}"] = ("generate", *sampled, "--input", "pictures.csv")
+        commands[f"evaluation.{release}"] = ("evaluate", *sampled, "--data", "data.jsonl")
+    for name, arguments in commands.items():
+        output = Path(f"{name}.jsonl")
+        assert cli(*arguments, "--output", output)[0] == 0, name
+        assert output.read_bytes() == (STORED / output).read_bytes(), name
 
 
 def test_a_record_from_before_the_digests_resumes(cli, demo_copy, tmp_path):
@@ -187,7 +167,7 @@ def test_a_record_from_before_the_digests_resumes(cli, demo_copy, tmp_path):
     (record,) = read_jsonl(tmp_path / "answers.jsonl")
     for name in ("media", "images"):
         del record[name]
-    for name in ("weights", "adapter", "quantize", "image_tokenizer"):
+    for name in ("digest", "weights", "adapter", "quantize", "image_tokenizer"):
         del record["settings"][name]
     write_jsonl(tmp_path / "answers.jsonl", [record])
     write_requests(tmp_path, 2)
@@ -196,26 +176,16 @@ def test_a_record_from_before_the_digests_resumes(cli, demo_copy, tmp_path):
     assert old == record and new["id"] == 1
 
 
-def test_a_checkpoint_that_was_trained_further_is_refused(cli, demo_copy, tmp_path):
+def test_an_older_record_still_tells_further_training(cli, demo_copy, tmp_path):
     write_requests(tmp_path, 1)
     cli(*command(tmp_path, "--model", demo_copy))
-    tensors = load_file(demo_copy / "model.safetensors")
-    tensors["model.mm_projector.2.weight"] = tensors["model.mm_projector.2.weight"] * 1.1
-    save_file(tensors, tmp_path / "new.safetensors")
-    (tmp_path / "new.safetensors").replace(demo_copy / "model.safetensors")
+    (record,) = read_jsonl(tmp_path / "answers.jsonl")
+    del record["settings"]["digest"]
+    write_jsonl(tmp_path / "answers.jsonl", [record])
+    assert cli(*command(tmp_path, "--model", demo_copy))[0] == 0
+    rewrite(demo_copy, tensors={"model.mm_projector.2.bias": torch.ones(64)})
     status, _, err = cli(*command(tmp_path, "--model", demo_copy))
     assert status == 2 and "weights was" in err
-
-
-@pytest.mark.parametrize(("name", "value"), [("adapter", "sha256:1f0c"), ("quantize", "int8")])
-def test_records_carry_the_adapter_and_the_quantisation(cli, tmp_path, monkeypatch, name, value):
-    write_requests(tmp_path, 1)
-    with monkeypatch.context() as patch:
-        patch.setattr(lown.Model, name, property(lambda _: value, lambda *_: None), raising=False)
-        cli(*command(tmp_path))
-    assert read_jsonl(tmp_path / "answers.jsonl")[0]["settings"][name] == value
-    status, _, err = cli(*command(tmp_path))
-    assert status == 2 and f"{name} was {value!r}" in err
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import functools
 import sys
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,17 @@ from lmms_eval.api.model import lmms
 import lown
 from lown.checkpoints.opening import adapter_digest
 from lown.devices import choose_device
-from lown.errors import INPUT_ERRORS, check_choice, check_integer
+from lown.errors import INPUT_ERRORS, check_choice, check_integer, one_line
 from lown.evaluation.harness.output import NOTE_OPENING
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question, read_options
-from lown.files.journal import Journal
 from lown.files.ranks import Ranks
-from lown.files.records import read_records
+from lown.files.records import Record, read_records
+from lown.files.resuming import Query, ResumableRun, Stored
+from lown.models.identity import model_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from lown.progress import Progress
 from lown.text.readers import read_flag
-
-# The harness decodes a document's images when it is asked for them, so ask a few batches at a time.
-_BATCHES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,14 @@ class _Sample:
     doc_id: int
     doc_to_visual: Callable[[Any], Any] | None
     question: Question
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    """What is needed of a finished record."""
+
+    text: str | None
+    dtype: str
 
 
 class LownModel(lmms):
@@ -62,7 +68,7 @@ class LownModel(lmms):
         super().__init__()
         self.device = choose_device(device)
         self._name = str(pretrained)
-        self._records = records
+        self._records = None if str(records) in ("None", "") else str(records)
         self._retry_errors = read_flag(str(retry_errors))
         self._preset = None if str(preset) == "None" else check_choice("preset", preset, PRESETS)
         self._batch_size = check_integer(
@@ -80,39 +86,35 @@ class LownModel(lmms):
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         keys, samples = self._samples(requests)
-        loading = LoadOptions(**self._load_options).settings()
-        if digest := adapter_digest(self._name, loading.get("adapter")):
-            loading["adapter"] = digest  # an adapter may be trained further in the same folder
-        settings = {"model": self._name, "preset": self._preset, **loading, **self._options}
         ranks = Ranks()
-
-        def refuse_other_questions(done: Mapping[str, tuple[str, str]]) -> None:
-            for key in samples.keys() & done.keys():
-                if not samples[key].question.was_asked_as(done[key][0]):
-                    raise ValueError(
-                        f"{path} answers {key} under another prompt or settings: use another file"
-                    )
-
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(self._records or Path(scratch) / "records.jsonl")
-            kept_errors = {} if self._retry_errors else _stored_errors(path)
-            journal = Journal(
-                path, "lmms-eval", settings, ranks, lambda r: (r["fingerprint"], r["text"])
-            )
-            with journal.resumed():
-                refuse_other_questions(journal.done)
-                todo = [sample for key, sample in samples.items() if key not in journal.done]
-                errors = self._answer(todo, journal, kept_errors, shows_progress=ranks.is_first)
+        kept_errors = {} if self._retry_errors else _stored_errors(self._records)
+        settings = self._settings()
+        run = ResumableRun(self._records, "lmms-eval", settings, _keep, ranks, is_split=True)
+        # The think switch changes no picture, so stored answers are checked with no model.
+        with run.resumed(lambda key: self._query(samples[key]) if key in samples else None):
+            todo = [sample for key, sample in samples.items() if key not in run.done]
+            think_switch = None
+            if any(sample.key not in kept_errors for sample in todo):
+                self._refuse_other_model(settings["digest"], run.done)
+                think_switch = self._model.parts.family.think_switch
+            queries = [self._query(each, think_switch, kept_errors.get(each.key)) for each in todo]
+            errors = self._answer(run, queries, shows_progress=ranks.is_first)
 
         errors = [error for share in ranks.gather(errors) for error in share]
         if errors and ranks.is_first:
             failed = "1 sample" if len(errors) == 1 else f"{len(errors)} samples"
             _note(f"{failed} failed and got an empty answer, first {errors[0]}")
-        answers = {}
-        for key in samples.keys() & journal.done.keys():
-            _, text = journal.done[key]
-            answers[key] = samples[key].question.answer(text or "")
+        answers = {
+            key: samples[key].question.answer(run.done[key].answer.text or "")
+            for key in samples.keys() & run.done.keys()
+        }
         return [answers.get(key, "") for key in keys]
+
+    def clean(self) -> None:
+        """Free the model. The harness calls this before it starts a local judge."""
+        with suppress(AttributeError):  # it was never loaded
+            del self._model
+        super().clean()
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         raise ValueError("lown decodes answers and gives no likelihoods: use a generate_until task")
@@ -121,7 +123,7 @@ class LownModel(lmms):
         raise ValueError("lown does not run multi-round tasks: use a generate_until task")
 
     def _samples(self, requests: Sequence[Any]) -> tuple[list[str], dict[str, _Sample]]:
-        """Each request's key, and the samples by key. A task with `repeats` sends copies."""
+        """Return each request's key, and the samples by key. A task with `repeats` sends copies."""
         keys, samples = [], {}
         copies: Counter[str] = Counter()
         for request in requests:
@@ -155,53 +157,67 @@ class LownModel(lmms):
         except ValueError as error:
             raise ValueError(f"{task}: {error}") from error
 
-    def _answer(
-        self,
-        samples: Sequence[_Sample],
-        journal: Journal,
-        kept_errors: Mapping[str, str],
-        shows_progress: bool,
-    ) -> list[str]:
-        """Record each sample's answer or error. Returns the errors."""
-        errors = []
-        with Progress(len(samples), "lown", enabled=shows_progress) as progress:
-            for sample, outcome in self._outcomes(samples, kept_errors):
-                if isinstance(outcome, Exception):
-                    errors.append(f"{sample.key}: {outcome}")
-                    content = {"error": str(outcome)}
-                else:
-                    content = {**outcome.to_dict(), "dtype": str(self._model.dtype)}
-                record = {
-                    "id": sample.key,
-                    "task": sample.task,
-                    "doc_id": sample.doc_id,
-                    "fingerprint": sample.question.fingerprint,
-                    **content,
-                    "options": sample.question.options,
-                }
-                journal.append(record)
-                progress.update()
-        return errors
+    def _settings(self) -> dict[str, Any]:
+        """Return what decides the answers, without loading the model."""
+        options = LoadOptions(**self._load_options)
+        loading = options.settings()
+        if adapter := adapter_digest(self._name, loading.get("adapter")):
+            loading["adapter"] = adapter  # an adapter may be trained further in the same folder
+        digest = None
+        if self._records is not None:
+            try:
+                digest = model_digest(self._name, options)
+            except INPUT_ERRORS as error:  # judging may run on a machine that lacks the model
+                _note(f"stored answers cannot be checked against the model: {one_line(error)}")
+        model = {"model": self._name, "digest": digest}
+        return {**model, "preset": self._preset, **loading, **self._options}
 
-    def _outcomes(
-        self, samples: Sequence[_Sample], kept_errors: Mapping[str, str]
-    ) -> Iterator[tuple[_Sample, lown.Result | Exception]]:
-        at_once = self._batch_size * _BATCHES_AT_ONCE
-        for start in range(0, len(samples), at_once):
-            asked, requests = [], []
-            for sample in samples[start : start + at_once]:
-                if sample.key in kept_errors:
-                    yield sample, ValueError(kept_errors[sample.key])
-                    continue
-                think_switch = self._model.parts.family.think_switch  # a failure to load is fatal
-                try:
-                    requests.append(sample.question.request(self._visuals(sample), think_switch))
-                    asked.append(sample)
-                except INPUT_ERRORS as error:
-                    yield sample, error
-            if requests:
-                for index, outcome in self._model.generate_stream(requests, self._batch_size):
-                    yield asked[index], outcome
+    def _refuse_other_model(self, digest: str | None, done: Mapping[str, Stored[_Answer]]) -> None:
+        """Load the model, and check what could not be told before."""
+        if self._records is not None and self._model.parts.digest != digest:
+            raise ValueError(f"{self._name} changed while it was being loaded: run this again")
+        dtype = str(self._model.dtype)
+        if other := {stored.answer.dtype for stored in done.values()} - {dtype}:
+            raise ValueError(
+                f"{self._records} was written with other settings (dtype was {min(other)}, now "
+                f"{dtype}): use the same kind of device, or another file"
+            )
+
+    def _query(
+        self, sample: _Sample, think_switch: str | None = None, kept_error: str | None = None
+    ) -> Query:
+        question = sample.question
+
+        def make_request() -> lown.Request:
+            if kept_error is not None:
+                raise ValueError(kept_error)
+            return question.request(self._visuals(sample), think_switch)
+
+        return Query(
+            id=sample.key,
+            name=sample.key,
+            fingerprint=question.fingerprint,
+            make_request=make_request,
+            labels={"task": sample.task, "doc_id": sample.doc_id, "options": question.options},
+            older_fingerprint=question.older_fingerprint,
+        )
+
+    def _answer(
+        self, run: ResumableRun[_Answer], queries: Sequence[Query], shows_progress: bool
+    ) -> list[str]:
+        """Record each query's answer or error. Return the errors."""
+        outcomes = run.answer(
+            queries,
+            lambda: self._model,
+            {"batch_size": self._batch_size},
+            Progress(len(queries), "lown", enabled=shows_progress),
+            describe=lambda *_: {"dtype": str(self._model.dtype)},
+        )
+        return [
+            queries[index].error_text(outcome)
+            for index, outcome in outcomes
+            if isinstance(outcome, Exception)
+        ]
 
     def _visuals(self, sample: _Sample) -> Sequence[Any]:
         if sample.doc_to_visual is None:
@@ -210,11 +226,15 @@ class LownModel(lmms):
         return sample.doc_to_visual(document) or []
 
 
-def _stored_errors(path: Path) -> dict[str, str]:
-    stored = read_records(path) if path.is_file() else ()
+def _keep(record: Record) -> _Answer:
+    return _Answer(record["text"], record["dtype"])
+
+
+def _stored_errors(path: str | None) -> dict[str, str]:
+    stored = read_records(Path(path)) if path and Path(path).is_file() else ()
     return {record["id"]: record["error"] for record in stored if "error" in record}
 
 
 def _note(message: str) -> None:
-    """Not a warning, since some of the harness's modules switch those off."""
+    """Print a note. It is not a warning, since some of the harness's modules switch those off."""
     print(f"{NOTE_OPENING}{message}", file=sys.stderr, flush=True)

@@ -109,10 +109,11 @@ class Question:
     def fingerprint(self) -> str:
         return fingerprint([self.context, self.options])
 
-    def was_asked_as(self, stored: str) -> bool:
-        """Records of the first release leave out a task's top_p and top_k, which it did not use."""
+    @property
+    def older_fingerprint(self) -> str:
+        """The first release's, which left out a task's top_p and top_k, since it used neither."""
         older = {name: value for name, value in self.options.items() if name not in _SAMPLING}
-        return stored in (self.fingerprint, fingerprint([self.context, older]))
+        return fingerprint([self.context, older])
 
     def repeated(self, copy: int) -> "Question":
         """Each copy has its own seed. Where none is given, each draws one."""

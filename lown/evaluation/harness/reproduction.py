@@ -186,7 +186,9 @@ class Reproduction:
             )
             if errors:
                 raise ValueError(errors[0])
-            captions = {record["id"]: record["text"] for record in read_records(records)}
+            captions = {
+                each["id"]: each["text"] for each in read_records(records) if "text" in each
+            }
             write_text(
                 self.folder / f"{task}.{policy}.captions.json",
                 json.dumps(captions, indent=1, sort_keys=True),
