@@ -28,7 +28,7 @@ from lown.vision.sources import HeldImage, hold_frames, hold_image, hold_video_f
 from lown_kernels import backend_problem
 
 # Text this much longer than the limit in tokens is refused without being tokenised.
-_MOST_CHARACTERS_A_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 Tiles = list[list[Image.Image]]  # by visual
 
 
@@ -191,7 +191,7 @@ def _prompt_ids(
         preface = visuals[0].time_text if with_times else None
         turns = make_turns(prompt, len(visuals), parts.family.chat, preface or "")
         characters = sum(len(part or "") for turn in turns for part in turn.parts)
-        if characters > _MOST_CHARACTERS_A_TOKEN * parts.prompt_limit:
+        if characters > MAX_CHARACTERS_PER_TOKEN * parts.prompt_limit:
             raise PromptTooLongError(
                 f"the prompt has {characters} characters, far over this model's limit of "
                 f"{parts.prompt_limit} tokens"

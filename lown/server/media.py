@@ -7,12 +7,13 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from lown.errors import INPUT_ERRORS, OutOfMemoryError, install_advice
+from lown.errors import INPUT_ERRORS, OutOfMemoryError
 from lown.server.errors import ApiError, bad_media
 from lown.text.messages import Media
 from lown.vision.animation import is_animation
 from lown.vision.images import opened_image
 from lown.vision.payloads import decode_data_uri
+from lown.vision.video import frame_pixels
 
 # FFmpeg's formats that hold their own frames. Others, such as playlists, name further files.
 _VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf"
@@ -49,7 +50,7 @@ def save_video(part: Media, download: bytes | None, path: Path, max_pixels: int)
     with naming_errors(part, path):
         if is_animation(path):
             _checked_pixels(part, path, max_pixels)
-        elif _frame_pixels(path) > max_pixels:
+        elif frame_pixels(path, _VIDEO_FORMATS) > max_pixels:
             raise _too_large(part, max_pixels)
 
 
@@ -80,25 +81,6 @@ def _checked_pixels(part: Media, source: bytes | Path, max_pixels: int) -> int:
     if num_pixels > max_pixels:
         raise _too_large(part, max_pixels)
     return num_pixels
-
-
-def _frame_pixels(path: Path) -> int:
-    """Return the number of pixels in a video's largest stream."""
-    try:
-        import av
-    except ImportError:
-        raise ValueError(f"this server cannot read video; {install_advice('video')}") from None
-    only_frames = {"format_whitelist": _VIDEO_FORMATS, "protocol_whitelist": "file"}
-    # Before version 19, a title that is not UTF-8 would make the whole file unreadable.
-    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    try:
-        with av.open(f"file:{path}", container_options=only_frames, **lenient) as container:
-            codecs = [stream.codec_context for stream in container.streams.video]
-            return max((codec.width * codec.height for codec in codecs if codec), default=0)
-    except av.FFmpegError:
-        raise ValueError(
-            "not a video in a usual format, such as MP4 or WebM, or a cut one"
-        ) from None
 
 
 def _too_large(part: Media, max_pixels: int) -> ApiError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lown.engine.planning import Plan, make_quiet_plan
+from lown.engine.planning import MAX_CHARACTERS_PER_TOKEN, Plan, make_quiet_plan
 from lown.errors import notify
 from lown.models.loaded import LoadedModel
 from lown.request import Request, applicable_defaults, without_speed_ups
@@ -17,9 +17,6 @@ from lown.text.messages import Media, Message
 from lown.text.tokenizer import Tokenizer
 from lown.vision.sampling import MAX_FRAMES
 from lown.vision.sources import HeldImage
-
-# A start of an answer this much longer than the response is refused without being tokenised.
-_MAX_CHARACTERS_PER_TOKEN = 64
 
 
 @dataclass(frozen=True)
@@ -148,7 +145,7 @@ def _read_prefill(message: Message, tokenizer: Tokenizer, max_gen_length: int) -
             problem = "the assistant's last message starts the answer, so it can hold only text"
             raise ApiError(400, problem, part.field)
     text = "".join(map(str, _plain_parts(message)))
-    if len(text) > _MAX_CHARACTERS_PER_TOKEN * max_gen_length:
+    if len(text) > MAX_CHARACTERS_PER_TOKEN * max_gen_length:
         problem = f"the assistant's last message is far over {max_gen_length} tokens"
         raise ApiError(400, problem, code=CONTEXT_TOO_LONG)
     tokens = tokenizer.encode(text.rstrip(" "))

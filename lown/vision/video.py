@@ -199,21 +199,24 @@ def _as_displayed(frame: Any, pixel_aspect: Fraction | None, path: Path) -> Imag
     return image.rotate(frame.rotation, expand=True)
 
 
+def frame_pixels(path: Path, formats: str) -> int:
+    """Return the pixels in a frame, from the header. Other formats than these are refused."""
+    with _opened(path, formats) as (_, stream):
+        return stream.codec_context.width * stream.codec_context.height
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def _opened(path: Path, formats: str | None = None) -> Iterator[tuple[Any, Any]]:
     try:
         import av
     except ImportError:
         raise ValueError(f"{path}: reading video needs PyAV: {install_advice('video')}") from None
     # Before version 19, a title that is not UTF-8 would make the whole file unreadable.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    # A playlist posing as a video must not make FFmpeg fetch anything.
+    allowed = {"protocol_whitelist": "file"} | ({"format_whitelist": formats} if formats else {})
     try:
-        # A playlist posing as a video must not make FFmpeg fetch anything.
-        with av.open(
-            f"file:{path}",
-            container_options={"protocol_whitelist": "file"},
-            **lenient,
-        ) as container:
+        with av.open(f"file:{path}", container_options=allowed, **lenient) as container:
             cover = av.stream.Disposition.attached_pic
             streams = [s for s in container.streams.video if not s.disposition & cover]
             if not streams:

@@ -157,8 +157,8 @@ def test_a_video_never_leads_to_a_file_or_an_unnamed_host(server, host, tmp_path
         str(path): "data URI",
         path.as_uri(): "data URI",
         f"{host.url}/video": "--allow-media-host",
-        data_uri(b"ffconcat version 1.0\nfile video\n"): "usual format",
-        data_uri(b"YUV4MPEG2 W2 H2 F1:1\nFRAME\n123456"): "usual format",  # FFmpeg can read it
+        data_uri(b"ffconcat version 1.0\nfile video\n"): "not a video",
+        data_uri(b"YUV4MPEG2 W2 H2 F1:1\nFRAME\n123456"): "not a video",  # FFmpeg can read it
         data_uri(gif[: len(gif) // 2]): "the video: ",
     }
     for url, cause in cases.items():
