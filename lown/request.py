@@ -50,6 +50,7 @@ class Option:
 
 
 def option(default: Any, help: str, reader: readers.Reader, check: Check, *, speed_up: bool) -> Any:
+    """Return the dataclass field that declares one option of `Request`."""
     declared = Option(default, help, reader, check, speed_up)
     return field(default=default, metadata={"option": declared})
 
@@ -298,13 +299,14 @@ Request.__doc__ = (Request.__doc__ or "").rstrip() + "".join(
 
 
 def check_option_name(name: str, known: Sequence[str] = FIELDS) -> str:
+    """Return `name` if it is known. Otherwise raise, naming the option that was probably meant."""
     if name in OTHER_NAMES and name not in known:
         raise ValueError(f"unknown option {name!r}: here it is called {OTHER_NAMES[name]!r}")
     return check_choice("option", name, known)
 
 
 def checked_options(request: Request) -> dict[str, Any]:
-    """Each option as it is used, such as a `Policy` for its name. One left unset stays `None`."""
+    """Return each option as it is used, such as a `Policy` for its name. Unset ones stay `None`."""
     if not isinstance(request, Request):
         raise ValueError(f"each request must be a lown.Request, not {type(request).__name__}")
     options = {}
@@ -324,13 +326,14 @@ def applicable_defaults(defaults: Mapping[str, Any], video: object) -> dict[str,
 
 
 def reader_of(name: str) -> readers.Reader:
+    """Return the reader that turns text into this field's value."""
     if check_option_name(name) in OPTIONS:
         return OPTIONS[name].reader
     return readers.TEXT if name == "prompt" else readers.TEXT_OR_LIST
 
 
 def read_option(name: str, text: str) -> Any:
-    """A field's value from text."""
+    """Return a field's value, read from text."""
     reader = reader_of(name)
     try:
         return reader.read(text)
@@ -344,7 +347,7 @@ def without_speed_ups(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that differ from their defaults, as plain values that JSON can hold."""
+    """Return the options that differ from their defaults, as values that JSON can hold."""
     changed = {}
     for name, value in options.items():
         plain = value.tolist() if hasattr(value, "tolist") else value

@@ -8,65 +8,66 @@ from lown.decoding.state import State
 from lown.models.loaded import LoadedModel
 
 
-def _shown(parts: LoadedModel, response: Sequence[int]) -> list[int]:
-    """The positions whose tokens belong in the text."""
-    ends = parts.ids_of(parts.family.text_ends_at)
-    hidden = parts.ids_of(parts.family.hidden_from_text)
+def _shown(loaded: LoadedModel, response: Sequence[int]) -> list[int]:
+    """Return the positions whose tokens belong in the text."""
+    ends = loaded.ids_of(loaded.family.text_ends_at)
+    hidden = loaded.ids_of(loaded.family.hidden_from_text)
     end = next((i for i, token in enumerate(response) if token in ends), len(response))
     return [i for i in range(end) if response[i] not in hidden]
 
 
-def shown_text(parts: LoadedModel, tokens: Sequence[int]) -> str:
-    """The text of some tokens of a response. The model must have a tokenizer."""
-    assert parts.tokenizer is not None
-    return parts.tokenizer.decode([tokens[i] for i in _shown(parts, tokens)])
+def shown_text(loaded: LoadedModel, tokens: Sequence[int]) -> str:
+    """Return the text of some tokens of a response. The model must have a tokenizer."""
+    assert loaded.tokenizer is not None
+    return loaded.tokenizer.decode([tokens[i] for i in _shown(loaded, tokens)])
 
 
-def _text_before_string(parts: LoadedModel, state: State) -> str | None:
-    """The text up to the stop string that ended it, which may start inside a token."""
+def _text_before_string(loaded: LoadedModel, state: State) -> str | None:
+    """Return the text before the stop string that ended it, or None if no string did."""
     stops = state.settings.text_stops
     if stops is None or state.stop_run_end is None:
         return None
-    text = shown_text(parts, state.response[: state.stop_run_end].tolist())
+    text = shown_text(loaded, state.response[: state.stop_run_end].tolist())
     character = stops.first_character(text)
     return None if character is None else text[:character]
 
 
-def result_with_text(parts: LoadedModel, state: State) -> Result:
+def result_with_text(loaded: LoadedModel, state: State) -> Result:
+    """Return a finished request's result, with its text and its finish reason."""
     result = state.result()
     response = result.tokens[: state.stop_at]
-    if any(token in response for token in parts.ids_of(parts.family.text_ends_at)):
+    if any(token in response for token in loaded.ids_of(loaded.family.text_ends_at)):
         result.finish_reason = "stop"
-    if parts.tokenizer is None:
+    if loaded.tokenizer is None:
         return result
-    if (text := _text_before_string(parts, state)) is not None:
-        result.text = text + parts.tokenizer.decode(state.settings.suffix)
+    if (text := _text_before_string(loaded, state)) is not None:
+        result.text = text + loaded.tokenizer.decode(state.settings.suffix)
     else:
-        shown = [response[i] for i in _shown(parts, response)]
-        result.text = parts.tokenizer.decode([*shown, *state.settings.suffix])
+        shown = [response[i] for i in _shown(loaded, response)]
+        result.text = loaded.tokenizer.decode([*shown, *state.settings.suffix])
     return result
 
 
-def cut_result(parts: LoadedModel, result: Result, length: int, suffix: Sequence[int]) -> Result:
+def cut_result(loaded: LoadedModel, result: Result, length: int, suffix: Sequence[int]) -> Result:
     """Return a result as if its response had only `length` positions. It needs a tokenizer."""
     if len(result.tokens) - len(suffix) <= length:
         return result
-    assert parts.tokenizer is not None
+    assert loaded.tokenizer is not None
     response = result.tokens[:length]
-    shown = [response[i] for i in _shown(parts, response)]
-    has_ended = any(token in response for token in parts.ids_of(parts.family.text_ends_at))
+    shown = [response[i] for i in _shown(loaded, response)]
+    has_ended = any(token in response for token in loaded.ids_of(loaded.family.text_ends_at))
     return replace(
         result,
-        text=parts.tokenizer.decode([*shown, *suffix]),
+        text=loaded.tokenizer.decode([*shown, *suffix]),
         tokens=[*response, *suffix],
         finish_reason="stop" if has_ended else "length",
     )
 
 
-def text_pieces(parts: LoadedModel, response: Sequence[int]) -> list[str]:
-    """What each token adds to the text; without a tokenizer, its id."""
-    if parts.tokenizer is None:
+def text_pieces(loaded: LoadedModel, response: Sequence[int]) -> list[str]:
+    """Return what each token adds to the text or, without a tokenizer, its id."""
+    if loaded.tokenizer is None:
         return [f" {token}" for token in response]
-    shown = _shown(parts, response)
-    pieces = dict(zip(shown, parts.tokenizer.pieces([response[i] for i in shown]), strict=True))
+    shown = _shown(loaded, response)
+    pieces = dict(zip(shown, loaded.tokenizer.pieces([response[i] for i in shown]), strict=True))
     return [pieces.get(position, "") for position in range(len(response))]

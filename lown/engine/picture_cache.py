@@ -15,7 +15,7 @@ from lown.vision.pruning import Sensitivity
 
 # Four or five of LLaDA-V's pictures in 16 bits, or one video of 64 frames.
 DEFAULT_CAPACITY_BYTES = 128 * 2**20
-MOST_PICTURES = 16
+MAX_PICTURES = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Entry:
 
     layout: TokenLayout
     encoded: EncodedVisual
-    scoring_flops: int  # of its ZOO-Prune scores
+    scoring_flops: int  # what its ZOO-Prune scores cost
 
     @property
     def size_bytes(self) -> int:
@@ -33,7 +33,7 @@ class _Entry:
 
 
 class PictureCache:
-    """Keyed by the pixels that the encoder sees. The picture that was used longest ago goes first.
+    """A least-recently-used cache of encoded pictures, keyed by the pixels that the encoder sees.
 
     A request is charged the same FLOPs either way, so its cost does not depend on earlier ones.
     Setting `capacity_bytes` to 0 turns the cache off.
@@ -59,7 +59,7 @@ class PictureCache:
         tiles: Sequence[Image.Image],
         sensitivity: Sensitivity | None,
     ) -> EncodedVisual:
-        """As `vision.encode`. The tensors are shared, and must not be changed."""
+        """Return what `vision.encode` would. The tensors are shared, and must not be changed."""
         if not self.capacity_bytes:
             self.clear()
             return vision.encode(visual, tiles, sensitivity)
@@ -87,16 +87,16 @@ class PictureCache:
             return
         with self._lock:
             self._entries[key] = entry
-            while len(self._entries) > MOST_PICTURES or self.size_bytes > self.capacity_bytes:
+            while len(self._entries) > MAX_PICTURES or self.size_bytes > self.capacity_bytes:
                 self._entries.popitem(last=False)
 
 
 _caches: WeakKeyDictionary[VisionEncoder, PictureCache] = WeakKeyDictionary()
 
 
-def picture_cache(parts: LoadedModel) -> PictureCache:
-    """The cache that all of a model's requests share. It is freed with the vision encoder."""
-    return _caches.setdefault(parts.vision, PictureCache())
+def picture_cache(loaded: LoadedModel) -> PictureCache:
+    """Return the cache that a model's requests share. It is freed with the vision encoder."""
+    return _caches.setdefault(loaded.vision, PictureCache())
 
 
 def _digest(tiles: Sequence[Image.Image]) -> bytes:

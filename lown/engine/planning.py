@@ -46,6 +46,7 @@ class Plan:
     notices: tuple[str, ...] = ()  # what its sender should know, such as an option with no effect
 
     def read_tiles(self) -> Tiles:
+        """Read and resize the pixels, and return each visual's tiles. Any thread may call it."""
         return [visual.read_tiles() for visual in self.visuals]
 
     @property
@@ -54,12 +55,13 @@ class Plan:
 
     @property
     def text_length(self) -> int:
-        """Of the TEXT-ONLY view: the prompt's text, the response and the suffix."""
+        """The length of the TEXT-ONLY view: the prompt's text, the response and the suffix."""
         prompt = len(self.prompt_ids) - len(self.visuals)
         return prompt + self.settings.gen_length + len(self.settings.suffix)
 
     @property
     def full_length(self) -> int:
+        """The length of the FULL view, which also has the visual tokens."""
         return self.text_length + self.visual_tokens
 
     @property
@@ -71,34 +73,34 @@ class Plan:
 
 
 def check_options(request: Request) -> dict[str, Any]:
-    """The checks that need no model, so that a typo does not wait for one to load."""
+    """Return a request's options, after the checks that need no model and so need no wait."""
     options = checked_options(request)
     check_together(options)
-    least, most = options["min_pixels"], options["max_pixels"]
-    if least and most and least > most:
-        raise ValueError(f"min_pixels ({least}) must not exceed max_pixels ({most})")
+    min_pixels, max_pixels = options["min_pixels"], options["max_pixels"]
+    if min_pixels and max_pixels and min_pixels > max_pixels:
+        raise ValueError(f"min_pixels ({min_pixels}) must not exceed max_pixels ({max_pixels})")
     for name in ("cache", "prefix_lm"):
         if options[name] and (problem := backend_problem("cpp", torch.device("cpu"))):
             raise ValueError(f"{name} cannot be used: {problem}")
     return options
 
 
-def make_plan(parts: LoadedModel, request: Request) -> Plan:
+def make_plan(loaded: LoadedModel, request: Request) -> Plan:
     """Return a request's plan, and give each of its notices as a Python warning."""
-    plan = make_quiet_plan(parts, request)
+    plan = make_quiet_plan(loaded, request)
     for notice in plan.notices:
         notify(notice)
     return plan
 
 
-def make_quiet_plan(parts: LoadedModel, request: Request) -> Plan:
+def make_quiet_plan(loaded: LoadedModel, request: Request) -> Plan:
     """Return a request's plan. Its notices are in it, for the caller to pass on."""
     with collect_notices() as notices:
-        plan = _plan(parts, request)
+        plan = _plan(loaded, request)
     return replace(plan, notices=tuple(notices))
 
 
-def _plan(parts: LoadedModel, request: Request) -> Plan:
+def _plan(loaded: LoadedModel, request: Request) -> Plan:
     options = check_options(request)
     prompt: Any = request.prompt
     if is_messages(prompt):
@@ -108,40 +110,41 @@ def _plan(parts: LoadedModel, request: Request) -> Plan:
         notify("refresh_interval has no effect without a cache")
     image_options = ImageOptions(*(options[name] for name in IMAGE_OPTIONS))
     make_visuals = _images if request.video is None else _video
-    visuals = make_visuals(parts, request, image_options)
+    visuals = make_visuals(loaded, request, image_options)
+    settings = _settings(loaded, options, bool(visuals))
+    prompt_ids = _prompt_ids(loaded, prompt, visuals, request.time_instruction)
     plan = Plan(
-        settings=_settings(parts, options, bool(visuals)),
-        prompt_ids=np.array(
-            _prompt_ids(parts, prompt, visuals, request.time_instruction), np.int64
-        ),
+        settings=settings,
+        prompt_ids=np.array(prompt_ids, np.int64),
         visuals=visuals,
         prefix_lm=options["prefix_lm"],
         cache=options["cache"],
         refresh_interval=options["refresh_interval"],
         pruning=options["prune"] if visuals else None,
     )
-    if (length := plan.full_length - plan.settings.gen_length) > parts.prompt_limit:
+    if (length := plan.full_length - plan.settings.gen_length) > loaded.prompt_limit:
         raise PromptTooLongError(
             f"the prompt has {length} tokens ({plan.visual_tokens} visual), over this model's "
-            f"limit of {parts.prompt_limit}: shorten the text, or use fewer images or frames"
+            f"limit of {loaded.prompt_limit}: shorten the text, or use fewer images or frames"
         )
     return plan
 
 
-def _images(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
+def _images(loaded: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
     images = as_list(request.images)
     _refuse_sampling_options(request)
     if len(images) > MAX_FRAMES:
         raise ValueError(f"a request takes at most {MAX_FRAMES} images, not {len(images)}")
     held = [image if isinstance(image, HeldImage) else hold_image(image) for image in images]
-    return tuple(parts.vision.size_images(held, options))
+    return tuple(loaded.vision.size_images(held, options))
 
 
-def _video(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
-    video, usual = request.video, parts.family.frame_sampling
+def _video(loaded: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
+    video = request.video
+    usual = loaded.family.frame_sampling
     if usual is None:
         raise ValueError(
-            f"{parts.family.name} takes no video, since it was not trained on video or lown does "
+            f"{loaded.family.name} takes no video, since it was not trained on video or lown does "
             "not read its format: pass frames as `images`"
         )
     if as_list(request.images) or options != ImageOptions():
@@ -150,7 +153,7 @@ def _video(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple
         )
     if is_list(video):
         _refuse_sampling_options(request)
-        return (parts.vision.size_video(hold_frames(video)),)  # type: ignore[arg-type]
+        return (loaded.vision.size_video(hold_frames(video)),)  # type: ignore[arg-type]
     if not isinstance(video, (str, os.PathLike)):
         raise ValueError(f"video must be a path or a list of frames, not {type(video).__name__}")
     frames, fps = usual.max_frames, usual.fps
@@ -158,7 +161,7 @@ def _video(parts: LoadedModel, request: Request, options: ImageOptions) -> tuple
         frames = int(request.max_frames)
     if request.fps is not None:
         fps = float(request.fps) or None
-    return (parts.vision.size_video(hold_video_file(video, FrameSampling(frames, fps))),)
+    return (loaded.vision.size_video(hold_video_file(video, FrameSampling(frames, fps))),)
 
 
 def _refuse_sampling_options(request: Request) -> None:
@@ -167,17 +170,21 @@ def _refuse_sampling_options(request: Request) -> None:
             raise ValueError(f"{name} applies only to a video file")
 
 
-def _tokenizer(parts: LoadedModel, use: str) -> Tokenizer:
-    if parts.tokenizer is None:
+def _tokenizer(loaded: LoadedModel, use: str) -> Tokenizer:
+    if loaded.tokenizer is None:
         raise ValueError(
             "the checkpoint has no tokenizer.json: load it with tokenizer= (--tokenizer), or give "
             f"{use} as token ids"
         )
-    return parts.tokenizer
+    return loaded.tokenizer
 
 
-def _within_vocabulary(parts: LoadedModel, name: str, ids: Any, lowest: int = 0) -> tuple[int, ...]:
-    ids, rows = check_ids(name, ids, lowest), parts.transformer.config.embedding_rows
+def _within_vocabulary(
+    loaded: LoadedModel, name: str, ids: Any, lowest: int = 0
+) -> tuple[int, ...]:
+    """Return `ids` as a tuple, after checking that the model has an embedding for each."""
+    ids = check_ids(name, ids, lowest)
+    rows = loaded.transformer.config.embedding_rows
     for token in ids:
         if token != PLACEHOLDER and not 0 <= token < rows:
             raise ValueError(f"{name} holds the id {token}, outside the model's {rows} tokens")
@@ -185,77 +192,81 @@ def _within_vocabulary(parts: LoadedModel, name: str, ids: Any, lowest: int = 0)
 
 
 def _prompt_ids(
-    parts: LoadedModel, prompt: Any, visuals: tuple[Visual, ...], with_times: bool
+    loaded: LoadedModel, prompt: Any, visuals: tuple[Visual, ...], with_times: bool
 ) -> tuple[int, ...]:
+    """Return the prompt's checked token ids, with a placeholder for each visual."""
     if isinstance(prompt, (str, Conversation)):
         preface = visuals[0].time_text if with_times else None
-        turns = make_turns(prompt, len(visuals), parts.family.chat, preface or "")
+        turns = make_turns(prompt, len(visuals), loaded.family.chat, preface or "")
         characters = sum(len(part or "") for turn in turns for part in turn.parts)
-        if characters > MAX_CHARACTERS_PER_TOKEN * parts.prompt_limit:
+        if characters > MAX_CHARACTERS_PER_TOKEN * loaded.prompt_limit:
             raise PromptTooLongError(
                 f"the prompt has {characters} characters, far over this model's limit of "
-                f"{parts.prompt_limit} tokens"
+                f"{loaded.prompt_limit} tokens"
             )
-        prompt = _tokenizer(parts, "the prompt").encode_chat(turns)
+        prompt = _tokenizer(loaded, "the prompt").encode_chat(turns)
     elif with_times:
         raise ValueError("time_instruction needs a prompt in text, not token ids")
     elif not isinstance(prompt, (list, tuple, range)) and not hasattr(prompt, "tolist"):
         raise ValueError(
             f"prompt must be text, chat messages or token ids, not {type(prompt).__name__}"
         )
-    ids = _within_vocabulary(parts, "prompt", prompt, PLACEHOLDER)
+    ids = _within_vocabulary(loaded, "prompt", prompt, PLACEHOLDER)
     if not ids:
         raise ValueError("the prompt is empty")
     if (placeholders := ids.count(PLACEHOLDER)) != len(visuals):
         raise ValueError(
             f"the prompt has {placeholders} placeholders for {len(visuals)} images or videos"
         )
-    if parts.family.check_prompt:
-        parts.family.check_prompt(ids, parts.token_ids)
+    if loaded.family.check_prompt:
+        loaded.family.check_prompt(ids, loaded.token_ids)
     return ids
 
 
-def _option_ids(parts: LoadedModel, name: str, value: str | tuple[int, ...]) -> tuple[int, ...]:
-    """An option is a setting, not the user's question, so its text may name control tokens."""
+def _option_ids(loaded: LoadedModel, name: str, value: str | tuple[int, ...]) -> tuple[int, ...]:
+    """Return an option's token ids. Unlike a question, its text may name control tokens."""
     if not isinstance(value, str):
-        return _within_vocabulary(parts, name, value)
-    ids = _tokenizer(parts, name).encode_with_controls(value)
+        return _within_vocabulary(loaded, name, value)
+    ids = _tokenizer(loaded, name).encode_with_controls(value)
     if value and not ids:
         raise ValueError(f"{name} needs a token, and this model has none for {value[:20]!r}")
-    return _within_vocabulary(parts, name, ids)
+    return _within_vocabulary(loaded, name, ids)
 
 
 def _stops(
-    parts: LoadedModel, given: list[str | tuple[int, ...]] | None
+    loaded: LoadedModel, given: list[str | tuple[int, ...]] | None
 ) -> tuple[list[tuple[int, ...]], TextStops | None]:
-    """Strings add to the family's stops. A list of ids alone, or an empty one, replaces them."""
-    own: list[tuple[int, ...]] = [(token,) for token in parts.ids_of(parts.family.stops)]
+    """Return the stops to find as token ids, and those to find in the text.
+
+    Strings add to the family's stops. Lists of ids alone, or an empty list, replace them.
+    """
+    own: list[tuple[int, ...]] = [(token,) for token in loaded.ids_of(loaded.family.stops)]
     if given is None:
         return own, None
     strings = tuple(stop for stop in given if isinstance(stop, str))
     id_stops = own if strings else []
     for stop in given:
-        ids = _option_ids(parts, "each stop", stop)
+        ids = _option_ids(loaded, "each stop", stop)
         if not isinstance(stop, str):
             id_stops.append(ids)
-        elif not stop or any(name in stop for name in _tokenizer(parts, "a stop").control_ids):
+        elif not stop or any(name in stop for name in _tokenizer(loaded, "a stop").control_ids):
             id_stops.append(ids)  # a control token leaves no text to match
-    return id_stops, TextStops(strings, partial(shown_text, parts)) if strings else None
+    return id_stops, TextStops(strings, partial(shown_text, loaded)) if strings else None
 
 
-def _settings(parts: LoadedModel, options: Mapping[str, Any], has_image: bool) -> Settings:
-    """Fill in the model's own defaults, and turn text into token ids."""
-    family = parts.family
+def _settings(loaded: LoadedModel, options: Mapping[str, Any], has_image: bool) -> Settings:
+    """Return the loop's settings, with the model's defaults filled in and text as token ids."""
+    family = loaded.family
     filled = dict(options)
     for name, default in family.option_defaults.items():
         if filled[name] is None:
             filled[name] = OPTIONS[name].check(name, default)
-    filled["gen_length"] = filled["gen_length"] or parts.gen_length
-    filled["stop"], text_stops = _stops(parts, options["stop"])
+    filled["gen_length"] = filled["gen_length"] or loaded.gen_length
+    filled["stop"], text_stops = _stops(loaded, options["stop"])
     for name in ("draft", "suffix"):
         if options[name] is not None:
-            filled[name] = _option_ids(parts, name, options[name])
-    repeatable_token = parts.token_ids[family.repeatable] if family.repeatable else None
-    settings = make_settings(filled, parts.mask_id, repeatable_token, has_image, text_stops)
+            filled[name] = _option_ids(loaded, name, options[name])
+    repeatable_token = loaded.token_ids[family.repeatable] if family.repeatable else None
+    settings = make_settings(filled, loaded.mask_id, repeatable_token, has_image, text_stops)
     warn_of_idle_options(options, settings)
     return settings

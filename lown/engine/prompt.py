@@ -27,7 +27,7 @@ class EncodedPrompt:
     def interleave(
         cls, text_ids: np.ndarray, visuals_before: np.ndarray, visual_embeddings: Tensor
     ) -> "EncodedPrompt":
-        """`visuals_before` counts, for each text token, the visual tokens that precede it."""
+        """Return a prompt in which text token i follows `visuals_before[i]` visual tokens."""
         text_positions = np.arange(len(text_ids)) + visuals_before
         is_visual = np.ones(len(text_ids) + len(visual_embeddings), bool)
         is_visual[text_positions] = False
@@ -38,7 +38,7 @@ class EncodedPrompt:
         return len(self.text_positions) + len(self.visual_positions)
 
     def keep_visual(self, picks: Tensor) -> "EncodedPrompt":
-        """Keep these of the visual tokens, in their old order, and renumber the positions."""
+        """Return the prompt with only these visual tokens, in their old order, renumbered."""
         kept = picks.sort().values
         before = self.text_positions - np.arange(len(self.text_positions))
         follows_all = before == len(self.visual_positions)
@@ -50,23 +50,23 @@ class EncodedPrompt:
         return EncodedPrompt.interleave(self.text_ids, kept_before, embeddings)
 
 
-def encode_prompt(parts: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[EncodedPrompt, int, int]:
-    """The prompt, the FLOPs of projecting its visuals, and those of any ZOO-Prune scoring."""
+def encode_prompt(loaded: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[EncodedPrompt, int, int]:
+    """Return the prompt, the FLOPs of projecting its visuals, and those of ZOO-Prune's scoring."""
     is_text = plan.prompt_ids != PLACEHOLDER
     visual_tokens = np.zeros(len(plan.prompt_ids), np.int64)
     visual_tokens[~is_text] = [visual.layout.tokens for visual in plan.visuals]
     visuals_before = visual_tokens.cumsum()[is_text]
 
     zoo = plan.pruning if plan.pruning and plan.pruning.method == "zoo" else None
-    sensitivity = parts.vision.sensitivity() if zoo else None
-    cache = picture_cache(parts)
+    sensitivity = loaded.vision.sensitivity() if zoo else None
+    cache = picture_cache(loaded)
     encoded = [
-        cache.encode(parts.vision, visual, its_tiles, sensitivity)
+        cache.encode(loaded.vision, visual, its_tiles, sensitivity)
         for visual, its_tiles in zip(plan.visuals, tiles, strict=True)
     ]
-    width = parts.transformer.config.width
-    no_rows = torch.empty(0, width, dtype=parts.dtype, device=parts.device)
-    embeddings = torch.cat([no_rows, *(visual.embeddings.to(parts.dtype) for visual in encoded)])
+    width = loaded.transformer.config.width
+    no_rows = torch.empty(0, width, dtype=loaded.dtype, device=loaded.device)
+    embeddings = torch.cat([no_rows, *(visual.embeddings.to(loaded.dtype) for visual in encoded)])
     prompt = EncodedPrompt.interleave(plan.prompt_ids[is_text], visuals_before, embeddings)
     projection_flops = sum(visual.flops for visual in encoded)
     if zoo is None or sensitivity is None:
@@ -75,7 +75,7 @@ def encode_prompt(parts: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[Encoded
     # ZOO-Prune chooses among the patches, and keeps every separator.
     is_patch = np.concatenate([visual.layout.is_patch() for visual in plan.visuals])
     on_host = {"patches": np.flatnonzero(is_patch), "separators": np.flatnonzero(~is_patch)}
-    patches, separators = transfer.upload(on_host, parts.device).values()
+    patches, separators = transfer.upload(on_host, loaded.device).values()
     scores = torch.cat([visual.scores for visual in encoded if visual.scores is not None])
     keep = zoo.kept(len(patches))
     picks = sensitive_and_diverse(

@@ -17,14 +17,14 @@ class SettledText:
     back what may yet prove to be the start of a stop, or a part of a character.
     """
 
-    def __init__(self, parts: LoadedModel, settings: Settings) -> None:
-        self._parts = parts
+    def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
+        self._loaded = loaded
         self._settings = settings
         self._settled_tokens = 0
         self._given = ""
 
     def take(self, event: Event) -> str:
-        """The text that this event settles, which may be none."""
+        """Return the text that this event settles, which may be empty."""
         if event.result:
             text = event.result.text or ""
             if not text.startswith(self._given):
@@ -44,7 +44,7 @@ class SettledText:
         if len(tokens) == self._settled_tokens:
             return self._given
         self._settled_tokens = len(tokens)
-        text = shown_text(self._parts, tokens).rstrip(_PART_OF_A_CHARACTER)
+        text = shown_text(self._loaded, tokens).rstrip(_PART_OF_A_CHARACTER)
         if stops := self._settings.text_stops:
             text = text[: stops.first_character(text)]
             text = text[: _first_possible_stop(text, stops.strings)]
@@ -52,7 +52,7 @@ class SettledText:
 
 
 def _first_possible_stop(written: Sequence, stops: Sequence[Sequence]) -> int:
-    """Where the ending that could grow into a stop begins, or else the length of `written`."""
+    """Return where an ending that could grow into a stop begins, or else `len(written)`."""
     first = len(written)
     for stop in stops:
         for start in range(max(len(written) - len(stop), 0), first):

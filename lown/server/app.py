@@ -79,13 +79,13 @@ def make_app(model: Model, config: ServerConfig) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, Any]:
-        """Every name stands for the one model."""
+        """Return the one model, under any name."""
         return card
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
-        """Answers 200 while the engine's thread is alive."""
+        """Return 200 while the engine's thread is alive."""
         if not service.worker.is_alive:
             raise engine_stopped()
         return {"status": "ok"}

@@ -10,7 +10,7 @@ _M_ARENA_MAX = -8  # from malloc.h
 
 
 def share_one_heap() -> None:
-    """Call it before threads start. With a heap for each, some freed memory is never returned."""
+    """Make all threads use one heap, or some freed memory is never returned. Call it first."""
     if _GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
@@ -22,6 +22,6 @@ def freeze_loaded_objects() -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what has been freed, which after a few photographs is hundreds of MB."""
+    """Give freed memory back to the system. After a few photographs it is hundreds of MB."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)

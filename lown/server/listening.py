@@ -18,7 +18,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the address without listening yet: clients are refused while the model loads."""
+    """Return a socket that does not listen yet, so clients are refused while the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -119,7 +119,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     def run_until_signalled(self, bound: socket.socket) -> None:
-        """After SIGTERM or Ctrl-C, take no more requests, and finish those already taken."""
+        """Serve until SIGTERM or Ctrl-C. Then take no more requests, and finish those taken."""
         # uvicorn raises the signal again as it ends, which would make a clean stop look a kill.
         previous = signal.signal(signal.SIGTERM, self._ask_to_exit)
         try:

@@ -13,6 +13,7 @@ _SECONDS_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 def outcome_of(status: int) -> str:
+    """Return the label under which a reply with this status is counted."""
     if status < 400:
         return "ok"
     usual = "failed" if status >= 500 else "invalid"

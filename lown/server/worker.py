@@ -43,7 +43,7 @@ class Submission:
         return item
 
     def close(self) -> None:
-        """Abort those of its requests that have not ended."""
+        """Abort the requests of this submission that have not ended."""
         self.worker.withdraw(self)
 
 
@@ -122,7 +122,7 @@ class Worker:
         return events
 
     def _run_commands(self) -> bool:
-        """Run those that have come, or wait for one if the engine is idle. False means stop."""
+        """Run the queued commands, or wait for one if the engine is idle. Return False to stop."""
         commands = [] if len(self._engine) else [self._wait_for_command()]
         while not self._commands.empty():
             commands.append(self._commands.get())

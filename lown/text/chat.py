@@ -8,7 +8,7 @@ from lown.errors import notify
 from lown.text.messages import Conversation, Message, parse_messages
 
 PLACEHOLDER = -200  # stands in token ids for an image or a video; it is no token
-VISUALS_ROLE = "visuals"  # of the turn that holds the placeholders which precede a conversation
+VISUALS_ROLE = "visuals"  # marks the turn whose placeholders precede a conversation
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ChatFormat:
     # LLaVA's inference takes the token after each placeholder for a BOS, and drops it. That is
     # followed for these two separators, but not where it would lose a word.
     drops_separators: bool = False
-    strips_messages: bool = True  # of their outer whitespace
+    strips_messages: bool = True  # removes their outer whitespace
     overrides_checkpoint: bool = False  # `template` is used even if the checkpoint ships one
     # The ids before and after each visual, for a family whose visuals precede the conversation.
     visual_markers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
@@ -46,7 +46,7 @@ def make_turns(
     chat: ChatFormat,
     preface: str = "",
 ) -> list[Turn]:
-    """Visuals go where the messages place them, or else open the first user turn.
+    """Return a prompt's turns. Visuals that no message places open the first user turn.
 
     `preface` is text that follows the placeholders that open a turn.
     """
@@ -84,7 +84,7 @@ def _warn_of_typed_placeholders(turns: Sequence[Turn], chat: ChatFormat) -> None
 
 
 def _with_visuals_first(turns: Sequence[Turn], chat: ChatFormat) -> list[Turn]:
-    """Move every placeholder out of its message, to a turn before all the others."""
+    """Return the turns with every placeholder moved to a turn before all the others."""
     placeholders = sum(turn.parts.count(None) for turn in turns)
     laid_out = [Turn(VISUALS_ROLE, [None] * placeholders)]
     for turn in turns:
@@ -98,7 +98,7 @@ def _as_turn(message: Message) -> Turn:
 
 
 def _lay_out(turn: Turn, chat: ChatFormat, preface: str) -> Turn:
-    """Put the family's separators after the opening placeholders, and join the texts."""
+    """Return a turn with its texts joined, and separators after its opening placeholders."""
     opening = len(list(itertools.takewhile(lambda part: part is None, turn.parts)))
     texts = [""]  # the text before, between and after the placeholders
     if opening:

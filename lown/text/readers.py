@@ -8,10 +8,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Reader:
-    """`read` raises ValueError or KeyError for text that is not what is `expected`."""
+    """Reads one kind of value. `read` raises ValueError or KeyError for any other text."""
 
     read: Callable[[str], Any]
-    expected: str
+    expected: str  # that kind, in words, for an error
 
 
 def _whole_number(text: str) -> int:
@@ -31,7 +31,7 @@ def _token_ids(text: str) -> list[int]:
 
 
 def text_or_list(text: str) -> Any:
-    """A JSON list if that is what the text spells, else the text."""
+    """Return the JSON list that the text spells, or else the text itself."""
     try:
         return json.loads(text) if text.startswith("[") else text
     except (ValueError, RecursionError):

@@ -17,12 +17,13 @@ _PAGE_MILLISECONDS = 1000  # a page has no time of its own
 
 
 def is_animation(path: Path) -> bool:
+    """Return whether the file has a picture's format that can hold several frames."""
     with path.open("rb") as file:
         return _SIGNATURES.match(file.read(12)) is not None
 
 
 def frame_durations(path: Path) -> list[float]:
-    """How many seconds each frame is shown."""
+    """Return the number of seconds for which each frame is shown."""
     durations = []
     with opened_image(path) as (image, _):
         for frame in ImageSequence.Iterator(image):
@@ -36,6 +37,7 @@ def frame_durations(path: Path) -> list[float]:
 
 
 def frames_at(path: Path, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+    """Yield each wanted frame with its index, in ascending order, as upright RGB."""
     with opened_image(path) as (image, name):
         for index in sorted(wanted):
             image.seek(index)

@@ -11,7 +11,7 @@ _HIGHEST_UNCLEAR_PEAK = 16
 
 
 def from_array(pixels: np.ndarray, name: object) -> np.ndarray:
-    """An array's type tells its scale."""
+    """Return an array's pixels in 8 bits. Its dtype says which value is white."""
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.kind == "u" and pixels.itemsize == 2:
@@ -25,7 +25,7 @@ def from_array(pixels: np.ndarray, name: object) -> np.ndarray:
 
 
 def from_deep_image(pixels: np.ndarray, name: object) -> np.ndarray:
-    """The pixels of a 16-bit, 32-bit or float image. The last two are scaled by what they hold."""
+    """Return a 16-bit, 32-bit or float image's pixels in 8 bits, guessing white from its values."""
     lowest, highest = pixels.min(), pixels.max()
     is_float = pixels.dtype.kind == "f"
     if pixels.dtype.kind == "u" or (is_float and lowest >= 0 and highest <= 1):

@@ -60,7 +60,7 @@ def check_size(name: object, width: int, height: int) -> None:
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
-    """The upright (width, height), from the header where that is enough."""
+    """Return the upright (width, height), from the header where that is enough."""
     with opened_image(source) as (image, _):
         file = getattr(image, "fp", None)
         if image.format == "TIFF" or (image.format == "PNG" and file and png.has_late_exif(file)):
@@ -69,12 +69,13 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 
 def read_image(source: ImageSource) -> Image.Image:
+    """Return any ordinary image as upright, opaque, 8-bit RGB."""
     with opened_image(source) as (image, name):
         return upright_rgb(image, name, may_reuse=image is not source)
 
 
 def copy_image(source: ImageSource) -> Image.Image:
-    """An upright copy of an image in memory, which no later change to the original reaches."""
+    """Return an upright copy of an image, which no later change to the original reaches."""
     with opened_image(source) as (image, name), _lazy_decoding:
         try:
             image.load()
@@ -113,7 +114,7 @@ def upright_rgb(image: Image.Image, name: object, may_reuse: bool = False) -> Im
 
 @contextmanager
 def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
-    """The image, undecoded, and its name for messages. Any error in the block names it."""
+    """Yield the undecoded image, and its name for messages. Any error in the block names it."""
     source = unwrap(source)
     path = existing_file(source) if isinstance(source, (str, os.PathLike)) else None
     name = path or getattr(source, "filename", None) or _UNNAMED
@@ -183,7 +184,7 @@ def _open_jpeg_xl(file: IO[bytes]) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
-    """EXIF's, from 1 to 8. Only that tag is read, so a fault in another does no harm."""
+    """Return EXIF's orientation, from 1 to 8. A fault in another tag does no harm."""
     try:
         # The base method, since PNG's own decodes the pixels.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
@@ -227,7 +228,7 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _as_grey(image: Image.Image, name: object) -> Image.Image:
-    """A 16-bit, 32-bit or float image in 8 bits."""
+    """Return a 16-bit, 32-bit or float image as 8-bit grey."""
     pixels = np.asarray(image)
     grey = Image.fromarray(depth.from_deep_image(pixels, name))
     tiff_tags = getattr(image, "tag_v2", {})

@@ -19,7 +19,7 @@ _reading = threading.Lock()
 
 
 def unwrap(source: Any) -> Any:
-    """The bytes of an image file that is held in any of those ways, or a dataset cell's path.
+    """Return the bytes of an image file that is held in memory, or a data set cell's path.
 
     A path, a PIL image and an array are returned as they are.
     """
@@ -35,7 +35,7 @@ def unwrap(source: Any) -> Any:
 
 
 def path_of(source: Any) -> str | os.PathLike | None:
-    """The file that an image or a video is read from, or None if it is in memory."""
+    """Return the file that an image or a video is read from, or None if it is in memory."""
     if isinstance(source, Mapping) and source.get("bytes") is None:
         source = source.get("path")
     is_path = isinstance(source, (str, os.PathLike)) and not is_data_uri(source)
@@ -43,7 +43,7 @@ def path_of(source: Any) -> str | os.PathLike | None:
 
 
 def decode_data_uri(uri: str) -> bytes:
-    """The content of "data:image/png;base64,...". The type that it claims is not used."""
+    """Return the content of "data:image/png;base64,...". The type that it claims is not used."""
     header, _, body = uri.partition(",")
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(body)
@@ -60,7 +60,7 @@ def decode_data_uri(uri: str) -> bytes:
 
 
 def _dataset_cell(cell: Mapping) -> Any:
-    """An undecoded image of the `datasets` library. Beside bytes, the path is only a label."""
+    """Return the bytes of an image cell of the `datasets` library, or else its path."""
     content = cell.get("bytes")
     if isinstance(content, (bytes, bytearray, memoryview)):
         return content
@@ -72,7 +72,7 @@ def _dataset_cell(cell: Mapping) -> Any:
 
 
 def _read_whole(file: IO[bytes]) -> bytes:
-    """From its start, as Pillow reads one. Its position is put back, so it can be used again."""
+    """Return an open file's bytes from its start, and put its position back for the next use."""
     if getattr(file, "closed", False):
         raise ValueError("the image's file is closed: pass its path, or its bytes")
     with _reading:

@@ -14,7 +14,7 @@ def normalise(
     mean: Sequence[float] = (0.5, 0.5, 0.5),
     std: Sequence[float] = (0.5, 0.5, 0.5),
 ) -> Tensor:
-    """RGB tiles as contiguous float32 [tiles, 3, height, width]; by default from -1 to 1."""
+    """Return RGB tiles as contiguous float32 [tiles, 3, height, width], by default from -1 to 1."""
     pixels = torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles]))
     pixels = pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).contiguous()
     statistics = torch.from_numpy(np.array([mean, std], np.float32)).view(2, 3, 1, 1)

@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 
 
 def has_late_exif(file: IO[bytes]) -> bool:
-    """Whether EXIF, or text that may hold it, comes after the pixels."""
+    """Return whether EXIF, or text that may hold it, comes after the pixels."""
     past_pixels = False
     for chunk in _chunks(file):
         if past_pixels and chunk.kind in (b"eXIf", b"iTXt", b"zTXt", b"tEXt"):
@@ -32,7 +32,7 @@ def has_late_exif(file: IO[bytes]) -> bool:
 
 
 def without_large_metadata(file: IO[bytes]) -> IO[bytes]:
-    """Leave out a colour profile or a note so large that Pillow would refuse the whole picture."""
+    """Return the file less any profile or note so large that Pillow would refuse the picture."""
     too_large = [chunk for chunk in _chunks(file) if _inflates_too_far(file, chunk)]
     file.seek(0)
     if not too_large:

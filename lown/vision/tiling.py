@@ -37,19 +37,20 @@ class Layout:
         return self.whole_tiles * self.side**2 + rows * (columns + 1)
 
     def is_patch(self) -> np.ndarray:
-        """For each token, false if it is a row separator."""
+        """Return a mask of the tokens, which is false at each row separator."""
         mask = np.ones(self.tokens, bool)
         mask[self.whole_tiles * self.side**2 + self.size[1] :: self.size[1] + 1] = False
         return mask
 
     def pool(self, features: Tensor) -> Tensor:
-        """[tiles, patches, width] as [tiles, side, side, width]."""
+        """Return features [tiles, patches, width] resampled to [tiles, side, side, width]."""
         side = math.isqrt(features.shape[1])
         return _resample(features.unflatten(1, (side, side)), (self.side, self.side))
 
     def arrange(self, pooled: Tensor, separator: Tensor) -> Tensor:
-        """All the pooled tiles as [tokens, width]."""
-        whole, (rows, columns) = pooled[: self.whole_tiles].flatten(0, 2), self.size
+        """Return the pooled tiles as the model's run of tokens, [tokens, width]."""
+        whole = pooled[: self.whole_tiles].flatten(0, 2)
+        rows, columns = self.size
         if rows == 0:
             return whole
         if columns == 0:
@@ -95,12 +96,14 @@ class Tiling:
         return Layout(self.side, whole_tiles=1)
 
     def video_layout(self, frames: int) -> Layout:
+        """Return the layout of a video, whose pooled frames are stacked as one tall map."""
         side = self.pooled_side
         if self.is_flat:
             return Layout(side, whole_tiles=frames)
         return Layout(side, grid=(frames, 1), size=(frames * side, side))
 
     def anyres_layout(self, width: int, height: int) -> Layout:
+        """Return the layout of an image of this size: an overview, and the unpadded map."""
         side = self.pooled_side if self.pool_images else self.side
         canvas_width, canvas_height = self._canvas(width, height)
         grid = (canvas_height // self.tile_size, canvas_width // self.tile_size)
@@ -119,20 +122,20 @@ class Tiling:
         return Layout(side, 1, grid, margins, (rows, columns))
 
     def squash(self, image: Image.Image) -> Image.Image:
+        """Return the image resized to one tile, whatever its proportions."""
         return image.resize((self.tile_size, self.tile_size), Image.Resampling.BICUBIC)
 
     def padded_tiles(self, image: Image.Image) -> list[Image.Image]:
+        """Return the one tile of an image that is padded to a square."""
         side = max(image.size)
         if side > max(_LONGEST_PADDED_STRIP, 4 * min(image.size)):
             width, height = (math.ceil(n * _LONGEST_PADDED_STRIP / side) for n in image.size)
-            image, side = (
-                image.resize((width, height), Image.Resampling.BICUBIC),
-                max(width, height),
-            )
+            image = image.resize((width, height), Image.Resampling.BICUBIC)
+            side = max(width, height)
         return [self.squash(self._padded_and_narrowed(image, side))]
 
     def _padded_and_narrowed(self, image: Image.Image, side: int) -> Image.Image:
-        """Return the image on a grey square of this side, with each row resized to a tile's width.
+        """Return the image padded to a square, with each row resized to the width of a tile.
 
         Pillow resizes rows first, and then columns. So doing the rows here, a band at a time, gives
         the same tile as resizing the whole square, which can be many times the image's size.
@@ -146,6 +149,7 @@ class Tiling:
         return narrowed
 
     def anyres_tiles(self, image: Image.Image) -> list[Image.Image]:
+        """Return an overview of the image, and then the tiles of its canvas, row by row."""
         width, height = self._canvas(*image.size)
         if width / image.width < height / image.height:
             fitted = (width, min(math.ceil(image.height * (width / image.width)), height))
@@ -155,15 +159,14 @@ class Tiling:
         # Each resize reads every pixel, and Pillow lets other threads run meanwhile.
         with ThreadPoolExecutor(1, "lown-resizer") as resizer:
             overview = resizer.submit(self.squash, image)
-            canvas = _centred(
-                image.resize(fitted, Image.Resampling.BICUBIC), (width, height), _BLACK
-            )
+            resized = image.resize(fitted, Image.Resampling.BICUBIC)
+            canvas = _centred(resized, (width, height), _BLACK)
         step = self.tile_size
         corners = [(x, y) for y in range(0, height, step) for x in range(0, width, step)]
         return [overview.result(), *(canvas.crop((x, y, x + step, y + step)) for x, y in corners)]
 
     def _canvas(self, width: int, height: int) -> tuple[int, int]:
-        """The canvas that keeps the most pixels, then wastes the fewest, then is listed first."""
+        """Return the canvas that keeps the most pixels, then wastes the fewest, then comes first."""
 
         def merit(canvas: tuple[int, int]) -> tuple[int, int]:
             scale = min(canvas[0] / width, canvas[1] / height)

@@ -8,7 +8,7 @@ import pytest
 
 import lown
 from lown.demo import PROMPT
-from lown.engine.picture_cache import MOST_PICTURES, picture_cache
+from lown.engine.picture_cache import MAX_PICTURES, picture_cache
 from tests.helpers import scene
 
 
@@ -79,7 +79,7 @@ def test_small_pictures_are_bounded_too(model):
     ask(model, scene(0))
     one = cache.size_bytes
     model.generate_batch([lown.Request("?", [scene(i)], gen_length=1) for i in range(20)])
-    assert cache.size_bytes == MOST_PICTURES * one
+    assert cache.size_bytes == MAX_PICTURES * one
 
 
 def test_each_model_has_its_own_and_frees_it(demo):
