@@ -166,7 +166,7 @@ class Tiling:
         return [overview.result(), *(canvas.crop((x, y, x + step, y + step)) for x, y in corners)]
 
     def _canvas(self, width: int, height: int) -> tuple[int, int]:
-        """Return the canvas that keeps the most pixels, then wastes the fewest, then comes first."""
+        """Return the canvas that keeps the most pixels, then wastes the fewest, then is first."""
 
         def merit(canvas: tuple[int, int]) -> tuple[int, int]:
             scale = min(canvas[0] / width, canvas[1] / height)
