@@ -65,12 +65,13 @@ class ChatEncoder:
             ids = [*before, PLACEHOLDER, *after] * len(turns[0].parts)
             turns = turns[1:]
         follows_opening = False
+        encode = functools.cache(self._encode)  # every turn repeats the template's own text
         for run in self._runs(turns):
             if isinstance(run, int):
                 follows_opening = run == _OPENING
                 ids.append(PLACEHOLDER if follows_opening else run)
                 continue
-            tokens = self._encode(run)
+            tokens = encode(run)
             # A tokenizer that skips whitespace has no token for the separator, and so loses none.
             if follows_opening and self._chat.drops_separators and self._encode(run[:1]):
                 tokens = tokens[1:]
