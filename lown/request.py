@@ -275,9 +275,9 @@ class Request:
     )
 
     def __new__(cls, /, *args: Any, **options: Any) -> "Request":
-        known = [declared.name for declared in fields(cls)]
         for name in options:
-            check_option_name(name, known)
+            if name not in cls.__dataclass_fields__:
+                check_option_name(name, list(cls.__dataclass_fields__))
         return super().__new__(cls)
 
 

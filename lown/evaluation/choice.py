@@ -30,7 +30,7 @@ def picked_letter(text: str, choices: Sequence[str]) -> str | None:
     """
     text = text.rpartition("</think>")[2].strip()
     valid = set(LETTERS[: len(choices)] or LETTERS)
-    texts = dict(zip(LETTERS, map(normalised, choices), strict=False))
+    texts = {letter: normalised(str(text)) for letter, text in zip(LETTERS, choices, strict=False)}
     plain = normalised(text)
     bare = _BARE_LETTER.fullmatch(text)
 

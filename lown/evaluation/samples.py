@@ -32,19 +32,23 @@ class Sample:
     choices: tuple[str, ...] = ()  # the texts of the choices A, B and so on, for `choice`
 
     def __post_init__(self) -> None:
-        # A bare "yes" is one answer, and not three.
-        answers: Any = self.answers
-        is_single = isinstance(answers, (str, numbers.Number))
-        listed = [answers] if is_single else () if answers is None else answers
-        object.__setattr__(self, "answers", tuple(str(each) for each in listed if each != ""))
+        if type(self.answers) is not tuple or not all(type(each) is str for each in self.answers):
+            object.__setattr__(self, "answers", _as_texts(self.answers))
         if isinstance(self.choices, str):
             raise ValueError("choices must be a list of texts, with one for each letter")
-        object.__setattr__(self, "choices", tuple(map(str, self.choices)))
 
     @property
     def location(self) -> str:
         """How a message names this sample."""
         return self.origin or f"sample {self.id}"
+
+
+def _as_texts(answers: Any) -> tuple[str, ...]:
+    """Return a sample's answers as a tuple. A bare "yes" is one answer, and not three."""
+    if answers is None:
+        return ()
+    listed = [answers] if isinstance(answers, (str, numbers.Number)) else answers
+    return tuple(str(answer) for answer in listed if answer != "")
 
 
 def demo_samples(count: int = 100, seed: int = 0, **options: Any) -> list[Sample]:

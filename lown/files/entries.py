@@ -162,6 +162,7 @@ class _RowReader:
         self._row_word = "line" if self._is_text_file else "row"
         self._columns = columns
         self._defaults = defaults
+        self._image_defaults = applicable_defaults(defaults, video=None)
         self._fields = FieldReader(
             columns, defaults.get("prompt"), needs_answers, has_own_columns=not self._is_text_file
         )
@@ -203,38 +204,45 @@ class _RowReader:
         origin = f"{self._name}, {self._row_word} {row.line}"
         if isinstance(row.fields, ValueError):
             return Entry(number, row.line, origin, row.fields)
-        key: str | int = number
-        labels = {}
+        fields = row.fields
+        labels: dict[str, Any] = {}
+        key: str | int | None = None
         try:
-            # Until the columns have been read, the usual ones label the record of an error.
-            labels = _metadata_label(row.fields)
-            if _is_id(row.fields.get("id")):
-                key = row.fields["id"]
-            fields = self._columns.pick(row.fields)
-            labels = _metadata_label(fields)
-            key = fields.get("id", number)
-            if not _is_id(key):
-                key = number
-                raise ValueError("id must be text or a whole number")
+            fields = self._columns.pick(fields)
+            key = _checked_id(fields)
             content = self._fields.read(fields, row.is_text, row.fields.get("index"))
             self._took_default_prompt |= "prompt" not in fields
-
             given = self._with_prompt(content.options)
-            images, video = given.get("images"), given.get("video")
-            labels = _file_names(images, video) | labels
-            if "id" not in fields and "prompt" not in fields:
-                key = self._id_from_file(labels) or number
+            labels = _file_names(given.get("images"), given.get("video"))
+            if key is None and "prompt" not in fields:
+                key = self._id_from_file(labels)
+            key = number if key is None else key
             self._claim(key, row.line)
-            self._has_seen_media |= images is not None or video is not None
-            located = {"images": self._located(images), "video": self._located(video)}
-            request = Request(**applicable_defaults(self._defaults, video) | given | located)
+            request = self._request(given)
+            asked = fingerprint(content.options)
+            entry = Entry(key, row.line, origin, request, content.answers, content.choices, asked)
         except ValueError as error:
+            if key is None:
+                key = fields["id"] if _is_id(fields.get("id")) else number
             self._first_lines.setdefault(str(key), row.line)
-            return Entry(key, row.line, origin, error, labels=labels)
-        asked = fingerprint(content.options)
-        return Entry(
-            key, row.line, origin, request, content.answers, content.choices, asked, labels
+            entry = Entry(key, row.line, origin, error)
+        if fields.get("metadata") is not None:
+            labels["metadata"] = fields["metadata"]
+        entry.labels = labels
+        return entry
+
+    def _request(self, given: dict[str, Any]) -> Request:
+        """Return a row's request, with the defaults that suit it and with its paths located."""
+        video = given.get("video")
+        defaults = (
+            self._image_defaults if video is None else applicable_defaults(self._defaults, video)
         )
+        options = defaults | given
+        for name in ("images", "video"):
+            if given.get(name) is not None:
+                options[name] = self._located(given[name])
+                self._has_seen_media = True
+        return Request(**options)
 
     def _with_prompt(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return a row's options with a prompt, and with the media moved out of its messages."""
@@ -270,8 +278,6 @@ class _RowReader:
 
     def _located(self, media: Any) -> Any:
         """Return images or a video with their relative paths starting at the input's folder."""
-        if media is None:
-            return None
         if isinstance(media, list):
             return [each if isinstance(each, list) else self._located(each) for each in media]
         name = path_of(media)
@@ -287,14 +293,18 @@ def _is_id(value: object) -> bool:
     return isinstance(value, (str, int)) and not isinstance(value, bool)
 
 
-def _metadata_label(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {} if fields.get("metadata") is None else {"metadata": fields["metadata"]}
+def _checked_id(fields: Mapping[str, Any]) -> str | int | None:
+    if "id" in fields and not _is_id(fields["id"]):
+        raise ValueError("id must be text or a whole number")
+    return fields.get("id")
 
 
 def _file_names(images: Any, video: Any) -> dict[str, Any]:
     """Return the names of a row's files. A picture that the row holds itself has None."""
     names: dict[str, Any] = {}
-    if listed := as_list(images):
+    if isinstance(images, str):
+        names["images"] = [path_of(images)]
+    elif listed := as_list(images):
         names["images"] = [path_of(image) for image in listed]
     if isinstance(video, list):
         names["video"] = [path_of(frame) for frame in video]

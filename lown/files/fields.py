@@ -153,11 +153,13 @@ def _add_media(options: dict[str, Any], field: str, value: Any) -> None:
 
 def _answers_in(given: Any) -> list[Any]:
     """Return a row's right answers. VQAv2 has an object for each, with the text in `answer`."""
-    if isinstance(given, Mapping):
+    if isinstance(given, str):
+        return [given] if given else []
+    if isinstance(given, dict):
         given = given.get("answer", given)
     answers = []
     for answer in as_list(given):
-        if isinstance(answer, Mapping):
+        if isinstance(answer, dict):
             answer = answer.get("answer")
         is_nan = answer != answer
         if is_nan or not isinstance(answer, (str, int, float)):

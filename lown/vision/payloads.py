@@ -36,6 +36,8 @@ def unwrap(source: Any) -> Any:
 
 def path_of(source: Any) -> str | os.PathLike | None:
     """Return the file that an image or a video is read from, or None if it is in memory."""
+    if isinstance(source, str):
+        return None if is_data_uri(source) else source
     if isinstance(source, Mapping) and source.get("bytes") is None:
         source = source.get("path")
     is_path = isinstance(source, (str, os.PathLike)) and not is_data_uri(source)
