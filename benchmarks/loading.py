@@ -20,18 +20,15 @@ PRECISIONS = [("float32", None), ("bfloat16", None), ("bfloat16", "int8"), ("bfl
 def load_and_answer(
     folder: Path, device: str, dtype: str, quantize: str | None, photo: Path | None, options: dict
 ) -> None:
-    lown.load("demo", device, quantize=quantize)  # every import that loading makes
+    lown.load("demo", device, quantize=quantize)  # so that imports do not count as loading
     loaded = []
     peak = extra_peak_bytes(
         lambda: loaded.append(lown.load(folder, device, dtype, quantize=quantize, **options)),
         device,
     )
     (model,) = loaded
-    size = sum(
-        w.nbytes
-        for module in (model.parts.transformer, model.parts.vision)
-        for w in module.parameters()
-    )
+    weights = [*model.parts.transformer.parameters(), *model.parts.vision.parameters()]
+    size = sum(weight.nbytes for weight in weights)
     print(
         f"{quantize or dtype}: {size / 1e9:.2f} GB of weights; loading peaked at "
         f"{peak / size:.2f} times that",

@@ -75,7 +75,7 @@ def blank_modules(
 
 
 def llada_v_files(layers: int = REAL.layers) -> tuple[dict[str, object], dict[str, list[int]]]:
-    """LLaDA-V's config.json, with no vision_config as released, and each tensor's shape."""
+    """Return LLaDA-V's config.json, with no vision_config as released, and each tensor's shape."""
     language = replace(REAL, layers=layers)
     transformer, vision = blank_modules(language, REAL_TOWER)
     tensors = [*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()]
@@ -91,7 +91,7 @@ def llada_v_files(layers: int = REAL.layers) -> tuple[dict[str, object], dict[st
 
 
 def without_picture_cache(model: lown.Model) -> lown.Model:
-    """So that each repeat of one picture still runs the vision tower."""
+    """Return the model with its picture cache off, so that every repeat runs the tower."""
     picture_cache(model.parts).capacity_bytes = 0
     return model
 
@@ -108,7 +108,7 @@ def random_model(
     with preparing_kernels(transformer, backend, place, dtype):
         transformer.load(RandomWeights(), LLADA_V.tensors, place, dtype)
         vision.load(RandomWeights(), place, dtype)
-    parts = LoadedModel(
+    loaded = LoadedModel(
         family=LLADA_V,
         transformer=transformer,
         vision=vision,
@@ -118,24 +118,24 @@ def random_model(
         prompt_limit=16000,
         gen_length=32,
     )
-    return without_picture_cache(lown.Model(f"random {shape}", parts))
+    return without_picture_cache(lown.Model(f"random {shape}", loaded))
 
 
 def variant(model: lown.Model, without: tuple[str, ...] = (), compile: bool = False) -> lown.Model:
-    """The same weights, without these of `model.fast_paths`."""
+    """Return a model on the same weights, with the named fast paths off."""
     transformer = copy.copy(model.parts.transformer)
     for name in set(without) - {"cuda_graphs"}:
         transformer.kernels = transformer.kernels.without(name, "it is being compared")
     if compile:
         transformer.compile_block()
-    parts = replace(model.parts, transformer=transformer)
+    loaded = replace(model.parts, transformer=transformer)
     return without_picture_cache(
-        lown.Model(model.name, parts, cuda_graphs="cuda_graphs" not in without)
+        lown.Model(model.name, loaded, cuda_graphs="cuda_graphs" not in without)
     )
 
 
 def typical_request(shape: str) -> lown.Request:
-    """40 tokens of prompt and 128 of response. At "8b", a 640x480 image: 2,929 visual tokens."""
+    """Return a request of 40 prompt and 128 response tokens, and at "8b" 2,929 visual ones."""
     size = (640, 480) if shape == "8b" else SHAPES[shape][2]
     image = Image.effect_noise(size, 60).convert("RGB")
     prompt = [*range(100, 130), PLACEHOLDER, *range(200, 210)]
@@ -143,7 +143,7 @@ def typical_request(shape: str) -> lown.Request:
 
 
 def example_request(shape: str) -> lown.Request:
-    """As in the authors' example: 61 tokens of prompt, and 32 of response in 32 steps."""
+    """Return the authors' example: 61 tokens of prompt, and 32 of response in 32 steps."""
     image = Image.effect_noise(SHAPES[shape][2], 60).convert("RGB")
     return lown.Request([*range(100, 145), PLACEHOLDER, *range(200, 216)], [image], stop=[])
 

@@ -88,12 +88,12 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """Has `encode(text)` and `decode(ids)`. `None` if the checkpoint has no tokenizer.json."""
+        """The tokenizer, with `encode(text)` and `decode(ids)`, or `None` if the model has none."""
         return self.parts.tokenizer
 
     @property
     def fast_paths(self) -> dict[str, str]:
-        """For each fused kernel and for "cuda_graphs": "in use", or "off: " and the reason."""
+        """Maps each fused kernel, and "cuda_graphs", to "in use" or to "off: " and the reason."""
         return fast_paths.describe(self.device, self.parts.transformer.kernels, self.graphs)
 
     def __repr__(self) -> str:

@@ -37,7 +37,7 @@ _OPTIONS_WITHOUT_EFFECT = {
     *("lora_dropout", "inference_mode", "task_type", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "loftq_config"),
 }
-# Others, such as PiSSA, take their first update out of the base weights, and train on the rest.
+# These leave the base weights alone. Others, such as PiSSA, subtract their first update from them.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
 _MERGE_IT_YOURSELF = (
     "merge this adapter with peft's merge_and_unload(), save the model, and load that"
@@ -64,7 +64,7 @@ class LowRankUpdate:
         return self.b.shape[0], *self.a.shape[1:]
 
     def factors(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Float32 [rows, rank] and [rank, columns]. A convolution's kernel counts as columns."""
+        """Return float32 [rows, rank] and [rank, columns]. A convolution's kernel is flattened."""
         a = self.a.read().to(device).float().flatten(1)
         b = self.b.read().to(device).float().flatten(1)
         return (a.T, b.T) if self.is_embedding else (b, a)
@@ -197,12 +197,12 @@ class Adapter:
                 f"{path}: the factors of {module} have the shapes {list(a.shape)} and "
                 f"{list(b.shape)}, but {ADAPTER_CONFIG} gives it the rank {rank}"
             )
-        is_stabilised = check_flag(f"{where}: use_rslora", self.config.get("use_rslora") or False)
-        scale = alpha / math.sqrt(rank) if is_stabilised else alpha / rank
+        uses_rslora = check_flag(f"{where}: use_rslora", self.config.get("use_rslora") or False)
+        scale = alpha / math.sqrt(rank) if uses_rslora else alpha / rank
         return LowRankUpdate(a, b, scale, is_embedding)
 
     def _setting(self, module: str, option: str, patterns_option: str) -> Any:
-        """As in peft, the first pattern that matches the end of the module's name decides."""
+        """Return a module's rank or alpha. As in peft, the first pattern that matches decides."""
         patterns = self.config.get(patterns_option) or {}
         if not isinstance(patterns, dict):
             raise ValueError(f"{self.config_path}: {patterns_option} must map names to numbers")
@@ -224,7 +224,7 @@ def holds_lora(folder: Path) -> bool:
 
 
 def _base_name(key: str) -> str:
-    """A tensor's name without what peft and other wrappers add to it."""
+    """Return a tensor's name without what peft and other wrappers add to it."""
     # A model may have been wrapped before peft took it, or afterwards.
     name = files.without_wrappers(files.without_wrappers(key).removeprefix(PEFT_PREFIX))
     return _WRAPPER.sub("", name)

@@ -22,7 +22,7 @@ from lown.checkpoints.problems import Problems
 
 _ELEMENTS_AT_ONCE = 2**23
 # Folders that training and the hub's cache put between a model's own folder and its files.
-_NAMELESS_FOLDER = re.compile(
+_GENERIC_FOLDER = re.compile(
     r"(checkpoint|ckpt|step|global_step|epoch|iter)([-_].+|\d+)|\d+|[0-9a-f]{40}"
     r"|(final|best|last|latest|merged)([-_](model|checkpoint))?|checkpoints|snapshots|outputs?|hf"
 )
@@ -102,7 +102,7 @@ class Checkpoint:
         names = [self.repository.subfolder] if self.repository.subfolder else []
         for folder in reversed(Path(os.path.normpath(self.repository.root.absolute())).parts):
             names.insert(0, folder)
-            if not _NAMELESS_FOLDER.fullmatch(folder.lower()):
+            if not _GENERIC_FOLDER.fullmatch(folder.lower()):
                 break
         return "/".join(names).lower()
 
@@ -252,7 +252,7 @@ class Checkpoint:
         start = first_row
         for piece in target.split(_rows_at_once(target.shape)):
             stop = start + len(piece)
-            # Moved first, or torch would change its dtype on the CPU.
+            # The rows are moved first, or torch would change their dtype on the CPU.
             rows = self._tensors[name].read(start, stop).to(piece.device)
             if update:
                 # The sum is taken in peft's order, so that it rounds the same way.

@@ -15,7 +15,7 @@ from lown.paths import existing_file
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
-# The second is the name of MMaDA's image tokenizer.
+# MMaDA's image tokenizer uses the second name.
 SINGLE_FILES = ("model.safetensors", "pytorch_model.safetensors")
 TOKENIZER = "tokenizer.json"
 PROCESSOR_CONFIG = "processor_config.json"  # may hold a chat template and the preprocessor
@@ -25,7 +25,7 @@ TOKENIZER_SETTINGS = (
     "chat_template.json",
     PROCESSOR_CONFIG,
 )
-# What an older transformers saved in place of tokenizer.json.
+# An older transformers saved these in place of tokenizer.json.
 TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 VOCABULARY_FILES = ("vocab.json", "merges.txt", *TOKEN_LISTS)
 TOKENIZER_FILES = (TOKENIZER, *TOKENIZER_SETTINGS, *VOCABULARY_FILES)
@@ -53,8 +53,8 @@ class StoredTensor:
         return self.dtype in _FLOAT_DTYPES
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """These rows, on the CPU."""
-        # Reopened each time: pages read through one mapping count as memory until it closes.
+        """Return the rows from `start` to `stop`, on the CPU."""
+        # The file is opened each time, since pages count as memory until their mapping closes.
         with _opened(self.path, "pt") as file:
             return file.get_slice(self.key)[start : self.shape[0] if stop is None else stop]
 
@@ -102,7 +102,7 @@ def without_wrappers(name: str) -> str:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The shards that the folder's index names; else its one file of weights; else nothing."""
+    """Return the shards that the folder's index names, or else its single file, if it has one."""
     index = folder / INDEX
     if not index.exists():
         return [name for name in SINGLE_FILES if (folder / name).exists()][:1]
@@ -112,7 +112,7 @@ def weight_files(folder: Path) -> list[str]:
         raise ValueError(f"{index}: expected a weight_map from tensor names to file names")
     names = sorted(set(files))
     for name in names:
-        # By name, not by target: the hub's cache is made of links that leave the folder.
+        # Links are not followed, since those of the hub's cache all leave the folder.
         if PurePath(name).anchor or ".." in PurePath(name).parts:
             raise ValueError(f"{index}: the shard {name!r} is outside the checkpoint's folder")
     return names

@@ -59,7 +59,7 @@ class CheckpointOpener:
         repository = self.repository(model, revision, subfolder)
         if adapter is not None:
             return self._adapted(repository, _open_adapter(Repository(adapter, role="an adapter")))
-        folder = self._fetch_small_files(repository)
+        folder = self._fetch_known_model(repository)
         if not holds_lora(folder) or _holds_weights(repository, folder):
             return self._whole_model(repository, folder, None)
         return self._on_its_own_base(_open_adapter(repository))
@@ -75,7 +75,8 @@ class CheckpointOpener:
             model = self._named_folders[model]
         return Repository(model, revision, subfolder, role)
 
-    def _fetch_small_files(self, repository: Repository) -> Path:
+    def _fetch_known_model(self, repository: Repository) -> Path:
+        """Fetch the config, and the other small files only if it is of a known family."""
         folder = repository.fetch([files.CONFIG, files.ADAPTER_CONFIG])
         if repository.is_on_hub and (folder / files.CONFIG).exists():
             self._check_model_type(folder)
@@ -85,6 +86,7 @@ class CheckpointOpener:
         self._check_config(read_config(folder, self._overrides, Problems()))
 
     def _on_its_own_base(self, adapter: Adapter) -> Checkpoint:
+        """Return the base model that an adapter names, under that adapter."""
         advice = f"load the base model, and give {adapter.folder} as its `adapter`"
         base = adapter.config.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
@@ -109,7 +111,7 @@ class CheckpointOpener:
             ) from error
 
     def _adapted(self, repository: Repository, adapter: Adapter) -> Checkpoint:
-        checkpoint = self._whole_model(repository, self._fetch_small_files(repository), adapter)
+        checkpoint = self._whole_model(repository, self._fetch_known_model(repository), adapter)
         checkpoint.apply(adapter)
         return checkpoint
 
@@ -130,7 +132,7 @@ class CheckpointOpener:
 
 
 def adapter_digest(model: str | os.PathLike, adapter: str | os.PathLike | None) -> str | None:
-    """`Model.adapter` without loading the model. A model on the hub is known by its name alone."""
+    """Return `Model.adapter` without loading the model. A `model` on the hub is not opened."""
     if adapter is None and holds_lora(expanded(model)):
         adapter = model
     if adapter is None:
@@ -139,6 +141,7 @@ def adapter_digest(model: str | os.PathLike, adapter: str | os.PathLike | None) 
 
 
 def _fetch_small_files(repository: Repository) -> Path:
+    """Download all that is read but the shards, and return its folder."""
     repository.fetch([files.CONFIG, files.ADAPTER_CONFIG])
     repository.fetch([files.INDEX, files.PREPROCESSOR_CONFIG, ADAPTER_WEIGHTS])
     repository.fetch_optional([files.GENERATION_CONFIG])
@@ -154,7 +157,7 @@ def _open_adapter(repository: Repository) -> Adapter:
 
 
 def _refuse_pickles_on_the_hub(repository: Repository, folder: Path) -> None:
-    """They are not downloaded, so the adapter would quietly lose what they hold."""
+    """Raise for an adapter with pickles, which are never downloaded and so would be missed."""
     listed = repository.list_files()
     for name in WEIGHT_FILES:
         pickle = Path(name).with_suffix(".bin")
@@ -166,8 +169,8 @@ def _refuse_pickles_on_the_hub(repository: Repository, folder: Path) -> None:
                 f"{conversion_advice('adapter' / pickle)}"
             )
     # LLaVA's training writes the model's config beside its adapter, and peft alone does not.
-    is_llavas = (folder / files.CONFIG).exists()
-    if listed is None and is_llavas and not (folder / NON_LORA_WEIGHTS).exists():
+    is_from_llava = (folder / files.CONFIG).exists()
+    if listed is None and is_from_llava and not (folder / NON_LORA_WEIGHTS).exists():
         warnings.warn(
             f"{repository.name}: the hub could not be asked whether this adapter has a "
             "non_lora_trainables.bin; if it has, the projector that it trained is left out",
@@ -218,7 +221,7 @@ def _projector_alone(name: str | os.PathLike, held_in: str) -> ValueError:
 
 
 def _refuse_partial_models(folder: Path, names: Collection[str]) -> None:
-    """Weights that are stored like a whole model's, and are not one."""
+    """Raise for weights that are stored like a whole model's, and are not one."""
     if names and all(any(word in name for word in _PROJECTOR_WORDS) for name in names):
         raise _projector_alone(folder, f"rename its file to {PROJECTOR_WEIGHTS}")
     for name in names:

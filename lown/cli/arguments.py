@@ -83,7 +83,7 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
-    """A flag for each option of `Request`, but for those that the command sets in its own way."""
+    """Add a flag for each option of `Request`, except those named in `without`."""
     group = parser.add_argument_group("decoding")
     for name, option in OPTIONS.items():
         flag = _flag(name)
@@ -106,7 +106,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[st
 
 
 def request_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given, less the prompt, the images and the video."""
+    """Return the options that were given, less the prompt, the images and the video."""
     given = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
     return {
         name: read_option(name, value) if isinstance(value, str) else value

@@ -70,7 +70,7 @@ def _try_views(_: str, device: torch.device) -> bool:
 
 
 def _try_fast_paths(backend: str, device: torch.device) -> dict[str, str]:
-    """The checks that loading makes, at LLaDA-V's sizes, and a small graph's capture and replay."""
+    """Return each fast path's status, from loading's checks at LLaDA-V's sizes and one graph."""
     dtype = choose_dtype(None, device, torch.float16)
     kernels = checked_kernels(backend, device, dtype, _LLADA_V_SIZES)
     graphs = None

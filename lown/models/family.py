@@ -29,7 +29,7 @@ class ConfigKeys:
 
 @dataclass(frozen=True)
 class Family:
-    """Every fact about a family. No other part of the package knows one by name.
+    """Every fact about a family. Nothing else in the package knows one by name.
 
     Tokens are given by name, since a checkpoint's own tokenizer decides their ids.
     """
@@ -57,8 +57,8 @@ class Family:
     # The usual hub id of a second checkpoint that holds the vision side's tensors, if one does.
     image_tokenizer: str | None = None
 
-    # Why a relative is not supported, by a word in its model_type; and a check that raises for
-    # one that only its tensors give away.
+    # Similar models that are not supported. The first maps a word of their model_type to the
+    # reason. The second raises for those that can be told only by their tensors.
     unsupported_model_types: Mapping[str, str] = field(default_factory=dict)
     refuse_lookalikes: Callable[[Checkpoint], None] | None = None
 
@@ -70,7 +70,7 @@ class Family:
     cut_head_to_tokenizer: bool = False
 
     split_pattern: str | None = None  # splits words, for a tokenizer that is a bare vocabulary
-    first_image_id: int | None = None  # of a vocabulary that ends with an image's codes
+    first_image_id: int | None = None  # where an image's codes start in the vocabulary
     prompt_limit: int = 16384  # in tokens, unless the config states one
     # Raises for a prompt's ids that the model would misread. It also gets the control tokens' ids.
     check_prompt: Callable[[Sequence[int], Mapping[str, int]], None] | None = None
@@ -78,10 +78,10 @@ class Family:
     # The family's own values for a request's options, as a user would write them.
     option_defaults: Mapping[str, Any] = field(default_factory=dict)
 
-    banned: tuple[str, ...] = ()  # the mask token always is
-    stops: tuple[str, ...] = ()
-    repeatable: str | None = None
-    text_ends_at: tuple[str, ...] = ()
+    banned: tuple[str, ...] = ()  # never written; nor is the mask token
+    stops: tuple[str, ...] = ()  # these end the decoding
+    repeatable: str | None = None  # pads an answer, so the guard against repetition allows it
+    text_ends_at: tuple[str, ...] = ()  # these end the text, while the decoding goes on
     hidden_from_text: tuple[str, ...] = ()
     think_switch: str | None = None  # follows a question, with {} for "think" or "no_think"
 

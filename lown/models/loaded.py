@@ -20,11 +20,11 @@ class LoadedModel:
     transformer: Transformer
     vision: VisionEncoder
     tokenizer: Tokenizer | None
-    token_ids: dict[str, int]  # of the control tokens, by name
+    token_ids: dict[str, int]  # each control token's id, by its name
     backend: str
     prompt_limit: int
     gen_length: int
-    adapter: str | None = None  # a digest of its content
+    adapter: str | None = None  # a digest of the adapter's files
     image_tokenizer: str | None = None
     options: LoadOptions = field(default_factory=LoadOptions)  # as they were given to `lown.load`
     digest: str | None = None  # changes with any file that decides the answers
@@ -51,7 +51,7 @@ class LoadedModel:
 
     @property
     def tiling(self) -> Any:
-        """Of an encoder that cuts images into tiles."""
+        """The vision encoder's `Tiling`, in a family that cuts images into tiles."""
         return self.vision.tiling
 
     @property
@@ -59,7 +59,7 @@ class LoadedModel:
         return self.tiling.single_image_mode
 
     def backend_of(self, op: str) -> str:
-        """Return the backend for `predict` or `certify_and_select`, by how its check went."""
+        """Return the backend for `predict` or `certify_and_select`: the reference if it failed."""
         has_failed = self.backend == "triton" and self.transformer.kernels.problems.get(op)
         return "reference" if has_failed else self.backend
 

@@ -14,7 +14,7 @@ from lown.layers.transformer import Transformer, TransformerConfig
 from lown.vision.encoder import VisionEncoder
 
 _META = torch.device("meta")
-# Past this, the CPU's default of float32 is worth a word even where it fits.
+# Past this size, the CPU's default of float32 draws a warning even where it fits.
 _LARGE_BYTES = 16 * 10**9
 
 
@@ -27,7 +27,7 @@ def _parameter_bytes(module: nn.Module) -> int:
 
 
 def weight_bytes(config: TransformerConfig, vision: VisionEncoder, dtype: torch.dtype) -> int:
-    """The layers lay out their own storage, on the meta device, which holds no values."""
+    """Return the weights' size. The layers lay out their own storage, on the meta device."""
     transformer = Transformer.blank(replace(config, layers=1))
     for layer in transformer.modules():
         if isinstance(layer, StoredLayer):
@@ -39,9 +39,9 @@ def weight_bytes(config: TransformerConfig, vision: VisionEncoder, dtype: torch.
 
 
 def forward_bytes(config: TransformerConfig, dtype: torch.dtype, rows: int, logit_rows: int) -> int:
-    """The most that one forward holds at once: in a layer's feed-forward half, or in the head."""
-    # The gate, the up projection and their product; and the stream, its norms, queries, keys,
-    # values and attention's output.
+    """Return the most that a forward holds at once, in a feed-forward layer or in the head."""
+    # The three wide tensors are the gate, the up projection and their product. The narrow ones
+    # are the residual stream, its norms, the queries, keys and values, and attention's output.
     in_layer = rows * (3 * config.ffn_width + 10 * config.width) * dtype.itemsize
     if config.quantize in ("int8", "int4"):  # the largest matrix is made dense for its product
         in_layer += 2 * config.ffn_width * config.width * dtype.itemsize
@@ -57,7 +57,7 @@ def check_weights_fit(
     dtype: torch.dtype,
     is_default_dtype: bool,
 ) -> None:
-    """Refuse at once what would fail minutes later, or what the system would kill unannounced."""
+    """Raise if the weights cannot fit, before minutes of loading end in a killed process."""
     needed = weight_bytes(config, vision, dtype)
     free = free_bytes(device)
     fits = free is None or needed <= free

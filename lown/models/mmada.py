@@ -11,7 +11,7 @@ from lown.models.lavida import LAVIDA
 from lown.text.chat import ChatFormat
 from lown.vision.magvit import NORM_GROUPS, MagvitConfig, MagvitEncoder
 
-# The text tokenizer's length. The config's llm_vocab_size looks like it, and is not.
+# This is the text tokenizer's length. The config's llm_vocab_size is another, larger number.
 FIRST_IMAGE_ID = 126349
 # Three of LLaDA's reserved tokens, which MMaDA uses by number: its tokenizer has no such names.
 _UNDERSTAND_IMAGE = 126089
@@ -47,7 +47,7 @@ def _make_vision(image_tokenizer: Checkpoint, _width: int, pool_images: bool) ->
 
 
 def _encoder_config(checkpoint: Checkpoint) -> MagvitConfig:
-    """The image tokenizer's config.json holds no size, so all come from its tensors."""
+    """Return the image tokenizer's sizes, from its tensors: its config.json holds none."""
     if "encoder.conv_in.weight" not in checkpoint.shapes:
         raise ValueError(
             f"{checkpoint.folder}: this image_tokenizer is no MAGVIT-v2, since it has no tensor "

@@ -63,7 +63,7 @@ def read_transformer_config(
 
 
 def _refuse_scaled_positions(config: Config) -> None:
-    """transformers 4 saves the scaling as rope_scaling, and transformers 5 in rope_parameters."""
+    """Refuse rope_scaling, which transformers 5 saves inside rope_parameters."""
     scaling = config.get("rope_scaling")
     is_default = isinstance(scaling, dict) and "default" in map(scaling.get, ("rope_type", "type"))
     if scaling and not is_default:

@@ -15,7 +15,7 @@ from lown_kernels import BackendError, tune_w8a8
 def preparing_kernels(
     transformer: Transformer, backend: str, device: torch.device, dtype: torch.dtype
 ) -> Iterator[None]:
-    """Compile on another thread while the body reads the weights, and then use what passed.
+    """Compile the kernels while the block reads the weights, then use those that pass a check.
 
     Until then an eight-bit layer rounds with the reference, which gives the same bits.
     """

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template, used so that typed text stays text."""
+"""A checkpoint's tokenizer, used so that typed text never becomes a control token."""
 
 import functools
 import itertools
@@ -45,10 +45,10 @@ class Tokenizer:
     ) -> None:
         folders = [folders] if isinstance(folders, Path) else folders
         files = read_tokenizer_files(folders, control_tokens, split_pattern)
-        self._whole = _build(files)
-        self._plain = _build(files)
-        self._plain.encode_special_tokens = True  # spell them out like any other text
-        self.size = 1 + max(self._whole.get_vocab().values())
+        self._with_controls = _build(files)
+        self._text_only = _build(files)
+        self._text_only.encode_special_tokens = True  # spell them out like any other text
+        self.size = 1 + max(self._with_controls.get_vocab().values())
 
         # Every special token, a fine-tune's included. Typed text becomes none of them.
         self.control_ids: dict[str, int] = {}
@@ -56,7 +56,7 @@ class Tokenizer:
         for added in files.description["added_tokens"]:
             if added["special"] and added["content"] != unknown:
                 self.control_ids[added["content"]] = added["id"]
-        self._controls = {index: name for name, index in self.control_ids.items()}
+        self._control_names = {index: name for name, index in self.control_ids.items()}
 
         origin = files.path.parent
         if template is None and not chat.overrides_checkpoint:
@@ -70,54 +70,56 @@ class Tokenizer:
             absent_controls=[name for name in control_tokens if name not in self.control_ids],
         )
 
-        self._hidden = {index for index, name in self._controls.items() if name in control_tokens}
+        self._hidden = {
+            index for index, name in self._control_names.items() if name in control_tokens
+        }
         if chat.visual_markers:
             self._hidden.update(*chat.visual_markers)
         self._text_id_limit = first_image_id or _ID_LIMIT
         # A trace asks for the pieces of nearly the same response at every step.
-        decode = functools.partial(self._whole.decode, skip_special_tokens=False)
+        decode = functools.partial(self._with_controls.decode, skip_special_tokens=False)
         self._decode_window = functools.lru_cache(maxsize=2**14)(decode)
 
     def token_id(self, name: str) -> int | None:
-        return self._whole.token_to_id(name)
+        return self._with_controls.token_to_id(name)
 
     def token_name(self, token_id: int) -> str | None:
-        return self._whole.id_to_token(token_id)
+        return self._with_controls.id_to_token(token_id)
 
     def spell(self, ids: Sequence[int]) -> str:
         """Return the text of a prompt's ids with every token shown, and "<image>" for a visual."""
         texts = []
         for is_visual, run in itertools.groupby(ids, lambda token: token == PLACEHOLDER):
             tokens = list(run)
-            text = "<image>" * len(tokens) if is_visual else self._whole.decode(tokens, False)
+            text = (
+                "<image>" * len(tokens) if is_visual else self._with_controls.decode(tokens, False)
+            )
             texts.append(text)
         return "".join(texts)
 
     def encode(self, text: str) -> list[int]:
-        """Ordinary text: the name of a control token is spelled out."""
-        ids = self._plain.encode(_checked(text), add_special_tokens=False).ids
+        """Return the ids of ordinary text, in which a control token's name is spelled out."""
+        ids = self._text_only.encode(_checked(text), add_special_tokens=False).ids
         for index in ids:
-            if index in self._controls:
-                raise ValueError(
-                    f"this tokenizer cannot spell {self._controls[index]} as plain text: remove it"
-                )
+            if name := self._control_names.get(index):
+                raise ValueError(f"this tokenizer cannot spell {name} as plain text: remove it")
         return ids
 
     def encode_with_controls(self, text: str) -> list[int]:
-        return self._whole.encode(_checked(text), add_special_tokens=False).ids
+        return self._with_controls.encode(_checked(text), add_special_tokens=False).ids
 
     def encode_chat(self, turns: Sequence[Turn]) -> list[int]:
         """Return a conversation's ids, with `PLACEHOLDER` for each visual."""
         return self.chat_encoder.encode(turns)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of a list, an array or a tensor of ids, less the family's control tokens."""
+        """Return the text of a list, array or tensor of ids, less the family's control tokens."""
         ids = check_ids("ids", ids, highest=_ID_LIMIT - 1)
         shown = [i for i in ids if i < self._text_id_limit and i not in self._hidden]
-        return self._whole.decode(shown, skip_special_tokens=False)
+        return self._with_controls.decode(shown, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """What each token adds to the text. A character split over tokens goes to the last."""
+        """Return what each token adds to the text. A split character goes to its last token."""
         pieces = [""] * len(ids)
         # Hidden tokens are left out first, or a run of masks would be decoded again at each.
         places = [p for p, i in enumerate(ids) if i < self._text_id_limit and i not in self._hidden]

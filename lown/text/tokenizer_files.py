@@ -27,7 +27,7 @@ _BYTE_LEVEL = {
 class TokenizerFiles:
     """What a folder says about its tokenizer."""
 
-    path: Path  # of the file that holds the vocabulary
+    path: Path  # the file that holds the vocabulary
     description: Json  # as in tokenizer.json, with every added token and whether it is special
     named_tokens: dict[str, str]  # such as "bos_token", for the chat template
 
@@ -123,7 +123,7 @@ def _read_merges(path: Path, vocabulary: Json) -> list[str]:
 
 
 def _spell_merges_as_strings(model: Json) -> None:
-    """Every version of the library reads "a b". Only those from 0.20 read ["a", "b"]."""
+    """Turn merges like ["a", "b"] into "a b", which the library reads before 0.20 too."""
     merges = model.get("merges") or []
     are_pairs = merges and isinstance(merges[0], list)
     if are_pairs and not any(" " in token for pair in merges for token in pair):

@@ -23,7 +23,7 @@ class TokenLayout(Protocol):
     def tokens(self) -> int: ...
 
     def is_patch(self) -> np.ndarray:
-        """For each token, false if it is a separator, which ZOO-Prune always keeps."""
+        """Return a flag for each token, false for a separator, which ZOO-Prune always keeps."""
 
 
 @dataclass(frozen=True)
@@ -79,26 +79,26 @@ class EncodedVisual:
 
     embeddings: Tensor  # [tokens, width]
     scores: Tensor | None  # float32 [tokens]: ZOO-Prune's, if they were asked for
-    flops: int  # of the matrix products after the tower, scoring excluded
+    flops: int  # counts the matrix products after the tower, but not the scoring
 
 
 class VisionEncoder(nn.Module, ABC):
     """A tower and its projector, with the preprocessing that they were trained with."""
 
     pool_images: bool = False
-    fixed_dtype: torch.dtype | None = None  # of an encoder that ignores the language model's
-    unused_prefixes: tuple[str, ...] = ()  # of tensors that are stored, but never applied
+    fixed_dtype: torch.dtype | None = None  # if set, it is used whatever the model's dtype
+    unused_prefixes: tuple[str, ...] = ()  # tensors under these are stored, but never applied
 
     @abstractmethod
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each stored tensor's name, with the parameter that holds it."""
+        """Yield each stored tensor's name, with the parameter that holds it."""
 
     def describe(self) -> str:
         """Return a few words on how an image becomes tokens, for `lown info`."""
         return type(self).__name__
 
     def connect(self, transformer: Transformer) -> None:
-        """Called before either has its weights, for an encoder that needs the language model."""
+        """Take what the encoder needs of the language model, before either has its weights."""
 
     def load(self, source: TensorSource, device: torch.device, dtype: torch.dtype) -> None:
         self.to(self.fixed_dtype or dtype).to_empty(device=device).requires_grad_(False).eval()
@@ -107,7 +107,7 @@ class VisionEncoder(nn.Module, ABC):
 
     @abstractmethod
     def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
-        """One request's images. Raises for an option that does not apply."""
+        """Return the visuals of one request's images. Raises for an option that does not apply."""
 
     def size_video(self, video: HeldVideo) -> Visual:
         raise ValueError("this model takes no video: pass frames as `images`")
@@ -116,8 +116,8 @@ class VisionEncoder(nn.Module, ABC):
     def encode(
         self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
     ) -> EncodedVisual:
-        """Takes what `visual.read_tiles` returned."""
+        """Return the embeddings of the tiles that `visual.read_tiles` gave."""
 
     def sensitivity(self) -> Sensitivity:
-        """ZOO-Prune's scorer, for one request."""
+        """Return ZOO-Prune's scorer, for one request."""
         raise ValueError("prune 'zoo' needs a projector, and this model has none: use 'redvtp'")

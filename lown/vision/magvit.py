@@ -16,7 +16,7 @@ from lown.vision.sources import HeldImage
 
 IMAGE_SIDE = 512
 NORM_GROUPS = 32
-# Of a strip that would be longer than this when resized, only the centre is resized.
+# If a strip would be longer than this when resized, only its centre is resized.
 _LONGEST_RESIZED_STRIP = 64 * IMAGE_SIDE
 
 
@@ -25,13 +25,13 @@ class MagvitConfig:
     """The encoder's sizes. The defaults are the released encoder's."""
 
     stem_width: int = 128
-    widths: tuple[int, ...] = (128, 256, 256, 512, 512)  # of each level
+    widths: tuple[int, ...] = (128, 256, 256, 512, 512)  # one for each level
     blocks: tuple[int, ...] = (4, 3, 4, 3, 4)  # in each level
-    bits: int = 13  # of a code
+    bits: int = 13  # in one code
 
     @property
     def side(self) -> int:
-        """Codes along an image's side. Every level but the last halves it."""
+        """The number of codes along an image's side. Every level but the last halves it."""
         return IMAGE_SIDE // 2 ** (len(self.widths) - 1)
 
 
@@ -64,7 +64,7 @@ class Convolution(nn.Conv2d):
         super().__init__(inputs, outputs, kernel, stride, padding)
 
     def forward(self, planes: Tensor) -> Tensor:
-        # What conv2d calls. It takes the setting itself: torch's switch is shared by every thread.
+        # Unlike conv2d, this op takes allow_tf32. torch's own switch would affect every thread.
         return torch.ops.aten._convolution(
             planes,
             self.weight,
@@ -150,7 +150,7 @@ class Level(nn.Module):
 
 
 class Network(nn.Module):
-    """Pixels to a value for each bit of each code. Its layers have the checkpoint's names."""
+    """Maps pixels to a value for each bit of each code. Its layers have the checkpoint's names."""
 
     def __init__(self, config: MagvitConfig) -> None:
         super().__init__()
@@ -224,12 +224,12 @@ class MagvitEncoder(VisionEncoder):
         return EncodedVisual(self._embed(token_ids), scores=None, flops=0)
 
     def latent(self, image: Image.Image) -> Tensor:
-        """A resized image as float32 [cells, bits], with the cells row by row."""
+        """Return a resized image as float32 [cells, bits], with the cells row by row."""
         device = self.encoder.conv_in.weight.device
         with torch.autocast(device.type, enabled=False):
             return self.encoder(normalise([image], device))[0].flatten(1).T
 
     def token_ids(self, latent: Tensor) -> Tensor:
-        """A positive value sets its bit, and the first is the highest."""
+        """Return each cell's token id. A positive value sets its bit, and the first is highest."""
         places = torch.arange(self.config.bits - 1, -1, -1, device=latent.device)
         return ((latent > 0).long() << places).sum(1) + self.first_image_id

@@ -34,7 +34,7 @@ class Pruning:
 
 
 def most_attended(weights: Tensor, still_masked: Tensor, keep: int) -> Tensor:
-    """RedVTP's picks, from [response, visual] attention and the indices of the masked rows."""
+    """Return RedVTP's picks, from [response, visual] attention and the masked rows' indices."""
     scores = weights.index_select(0, still_masked).sum(0)
     return scores.argsort(descending=True, stable=True)[:keep]
 
@@ -61,7 +61,7 @@ class Sensitivity:
         self.flops = 2 * ZOO_DIRECTIONS * self._first.numel()
 
     def __call__(self, features: Tensor) -> Tensor:
-        """[tiles, patches, tower width] to float32 [tiles, patches, 1]."""
+        """Return float32 scores [tiles, patches, 1] for features [tiles, patches, tower width]."""
         centre = linear(features.flatten(0, 1).float(), self._first, self._bias)
         total = centre.new_zeros(len(centre))
         for nudges in self._nudges.split(max(_ZOO_ELEMENTS_AT_ONCE // centre.numel(), 1)):
@@ -76,7 +76,7 @@ class Sensitivity:
 
 
 def sensitive_and_diverse(tokens: Tensor, sensitivity: Tensor, keep: int) -> Tensor:
-    """ZOO-Prune's picks among [n, width] tokens. Reads nothing back from the device."""
+    """Return ZOO-Prune's picks among [n, width] tokens, reading nothing back from the device."""
     lowest, highest = sensitivity.aminmax()
     weight = torch.where(highest > lowest, (sensitivity - lowest) / (highest - lowest), 1.0)
     unit = normalize(tokens.float(), dim=1)

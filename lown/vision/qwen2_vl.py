@@ -30,14 +30,14 @@ class Qwen2VLConfig:
     embed_dim: int = 1280
     num_heads: int = 16
     mlp_ratio: int = 4
-    hidden_size: int = 3584  # of its output
+    hidden_size: int = 3584  # the width of its output
     patch_size: int = 14
     temporal_patch_size: int = 2  # frames in a patch; a still image fills them all
     spatial_merge_size: int = 2  # patches along the side of a token's square
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of a token's square, in pixels."""
         return self.patch_size * self.spatial_merge_size
 
 
@@ -51,7 +51,7 @@ class Preprocessing:
     std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
 
     def with_limits(self, min_pixels: int | None, max_pixels: int | None) -> "Preprocessing":
-        """A small `max_pixels` also lowers a `min_pixels` that is not given."""
+        """Return it with a request's limits. A small `max_pixels` also lowers the usual minimum."""
         highest = max_pixels or self.max_pixels
         lowest = min_pixels or min(self.min_pixels, highest)
         if lowest > highest:
@@ -59,7 +59,7 @@ class Preprocessing:
         return replace(self, min_pixels=lowest, max_pixels=highest)
 
     def grid(self, size: tuple[int, int], token_side: int) -> GridLayout:
-        """The squares that an image becomes. The order of the arithmetic is the model's own."""
+        """Return the squares that an image becomes, by the model's own order of arithmetic."""
         width, height = size
         shorter, longer = sorted(size)
         if shorter < token_side:
@@ -163,19 +163,19 @@ class Qwen2VLEncoder(VisionEncoder):
         return Sensitivity(self.projector_in, self.projector_out)
 
     def normalise(self, image: Image.Image) -> Tensor:
-        """A resized image as float32 [3, height, width]."""
+        """Return a resized image as float32 [3, height, width]."""
         device = self.projector_in.weight.device
         return normalise([image], device, self.preprocessing.mean, self.preprocessing.std)[0]
 
     def patches(self, pixels: Tensor) -> Tensor:
-        """[3, height, width] as a row for each patch, flattened as (channel, frame, y, x)."""
+        """Return a row for each patch of [3, height, width], as (channel, frame, y, x)."""
         config = self.config
         squares = self._by_token(pixels, config.patch_size)
         frames = squares[:, :, None].expand(-1, -1, config.temporal_patch_size, -1, -1)
         return frames.flatten(1)
 
     def tower(self, pixels: Tensor) -> Tensor:
-        """[3, height, width] to [tokens, the tower's output width]."""
+        """Return features [tokens, the tower's output width] for pixels [3, height, width]."""
         # A convolution whose kernel covers the whole of its input is a linear layer.
         embedding = self.visual.patch_embed.proj.weight.flatten(1)
         hidden = linear(self.patches(pixels.to(embedding.dtype)), embedding)
@@ -196,7 +196,7 @@ class Qwen2VLEncoder(VisionEncoder):
         return self.projector_out(gelu(self.projector_in(features)))
 
     def _by_token(self, planes: Tensor, side: int) -> Tensor:
-        """[channels, height, width] as [patches, channels, side, side], in the tower's order.
+        """Return [channels, height, width] as [patches, channels, side, side], token by token.
 
         Tokens go row by row, and so do the patches within each token.
         """
@@ -207,7 +207,7 @@ class Qwen2VLEncoder(VisionEncoder):
         return split.permute(1, 4, 2, 5, 0, 3, 6).flatten(0, 3)
 
     def _angles(self, pixels: Tensor) -> Tensor:
-        """[patches, 1, head_dim / 2]: each patch's row at every frequency, and then its column."""
+        """Return [patches, 1, head_dim / 2]: the angles of each patch's row, then its column."""
         config = self.config
         patch_ranges = [
             torch.arange(side // config.patch_size, device=pixels.device)

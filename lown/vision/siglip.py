@@ -45,7 +45,7 @@ class TowerConfig:
 
     @property
     def side(self) -> int:
-        """Patches along one side of a tile."""
+        """The number of patches along one side of a tile."""
         return self.tile_size // self.patch_size
 
 
@@ -60,8 +60,8 @@ class SiglipEncoder(VisionEncoder):
         device: str = "cpu",
         statistics: tuple[Sequence[float], Sequence[float]] = SIGLIP_STATISTICS,
     ) -> None:
-        # Imported here so that `import lown` works beside any transformers, or none; and before
-        # the device is set, since modules that compute as they load fail on "meta".
+        # The import is here so that `import lown` needs no transformers. It comes before the
+        # device is set, since some modules compute as they are imported, and fail on "meta".
         from transformers.activations import ACT2CLS
         from transformers.models.siglip import modeling_siglip as siglip
 
@@ -168,7 +168,7 @@ class SiglipEncoder(VisionEncoder):
         return Sensitivity(self.projector_in, self.projector_out)
 
     def tower(self, pixels: Tensor) -> Tensor:
-        """[tiles, 3, size, size] to [tiles, patches, tower width]."""
+        """Return features [tiles, patches, tower width] for pixels [tiles, 3, size, size]."""
         return self.encoder(inputs_embeds=self.embeddings(pixels.to(self.newline.dtype)))[0]
 
     def project(self, features: Tensor) -> Tensor:

@@ -79,13 +79,13 @@ def test_prompt_ids(tmp_path, row):
 @pytest.mark.parametrize(("family", "case"), cases.params("llada-v"))
 @same_pillow
 def test_llada_v_visual_tokens(tiny, family, case):
-    parts = tiny(family).parts
-    plan = make_plan(parts, cases.request(family, case))
+    loaded = tiny(family).parts
+    plan = make_plan(loaded, cases.request(family, case))
     for visual, expected in zip(plan.visuals, case["expected"]["visuals"], strict=True):
-        pixels = normalise(visual.read_tiles(), parts.device).double().flatten(1)
+        pixels = normalise(visual.read_tiles(), loaded.device).double().flatten(1)
         assert pixels.mean(1).tolist() == approx(expected["pixel_mean"], abs=1e-5)
         assert pixels.std(1, correction=0).tolist() == approx(expected["pixel_std"], abs=1e-5)
-        embeddings = encoded(parts, visual)
+        embeddings = encoded(loaded, visual)
         assert len(embeddings) == expected["visual_tokens"]
         assert embeddings.mean().item() == approx(expected["embedding_mean"], abs=1e-4)
         for row, values in expected["embedding_rows"].items():
@@ -95,19 +95,19 @@ def test_llada_v_visual_tokens(tiny, family, case):
 @pytest.mark.parametrize(("family", "case"), cases.params("lavida", "vidlada"))
 @same_pillow
 def test_probes(tiny, family, case):
-    parts, expected = tiny(family).parts, case["expected"]
-    probes, plan = expected["probes"], make_plan(parts, cases.request(family, case))
+    loaded, expected = tiny(family).parts, case["expected"]
+    probes, plan = expected["probes"], make_plan(loaded, cases.request(family, case))
     pixels = normalise(
-        [tile for visual in plan.visuals for tile in visual.read_tiles()], parts.device
+        [tile for visual in plan.visuals for tile in visual.read_tiles()], loaded.device
     )
     flat = pixels.double().flatten(1)
     assert flat.mean(1).tolist() == approx(probes["pixel_mean"], abs=1e-5)
     assert flat.square().mean(1).sqrt().tolist() == approx(probes["pixel_rms"], abs=1e-5)
-    features = parts.vision.tower(pixels)[:, 400]
+    features = loaded.vision.tower(pixels)[:, 400]
     torch.testing.assert_close(features[:, :4], torch.tensor(probes["tower"]), atol=1e-4, rtol=0)
-    projected = parts.vision.project(features)[:, :4]
+    projected = loaded.vision.project(features)[:, :4]
     torch.testing.assert_close(projected, torch.tensor(probes["projector"]), atol=1e-6, rtol=0)
-    job = job_of(parts, cases.request(family, case))
+    job = job_of(loaded, cases.request(family, case))
     prompt = embedded_prompt(job)
     assert_prompt_lengths(job, expected)
     for row, values in probes["prompt_rows"].items():
@@ -142,9 +142,9 @@ def test_dream_vl_geometry(size, by_the_file, by_the_evaluation):
 @pytest.mark.parametrize(("family", "case"), cases.params("dream-vl"))
 @same_pillow
 def test_dream_vl_probes(tiny, family, case):
-    parts, expected = tiny(family).parts, case["expected"]
-    probes, vision = expected["probes"], parts.vision
-    job = job_of(parts, cases.request(family, case))
+    loaded, expected = tiny(family).parts, case["expected"]
+    probes, vision = expected["probes"], loaded.vision
+    job = job_of(loaded, cases.request(family, case))
     grids = [[visual.layout.rows, visual.layout.columns] for visual in job.plan.visuals]
     assert grids == expected["grids"]
     for index, (image,) in enumerate(job.plan.read_tiles()):
@@ -170,33 +170,33 @@ def test_dream_vl_probes(tiny, family, case):
 @pytest.mark.parametrize(("family", "case"), cases.params("mmada"))
 @same_pillow
 def test_mmada_probes(tiny, family, case):
-    parts, expected = tiny(family).parts, case["expected"]
-    probes, job = expected["probes"], job_of(parts, cases.request(family, case))
+    loaded, expected = tiny(family).parts, case["expected"]
+    probes, job = expected["probes"], job_of(loaded, cases.request(family, case))
     assert_prompt_lengths(job, expected)
     for (image,) in job.plan.read_tiles():
-        pixels = normalise([image], parts.device).double()
+        pixels = normalise([image], loaded.device).double()
         assert pixels.mean().item() == approx(probes["pixel_mean"], abs=1e-5)
         assert pixels.square().mean().sqrt().item() == approx(probes["pixel_rms"], abs=1e-5)
-        latent = parts.vision.latent(image)
+        latent = loaded.vision.latent(image)
         for cell, values in probes["latent"].items():
             assert latent[int(cell)].tolist() == approx(values, abs=1e-4)
-        assert parts.vision.token_ids(latent).tolist() == probes["image_ids"]
-        rows = parts.transformer.embedding.weight[probes["image_ids"]]
+        assert loaded.vision.token_ids(latent).tolist() == probes["image_ids"]
+        rows = loaded.transformer.embedding.weight[probes["image_ids"]]
         assert torch.equal(job.prompt.visual_embeddings, rows)
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
 def test_first_forward(tiny, family, case):
-    parts = tiny(family).parts
+    loaded = tiny(family).parts
     whole = cases.request(family, case, block_length=None)
     for view, key in (("full", "full"), ("text", "text_only")):
         if (expected := case["expected"]["first_forward"].get(key)) is None:
             continue
-        job, hidden = job_of(parts, whole), []
-        with parts.transformer.register_forward_hook(
+        job, hidden = job_of(loaded, whole), []
+        with loaded.transformer.register_forward_hook(
             lambda *call, into=hidden: into.append(call[-1])
         ):
-            tokens, scores = predict_view(parts, job, view)
+            tokens, scores = predict_view(loaded, job, view)
         assert tokens.tolist() == expected.get("tokens", expected.get("predictions"))
         # The engine ranks by the logarithm of a probability or a margin.
         ranked = scores if whole.confidence == "entropy" else np.exp(scores)

@@ -91,8 +91,8 @@ def test_info_says_what_loading_then_takes(cli, tiny_folder, family):
         second = ["--image-tokenizer", folder / "image_tokenizer"]
     rows = precisions(cli, "--model", folder, "--dtype", "bfloat16", *second)
     for quantize in (None, "int8", "int4", "w8a8"):
-        parts = load_tiny(folder, dtype="bfloat16", quantize=quantize).parts
-        loaded = [*parts.transformer.parameters(), *parts.vision.parameters()]
+        loaded = load_tiny(folder, dtype="bfloat16", quantize=quantize).parts
+        loaded = [*loaded.transformer.parameters(), *loaded.vision.parameters()]
         assert rows[quantize or "bfloat16"]["weights"] == sum(weight.nbytes for weight in loaded)
 
 

@@ -34,10 +34,10 @@ def test_any_one_key_tells_it_from_lavida(folder, telltale):
 
 
 def test_the_codes_are_float32s_beside_a_16_bit_model_and_under_autocast(tiny_folder):
-    parts = load_tiny(tiny_folder("mmada"), dtype="bfloat16").parts
+    loaded = load_tiny(tiny_folder("mmada"), dtype="bfloat16").parts
     with torch.autocast("cpu"):
-        embeddings = job_of(parts, cases.request("mmada", CASE)).prompt.visual_embeddings
-    rows = parts.transformer.embedding.weight[CASE["expected"]["probes"]["image_ids"]]
+        embeddings = job_of(loaded, cases.request("mmada", CASE)).prompt.visual_embeddings
+    rows = loaded.transformer.embedding.weight[CASE["expected"]["probes"]["image_ids"]]
     assert embeddings.dtype == torch.bfloat16 and torch.equal(embeddings, rows)
 
 

@@ -27,6 +27,6 @@ def logits(model):
 
 def weights(model):
     """Every tensor, under its name in the checkpoint."""
-    parts = model.parts
-    language = parts.transformer.stored_tensors(parts.family.tensors)
-    return dict([*language, *parts.vision.stored_tensors()])
+    loaded = model.parts
+    language = loaded.transformer.stored_tensors(loaded.family.tensors)
+    return dict([*language, *loaded.vision.stored_tensors()])
