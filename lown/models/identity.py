@@ -5,10 +5,12 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from lown.checkpoints import files
 from lown.checkpoints.adapter import WEIGHT_FILES
 from lown.checkpoints.hub import Repository
+from lown.digests import file_digest
 from lown.models.blank import BlankModel
 from lown.models.loading import open_model
 from lown.models.options import LoadOptions
@@ -56,33 +58,27 @@ def _describe(role: str, source: Repository) -> Mapping[str, str | None]:
 
 
 def _file_digest(path: Path) -> str:
+    if path.stat().st_size <= _WHOLE_FILE_BYTES or path.suffix != ".safetensors":
+        return file_digest(path).hex()
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        for offset, length in _spans_to_read(path):
-            file.seek(offset)
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = file.read(header_bytes)
+        digest.update(header)
+        for offset, length in _samples(json.loads(header)):
+            file.seek(8 + header_bytes + offset)
             digest.update(file.read(length))
     return digest.hexdigest()
 
 
-def _spans_to_read(path: Path) -> Iterator[tuple[int, int]]:
-    """Yield offsets and lengths: the whole file, or its header and samples of every tensor."""
-    size = path.stat().st_size
-    if size <= _WHOLE_FILE_BYTES or path.suffix != ".safetensors":
-        for offset in range(0, size, _STRIDE_BYTES):
-            yield offset, _STRIDE_BYTES
-        return
-
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
-    first_value = 8 + header_bytes
-    yield 0, first_value
-    for start, end in sorted(tensor["data_offsets"] for tensor in header.values()):
+def _samples(header: Mapping[str, Any]) -> Iterator[tuple[int, int]]:
+    """Yield the offset and the length of some bytes from every tensor of a safetensors file."""
+    spans = [tensor["data_offsets"] for name, tensor in header.items() if name != "__metadata__"]
+    for start, end in sorted(spans):
         # The last rows of an embedding are those of added tokens, which may be trained alone.
         last_sample = max(end - _SAMPLE_BYTES, start)
         for offset in (*range(start, end, _STRIDE_BYTES), last_sample):
-            yield first_value + offset, min(_SAMPLE_BYTES, end - offset)
+            yield offset, min(_SAMPLE_BYTES, end - offset)
 
 
 def older_weights_digest(folder: Path) -> str:
