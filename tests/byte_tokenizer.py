@@ -9,13 +9,17 @@ from lown.models.llada import CHAT, RELEASED_IDS
 from lown.text.tokenizer import Tokenizer as LoadedTokenizer
 
 
-def write_byte_tokenizer(folder, size=None):
-    """With `size`, the control tokens have their released ids. It has no chat template."""
-    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+def write_byte_tokenizer(folder, size=None, words=None):
+    """With `size`, the control tokens have their released ids. It has no chat template.
+
+    Every other id below `size` is a word. Given `words`, only those ids are, which is far quicker.
+    """
+    names = dict(enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]))
     if size:
-        controls = {index: name for name, index in RELEASED_IDS.items()}
-        names += [controls.get(index, f"Ġw{index}") for index in range(len(names), size)]
-    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [("Ċ", "Ċ")]))
+        word_ids = range(len(names), size) if words is None else [*words, size - 1]
+        names |= {index: f"Ġw{index}" for index in word_ids}
+        names |= {index: name for name, index in RELEASED_IDS.items()}
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in names.items()}, [("Ċ", "Ċ")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(RELEASED_IDS))

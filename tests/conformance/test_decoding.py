@@ -21,11 +21,12 @@ def test_baseline(tiny, family, case):
     assert result.cost.visual_tokens == case["expected"]["visual_tokens"]
 
 
-@pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
-def test_lown(tiny, family, case):
-    cases.check_lown(
-        tiny(family).generate(**vars(cases.request(family, case))), case["expected"]["lown"]
-    )
+@pytest.mark.parametrize("family", cases.FAMILIES)
+def test_lown_alone(tiny, family):
+    """The batch below holds every case to the same expectations."""
+    case = min(read(family, "cases"), key=lambda case: case["expected"]["visual_tokens"] or 1e9)
+    result = tiny(family).generate(**vars(cases.request(family, case)))
+    cases.check_lown(result, case["expected"]["lown"])
 
 
 @pytest.mark.parametrize("family", cases.FAMILIES)
@@ -86,7 +87,7 @@ def test_a_loop_of_ones_own(tiny, family, name):
 def test_evaluate_writes_its_report(cli, tiny_folder, tmp_path, family):
     folder, case = tiny_folder(family), read(family, "cases")[0]
     request = cases.request(family, case)
-    row = {"prompt": request.prompt, "image": str(request.images[0]), "gen_length": 2}
+    row = {"prompt": request.prompt, "image": str(request.images[0]), "gen_length": 1}
     data, report = write_jsonl(tmp_path / "data.jsonl", [row]), tmp_path / "report.html"
     second = ["--image-tokenizer", folder / "image_tokenizer"] if family == "mmada" else []
     status, table, errors = cli(

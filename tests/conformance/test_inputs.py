@@ -42,7 +42,7 @@ def test_lavida_geometry(tiny):
             model.parts, cases.request("lavida", cases.named("lavida", "plain"), images=[image])
         )
         assert list(plan.visuals[0].layout.grid[::-1]) == row["tiles_across_down"], row
-        assert len(encoded(model.parts, plan.visuals[0])) == row["visual_tokens"], row
+        assert plan.visual_tokens == row["visual_tokens"], row
 
 
 def test_vidlada_frame_sampling():

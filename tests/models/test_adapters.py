@@ -2,8 +2,8 @@
 
 import json
 import re
+import shlex
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -71,12 +71,13 @@ def train_with_peft(base, folder, **options):
 
 
 def assert_same_model(ours, theirs):
-    torch.testing.assert_close(weights(ours), weights(theirs), rtol=0, atol=1e-6)
-    torch.testing.assert_close(logits(ours), logits(theirs), rtol=0, atol=1e-4)
+    for (name, mine), expected in zip(weights(ours).items(), weights(theirs).values(), strict=True):
+        assert torch.equal(mine, expected) or (mine - expected).abs().max() <= 1e-6, name
+    assert (logits(ours) - logits(theirs)).abs().max() <= 1e-4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_logits_are_those_of_pefts_own_merge(family, tiny_folder, tmp_path):
+def test_the_logits_are_those_of_pefts_own_merge(family, tiny, tiny_folder, tmp_path):
     names = FAMILIES[family].tensors
     _, key, value = names.block["qkv"]
     _, up = names.block["gate_up"]
@@ -95,7 +96,7 @@ def test_the_logits_are_those_of_pefts_own_merge(family, tiny_folder, tmp_path):
     )
     adapted = load_tiny(tiny_folder(family), adapter=tmp_path / "adapter")
     assert_same_model(adapted, load_tiny(merged))
-    assert (logits(adapted) - logits(load_tiny(tiny_folder(family)))).abs().max() > 0.1
+    assert (logits(adapted) - logits(tiny(family))).abs().max() > 0.1
 
 
 @pytest.fixture(scope="module")
@@ -176,14 +177,18 @@ def test_an_adapter_beside_the_weights_is_never_ignored(trained, adapter, demo_c
     assert_same_model(both, lown.load(trained / "merged", "cpu"))
 
 
-def test_llavas_pickle_is_refused_with_a_command_that_converts_it(tmp_path, adapter, demo):
+def test_llavas_pickle_is_refused_with_a_command_that_converts_it(
+    tmp_path, adapter, demo, monkeypatch
+):
     folder = adapter.rename(tmp_path / "Ann's run")
     projector = torch.randn(64, 128)[:, ::2]
     torch.save({f"base_model.model.{PROJECTOR}": projector}, folder / "non_lora_trainables.bin")
     with pytest.raises(ValueError, match=r"non_lora_trainables\.bin.*never loaded") as caught:
         lown.load("demo", "cpu", adapter=folder)
     command = str(caught.value).partition("convert it with: python")[2]
-    subprocess.run(sys.executable + command, shell=True, check=True)
+    _, program, *paths = shlex.split(command)
+    monkeypatch.setattr(sys, "argv", ["-c", *paths])
+    exec(program, {})
     (folder / "config.json").write_text(json.dumps({"image_aspect_ratio": "square"}))
     model = lown.load("demo", "cpu", adapter=folder)
     assert torch.equal(weights(model)[PROJECTOR], projector)

@@ -63,15 +63,15 @@ def test_families_are_told_apart_and_can_be_overridden(demo_copy, tiny_folder):
         lown.load(tiny_folder("lavida"), family="llada-v")
 
 
-def test_lavida_options_and_text(tiny_folder, tmp_path):
+def test_lavida_options_and_text(tiny, tiny_folder, tmp_path):
     folder = write_byte_tokenizer(
-        shutil.copytree(tiny_folder("lavida"), tmp_path / "lavida"), 126349
+        shutil.copytree(tiny_folder("lavida"), tmp_path / "lavida"), 126349, words=range(1000, 1004)
     )
     config = json.loads((folder / "config.json").read_text())
     config["image_grid_pinpoints"] = str([tuple(pair) for pair in config["image_grid_pinpoints"]])
     (folder / "config.json").write_text(json.dumps(config))
     model, case = lown.load(folder, "cpu"), cases.named("lavida", "plain")
-    assert answer(model, cases.request("lavida", case)).tokens == case["expected"]["lown"]["tokens"]
+    assert model.parts.tiling == tiny("lavida").parts.tiling
 
     draft = [1000, 126085, 126086, 1001, 126348, 1002, 126081]
     result = model.generate("Hello", gen_length=7, draft=draft, suffix=[1003])

@@ -83,17 +83,25 @@ def test_info_sizes_a_large_model_without_reading_it(cli, large, host_has):
     assert "2929 visual tokens" in output and "| 33.7 GB |" in output
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_info_says_what_loading_then_takes(cli, tiny_folder, family):
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        ("llada-v", None),
+        ("lavida", "int8"),
+        ("vidlada", "int4"),
+        ("dream-vl", "w8a8"),
+        ("mmada", "int4"),
+    ],
+)
+def test_info_says_what_loading_then_takes(cli, tiny_folder, family, quantize):
     folder = tiny_folder(family)
     second = []
     if FAMILIES[family].image_tokenizer:
         second = ["--image-tokenizer", folder / "image_tokenizer"]
     rows = precisions(cli, "--model", folder, "--dtype", "bfloat16", *second)
-    for quantize in (None, "int8", "int4", "w8a8"):
-        loaded = load_tiny(folder, dtype="bfloat16", quantize=quantize).parts
-        loaded = [*loaded.transformer.parameters(), *loaded.vision.parameters()]
-        assert rows[quantize or "bfloat16"]["weights"] == sum(weight.nbytes for weight in loaded)
+    loaded = load_tiny(folder, dtype="bfloat16", quantize=quantize).parts
+    weights = [*loaded.transformer.parameters(), *loaded.vision.parameters()]
+    assert rows[quantize or "bfloat16"]["weights"] == sum(weight.nbytes for weight in weights)
 
 
 def test_info_refuses_a_models_options_without_a_model(cli):

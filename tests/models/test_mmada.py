@@ -55,7 +55,7 @@ def test_a_batch_with_caches_thresholds_and_pruning_gives_the_solo_tokens(tiny):
 
 
 def test_a_text_prompt_and_its_answer(folder):
-    model = load_tiny(write_byte_tokenizer(folder, size=126349))
+    model = load_tiny(write_byte_tokenizer(folder, 126349, words=[300, 301, 302]))
     draft = [300, 130000, 301, 126081, 302]
     result = model.generate("What?", [scene(0)], gen_length=6, draft=draft)
     assert (result.text, result.finish_reason) == (" w300 w301", "stop")

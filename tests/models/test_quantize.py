@@ -68,8 +68,8 @@ def test_int8_does_not_overflow_float16_where_the_dense_product_does_not():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_stays_near_its_dense_logits(family, tiny_folder):
-    dense = logits(load_tiny(tiny_folder(family)))
+def test_every_family_stays_near_its_dense_logits(family, tiny, tiny_folder):
+    dense = logits(tiny(family))
     errors = [
         (logits(load_tiny(tiny_folder(family), quantize=quantize)) - dense).norm() / dense.norm()
         for quantize in ("int8", "int4", "w8a8")

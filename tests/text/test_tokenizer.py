@@ -196,7 +196,11 @@ def test_mmada_prompts(tmp_path, prompt, images):
 
 
 def test_mmadas_text_has_no_markers_and_no_image_codes(tmp_path):
-    tokenizer = MMADA.load_tokenizer(write_byte_tokenizer(tmp_path, size=FIRST_IMAGE_ID + 2))
+    tokenizer = MMADA.load_tokenizer(
+        write_byte_tokenizer(
+            tmp_path, FIRST_IMAGE_ID + 2, [300, 301, 126084, 126089, FIRST_IMAGE_ID]
+        )
+    )
     ids = [300, 126089, 126084, FIRST_IMAGE_ID, 134655, 126085, 301]
     assert tokenizer.decode(ids) == " w300 w301"
 
