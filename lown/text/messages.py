@@ -32,7 +32,7 @@ _DETAILS = ("auto", "low", "high", "original")
 _LABELS = ("name", "id", "status", "phase", "annotations", "logprobs")
 # Ignoring one of these keys would drop a part of the conversation, or show the model other pixels.
 _UNSUPPORTED_KEYS = (
-    *("tool_calls", "function_call", "audio", "images", "file_id"),
+    *("tool_calls", "function_call", "audio", "images", "file", "file_id", "data", "source"),
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("fps", "max_frames", "min_frames", "nframes", "num_frames", "video_start", "video_end"),
 )
@@ -169,14 +169,15 @@ class _Parser:
         if not isinstance(detail, str) or detail not in _DETAILS:
             raise MessageError(field, f"detail must be one of {', '.join(_DETAILS)}")
         sources = {key: keys.pop(key) for key in _SOURCE_KEYS if key in keys}
-        self._check_other_keys(keys, (), field)
-        if len(sources) > 1 or (keys and not sources and not self._ignored_keys.isdisjoint(keys)):
+        self._check_other_keys(keys, _SOURCE_KEYS, field)
+        if len(sources) > 1:
             raise MessageError(
                 field,
                 f"an image or video part has one of {', '.join(_SOURCE_KEYS)}, not "
-                f"{reprlib.repr([*sources, *keys])}",
+                f"{reprlib.repr(list(sources))}",
             )
-        bare_part = {"type": kind}
+        # What is ignored stays in the part, so that planning can still give its notice.
+        bare_part = {"type": kind} | {key: keys[key] for key in keys if key in self._ignored_keys}
         if detail == "low":
             self.note("an image's detail 'low' is ignored: for fewer tokens, use image_mode 'pad'")
             bare_part["detail"] = detail

@@ -54,6 +54,7 @@ def test_a_whole_reply(server, demo):
         ({"stop": ["", "corner"]}, {"stop": "corner"}),
         ({"own": {"ignore_eos": True}}, {"stop": []}),
         ({"stop": "corner", "own": {"ignore_eos": True}}, {"stop": "corner"}),
+        ({"own": {"stop": [[18]], "ignore_eos": True}}, {"stop": [[18]]}),
         ({"temperature": 9, "top_p": 0}, {}),
         ({"temperature": 3, "seed": -2}, {"temperature": 3, "seed": 2**63 - 2}),
     ],

@@ -7,6 +7,7 @@ import pytest
 
 import lown
 from lown.demo import PROMPT
+from lown.engine.answer_text import cut_result
 from lown.engine.planning import check_options
 from lown.server.config import ServerConfig
 from lown.server.lengths import fit_lengths
@@ -63,6 +64,14 @@ def test_a_length_is_rounded_up_to_the_servers_blocks_and_the_answer_cut(serve, 
         assert choice.message.content == demo.tokenizer.decode(shown)
         assert (choice.finish_reason, reply.usage.completion_tokens) == ("length", max_tokens)
     assert server.ask(max_tokens=20, stop="square").choices[0].finish_reason == "stop"
+
+
+def test_a_cut_after_a_familys_end_of_text_is_still_a_stop(demo):
+    loaded = replace(demo.parts, family=replace(demo.parts.family, text_ends_at=("<|eot_id|>",)))
+    tokens = demo.tokenizer.encode_with_controls("a red<|eot_id|>square square")
+    result = lown.Result("a red", tokens, [], lown.Cost(), finish_reason="stop")
+    cuts = [cut_result(loaded, result, length, ()) for length in (1, 4)]
+    assert [(cut.text, cut.finish_reason) for cut in cuts] == [("a", "length"), ("a red", "stop")]
 
 
 def test_any_max_tokens_fits_any_servers_settings():

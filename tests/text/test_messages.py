@@ -62,7 +62,8 @@ def test_a_servers_log_gives_the_plain_messages_prompt(demo):
         (saying({"type": "input_audio"}), ".content[0]", "input_audio"),
         (saying("a", {"type": "text", "text": 3}), ".content[1].text", "expected text"),
         (saying({"type": "image", "url": "a", "path": "b"}), ".content[0]", "has one of"),
-        (saying({"type": "image", "file": "a.png"}), ".content[0]", "has one of"),
+        (saying({"type": "image", "file": "a.png"}), ".content[0].file", "does not support"),
+        (saying({"type": "image", "imgae": "a.png"}), ".content[0].imgae", "did you mean 'image'"),
         (saying({"type": "video", "url": "a", "fps": 2}), ".content[0].fps", "does not support"),
         ({**HELLO, **{f"key{n}": 1 for n in range(65)}}, "", "over 64 unknown keys"),
     ],
@@ -88,6 +89,14 @@ def test_lifting_keeps_the_form_that_records_hash():
     ]
     expected = [HELLO, {"content": {"type": "image"}, "role": "user"}, messages[2]]
     assert repr(lift_media(lown.Request(messages)).prompt) == repr(expected)
+
+
+def test_lifting_loses_no_notice():
+    picture = {"type": "image", "url": "a.png", "detail": "low", "uuid": "1"}
+    messages = [saying(picture) | {"weight": 1}]
+    lifted = lift_media(lown.Request(messages)).prompt
+    assert parse_messages(lifted).notices == parse_messages(messages).notices
+    assert len(parse_messages(messages).notices) == 3
 
 
 def test_notices_stay_with_their_thread():

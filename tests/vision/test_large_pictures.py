@@ -47,3 +47,9 @@ def test_transparency_is_laid_on_white_in_every_band(mode):
     whole = Image.open(file).convert("RGBA")
     expected = Image.alpha_composite(Image.new("RGBA", whole.size, "white"), whole).convert("RGB")
     assert read_image(file.getvalue()).tobytes() == expected.tobytes()
+
+
+def test_only_a_files_pixels_are_used_without_a_copy():
+    original = Image.new("RGB", (2, 2), "red")
+    read_image(original).paste("blue", (0, 0, 2, 2))
+    assert original.getpixel((0, 0)) == (255, 0, 0)
