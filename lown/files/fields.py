@@ -95,15 +95,15 @@ class FieldReader:
         """Return a row's images, with data URIs for the bare base64 of VLMEvalKit's tables."""
         if isinstance(given, list):
             pictures: Any = [_as_data_uri(each) for each in given]
-        elif self._pictures_by_index and str(given).isdecimal():
+        elif self._pictures_by_index and (earlier := _index_text(given)).isdecimal():
             # To save room, those tables give a picture once, and then the index of its row.
-            if str(given) not in self._pictures_by_index:
-                raise ValueError(f"the image is that of index {given}, which no earlier row has")
-            return self._pictures_by_index[str(given)]
+            if earlier not in self._pictures_by_index:
+                raise ValueError(f"the image is that of index {earlier}, which no earlier row has")
+            return self._pictures_by_index[earlier]
         else:
             pictures = _as_data_uri(given)
         if index is not None and pictures != given:
-            self._pictures_by_index[str(index)] = pictures
+            self._pictures_by_index[_index_text(index)] = pictures
         return pictures
 
     def _add_choices(
@@ -132,6 +132,11 @@ def _listed(text: str) -> Any:
         return ast.literal_eval(text) if isinstance(value, str) else value
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
+
+
+def _index_text(value: object) -> str:
+    """Return a row's index as text. Spreadsheets write 4 as 4.0."""
+    return str(value).removesuffix(".0") if isinstance(value, (str, int, float)) else ""
 
 
 def _as_data_uri(image: Any) -> Any:

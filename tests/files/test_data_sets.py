@@ -203,7 +203,7 @@ def test_vlmevalkits_table(tmp_path):
             "image_path": "label.jpg",
         }
 
-    rows = [row(4, BASE64[0], "Look.", "a dog"), row(5, str(BASE64[1:]), "nan", "nan"), row(6, 4)]
+    rows = [row(4, BASE64[0], "Look.", "a dog"), row(5, str(BASE64[1:]), "nan", "nan"), row(6, 4.0)]
     first, second, third = read_samples(write_tsv(tmp_path / "a.tsv", rows))
     assert first.request.prompt == f"Look.\nWho?\nA. a cat\nB. None\nC. a dog\n{INSTRUCTION}"
     assert second.request.prompt == f"Who?\nA. a cat\nB. None\n{INSTRUCTION}"
