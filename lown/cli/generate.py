@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _refuse_file_as_prompt(prompt: str) -> None:
-    """In `--images a.png b.png`, or after a glob without quotes, the second file lands here."""
+    """Refuse a file as the prompt, where `--images a.png b.png` or a bare glob puts one."""
     path = expanded(prompt)
     is_one_word = len(prompt.split()) == 1
     if (is_one_word or os.path.lexists(path)) and is_media(path):

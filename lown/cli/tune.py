@@ -121,7 +121,7 @@ def _read_tolerance(text: str) -> float:
 
 
 def as_flags(options: Mapping[str, Any]) -> str:
-    """Decoding options as a shell would give them to `lown generate`."""
+    """Return decoding options as a shell would give them to `lown generate`."""
     words = []
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
@@ -172,7 +172,7 @@ def _mark(row: Row, tolerance: float) -> str:
 
 
 def _conclusion(tuning: Tuning, sample_count: int) -> list[str]:
-    """The verdict, in sentences that end by introducing the flags."""
+    """Return the verdict, in sentences that end by introducing the flags."""
     tolerance = _percent(tuning.tolerance)
     held_out = tuning.confirming.rows if tuning.confirming else []
     winner = next((row for row in held_out if passes(row, tuning.tolerance)), None)

@@ -51,12 +51,12 @@ class Comparison:
     baseline_scores: list[float] = field(default_factory=list)
     # How the model was loaded and run, and the options that all the samples share.
     settings: dict[str, Any] = field(default_factory=dict)
-    peak_memory_bytes: int | None = None  # of the largest process that decoded any of it
+    peak_memory_bytes: int | None = None  # the highest among the processes that decoded it
     # Why each sample that is in no row could not be read, by its id.
     left_out: dict[str | int, str] = field(default_factory=dict)
 
     def with_baseline(self) -> "Comparison":
-        """The same comparison, with the baseline as its first row if no row is the baseline."""
+        """Return the comparison with the baseline as its first row if no row is the baseline."""
         if self.baseline is None or self.baseline_answers in self.answers:
             return self
         # A shared flag, such as a cache, can speed up a row that is named "baseline".
@@ -139,7 +139,7 @@ def compare_in(run: Run, variants: Sequence[Variant], indices: Sequence[int]) ->
 
 
 def shared_options(requests: Sequence[Request]) -> dict[str, Any]:
-    """The decoding options that every request sets to the same value, but for the policy."""
+    """Return the decoding options that every request sets to the same value, but for the policy."""
     first, *others = map(options_of, requests)
     first.pop("policy", None)
     return {
@@ -150,7 +150,7 @@ def shared_options(requests: Sequence[Request]) -> dict[str, Any]:
 
 
 def _resolved(run: Run, variant: Variant, indices: Sequence[int]) -> Variant:
-    """A random policy with no number gets the share of FULL forwards that LOWN used."""
+    """Return the variant, giving a bare random policy LOWN's share of FULL forwards."""
     if not variant.is_matched:
         return variant
     lown_forwards = _total(run.answers(variant, indices), "full_forwards")

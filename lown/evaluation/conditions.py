@@ -16,7 +16,7 @@ Conditions = Mapping[str, Any]
 
 
 def timing_conditions(model: Model, budget: Budget) -> dict[str, Any]:
-    """These may change when a run resumes: the answers stay valid, but their times do not."""
+    """Return what decides an answer's time. It may change when a run resumes."""
     device = model.device
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -29,7 +29,7 @@ def timing_conditions(model: Model, budget: Budget) -> dict[str, Any]:
 
 
 def differences(stored: Iterable[Conditions], now: Conditions) -> list[str]:
-    """Each difference once, as in "batch_size was 8, now 1"."""
+    """Return each difference once, as in "batch_size was 8, now 1"."""
     found = {
         f"{name} was {conditions.get(name)}, now {value}"
         for conditions in stored
@@ -40,7 +40,7 @@ def differences(stored: Iterable[Conditions], now: Conditions) -> list[str]:
 
 
 def peak_memory_bytes(device: torch.device) -> int | None:
-    """The most that this process has held, weights included: tensors on a GPU, or else RAM."""
+    """Return this process's peak memory, weights included: tensors on a GPU, or else RAM."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage would also count the parent's peak from before this process began.

@@ -54,7 +54,7 @@ def _rectangle(x: float, y: float, width: float, height: float, fill: str, extra
 
 
 def score_against_flops(comparison: Comparison) -> str:
-    """Each setting has a line of its own, the dearest first, so no point can hide another."""
+    """Return a chart with a line for each setting, the costliest first, so none hides another."""
     rows = sorted(comparison.with_baseline().rows, key=lambda row: -row.relative_flops)
     panels = [
         _Panel("executed FLOPs", "of the baseline's", [row.relative_flops for row in rows]),
@@ -104,7 +104,7 @@ def _draw_panel(panel: _Panel, left: int, colours: Sequence[str]) -> list[str]:
 
 
 def disagreement_map(dependence: ImageDependence) -> str:
-    """A cell for each step and position, beside the scale of its colours."""
+    """Return a map with a cell for each step and position, beside the scale of its colours."""
     shares = dependence.disagreement
     steps = max(len(shares), 1)
     length = max(map(len, shares), default=1)

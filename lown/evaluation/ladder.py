@@ -12,7 +12,7 @@ _BLOCK_LENGTHS = (32, 16)
 
 
 def default_ladder(samples: Sequence[Sample], default_length: int) -> list[str]:
-    """Fewer steps, LOWN, `accept`, the parallel rule and the caches, alone and together."""
+    """Return settings that try fewer steps, LOWN, the parallel rule and the caches."""
     ladder = ["baseline,steps=T/2", "baseline,steps=T/4", "lown", _LOWN, f"{_LOWN},steps=T/2"]
     additions = [_PARALLEL, _PREFIX_CACHE, f"{_PREFIX_CACHE},{_PARALLEL}"]
     if dual_cache := _dual_cache(samples, default_length):
@@ -23,7 +23,7 @@ def default_ladder(samples: Sequence[Sample], default_length: int) -> list[str]:
 
 
 def _dual_cache(samples: Sequence[Sample], default_length: int) -> str | None:
-    """With a single block it would run the same rows as the prefix cache, so it needs several."""
+    """Return the dual cache's options, or None. With one block it would equal the prefix cache."""
     if any(sample.request.block_length for sample in samples):
         return "cache=dual"
     lengths = {sample.request.gen_length or default_length for sample in samples}

@@ -24,7 +24,7 @@ def _number(text: str) -> float | None:
 
 
 def _exact(text: str, answer: str) -> float:
-    """A whole number equals itself with a point and zeros, as a spreadsheet may save it."""
+    """Return 1 if they are equal. 42 equals 42.0, as which a spreadsheet may save it."""
 
     def plain(number: str) -> str:
         whole, point, fraction = number.partition(".")
@@ -36,7 +36,7 @@ def _exact(text: str, answer: str) -> float:
 
 
 def _relaxed(text: str, answer: str) -> float:
-    """ChartQA's: numbers within 5%, and other answers exactly."""
+    """Return ChartQA's score: numbers must match within 5%, and other answers exactly."""
     given, wanted = _number(text), _number(answer)
     if given is None or wanted is None:
         return float(text == answer)
@@ -44,7 +44,7 @@ def _relaxed(text: str, answer: str) -> float:
 
 
 def _anls(text: str, answer: str) -> float:
-    """DocVQA's: one less the normalised edit distance, and 0 from a distance of a half."""
+    """Return DocVQA's score: 1 minus the normalised edit distance, or 0 from a distance of 0.5."""
     above = list(range(len(answer) + 1))
     for i, letter in enumerate(text, 1):
         row = [i]
@@ -57,7 +57,7 @@ def _anls(text: str, answer: str) -> float:
 
 @functools.cache
 def load_chrf() -> Any:
-    """sacrebleu's scorer, with its default settings."""
+    """Return sacrebleu's scorer, with its default settings."""
     try:
         from sacrebleu.metrics import CHRF
     except ImportError:
@@ -66,7 +66,7 @@ def load_chrf() -> Any:
 
 
 def _chrf(text: str, reference: str) -> float:
-    """The F-score of character n-grams, for free text."""
+    """Return the F-score of character n-grams, for free text."""
     if text.split() == reference.split():  # sacrebleu gives two empty texts a score of 0
         return 1.0
     return load_chrf().sentence_score(text, [reference]).score / 100

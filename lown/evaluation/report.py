@@ -42,7 +42,7 @@ section th { width: 16rem; overflow-wrap: anywhere }
 
 
 def render_report(model: Model, comparison: Comparison) -> str:
-    """Also measures image dependence, on the first few samples."""
+    """Return the page. For its map, this measures image dependence on the first few samples."""
     comparison = comparison.with_baseline()
     header, *rows = comparison_cells(comparison)
     table = _table_row("th", header) + "".join(_table_row("td", row) for row in rows)
@@ -88,7 +88,7 @@ def _table_row(tag: str, cells: Sequence[str]) -> str:
 
 
 def _settings(model: Model, comparison: Comparison) -> str:
-    """What a reader needs to run the comparison again."""
+    """Return a table of what a reader needs to run the comparison again."""
     loading = dict(comparison.settings)
     shared = loading.pop("options", {})
     given = {name for sample in comparison.samples for name in options_of(sample.request)}
@@ -122,7 +122,7 @@ def _sample(model: Model, comparison: Comparison, index: int) -> str:
 
 
 def _thumbnails(model: Model, sample: Sample) -> str:
-    """Each image whole, or a video's first frame."""
+    """Return tags that show each of a sample's images, or its video's first frame."""
     request = lift_media(sample.request)
     if request.video is None:
         pictures = [hold_image(image).read() for image in as_list(request.images)[:_IMAGES_SHOWN]]

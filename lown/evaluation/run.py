@@ -87,9 +87,10 @@ class Run:
             raise ValueError(
                 "there must be at least one sample, and each must have an id of its own"
             )
-        if not metric.compares_tokens and model.parts.tokenizer is None:
+        if not metric.compares_tokens and model.tokenizer is None:
             raise ValueError(
-                f"{model.name} has no tokenizer, so its answers cannot be scored as text"
+                f"{model.name} has no tokenizer, so its answers cannot be scored as text: give "
+                "one with tokenizer= (--tokenizer)"
             )
         self.model = model
         self.samples = list(samples)

@@ -29,7 +29,7 @@ class Metric:
         return self.own_function is None and self.name == "agreement"
 
     def score(self, sample: Sample, text: str, baseline_text: str) -> float:
-        """The best score against the sample's answers or, if it has none, the baseline's text."""
+        """Return the best score against the sample's answers, or else the baseline's text."""
         references = sample.answers or (baseline_text,)
         if self.own_function is not None:
             return max(self._call_own(sample, text, reference) for reference in references)
@@ -41,7 +41,7 @@ class Metric:
         return max(METRICS[self.name](text, reference) for reference in references)
 
     def score_for_record(self, sample: Sample, text: str) -> float | None:
-        """None if it needs the baseline, or a function whose failure could lose the answer."""
+        """Return the score, or None if it needs the baseline or the user's code, which may fail."""
         if self.own_function is not None or self.compares_tokens:
             return None
         return score(self.name, sample, text) if sample.answers or self.name == "facts" else None
@@ -99,14 +99,14 @@ def choose_metric(samples: Sequence[Sample], asked: str | MetricFunction | None)
 
 
 def score(metric: str, sample: Sample, text: str) -> float:
-    """A built-in metric on a sample that has answers, or a scene."""
+    """Return a built-in metric's score on a sample that has answers, or a scene."""
     return Metric(metric).score(sample, text, baseline_text="")
 
 
 def share_of_baseline(
     scores: Sequence[float], baseline: Sequence[float], seed: int
 ) -> tuple[float | None, tuple[float, float] | None]:
-    """The ratio of the means, and its 95% interval from resampling the pairs."""
+    """Return the ratio of the means, and its 95% interval from resampling the pairs."""
     pairs = np.array([scores, baseline])
     if pairs[1].sum() == 0:
         return None, None

@@ -11,7 +11,7 @@ LEGEND = (
 
 
 def comparison_cells(comparison: Comparison) -> list[list[str]]:
-    """The header, then a row for each setting."""
+    """Return the header, and then a row for each setting."""
     header = ["setting", comparison.metric]
     if any(row.grammar is not None for row in comparison.rows):
         header.append("grammar")

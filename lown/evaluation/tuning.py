@@ -138,7 +138,7 @@ def check_sample_count(samples: Sequence[Sample]) -> None:
 
 
 def split(count: int, seed: int) -> tuple[list[int], list[int]]:
-    """Two halves of `range(count)`. A coin parts each pair of neighbours.
+    """Return two halves of `range(count)`. Each consecutive pair is split at random.
 
     So sorted data is shared evenly, and a sample keeps its side when more are added after it.
     """
@@ -161,7 +161,7 @@ def _readable_halves(run: Run) -> list[list[int]]:
 
 
 def passes(row: Row, tolerance: float) -> bool:
-    """Whether the whole of each of its intervals is within the tolerance, or above it."""
+    """Return whether the whole of each of its intervals is within the tolerance, or above it."""
     intervals = _intervals(row)
     return bool(intervals) and all(_is_within(low, tolerance) for low, _ in intervals)
 
@@ -182,7 +182,7 @@ def _intervals(row: Row) -> list[tuple[float, float]]:
 
 
 def _cheaper_than_baseline(rows: Sequence[Row], cheapest_by: str) -> list[Row]:
-    """The cheapest first."""
+    """Return the rows that cost less than the baseline, the cheapest first."""
 
     def cost(row: Row) -> float:
         if cheapest_by == "flops":
@@ -198,7 +198,7 @@ def _cheaper_than_baseline(rows: Sequence[Row], cheapest_by: str) -> list[Row]:
 
 
 def _picks(candidates: Sequence[Row], tolerance: float) -> list[Row]:
-    """The cheapest that passes, and a fallback that passes with room to spare if any does.
+    """Return the cheapest row that passes, and a fallback, preferably one with room to spare.
 
     There are no more than two. A bad setting passes one end of a 95% interval 2.5% of the time, so
     two tries on the same samples keep that risk to 5%.
@@ -209,7 +209,7 @@ def _picks(candidates: Sequence[Row], tolerance: float) -> list[Row]:
 
 
 def _samples_needed(choosing: Comparison, tolerance: float) -> int | None:
-    """The fewest samples on which a setting that never differs could be confirmed.
+    """Return the fewest samples on which a setting that never differs could be confirmed.
 
     A bootstrap sees no risk where no sample differs. But n such samples only show, with 95%
     confidence, that under 3/n of all answers do. A sample that the baseline fails shows nothing.
@@ -231,7 +231,7 @@ def _refuse_score_of_zero(comparison: Comparison) -> None:
 
 
 def _runnable(run: Run, policies: Sequence[str] | None) -> tuple[list[Variant], dict[str, str]]:
-    """The settings to try, and why any of the default ladder's are left out."""
+    """Return the settings to try, and why any of the default ladder's are left out."""
     labels = policies or default_ladder(run.samples, run.model.parts.gen_length)
     variants = []
     skipped = {}

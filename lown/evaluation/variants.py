@@ -43,7 +43,7 @@ class Variant:
 
     @property
     def is_matched(self) -> bool:
-        """Random, at the share of FULL forwards that LOWN turns out to use."""
+        """Whether its policy is random, at the share of FULL forwards that LOWN uses."""
         return self.policy in _MATCHED
 
     def applied_to(self, request: Request, default_length: int) -> Request:

@@ -86,7 +86,9 @@ class FileRun:
     def answer(self, model: Model, budget: Mapping[str, Any], ranks: Ranks) -> list[str]:
         """Return the errors in the requests' order, on the first process. All must call it."""
         if self._sidecars and model.tokenizer is None:
-            raise ValueError(f"{model.name} has no tokenizer, so it has no text for sidecars")
+            raise ValueError(
+                f"{model.name} has no tokenizer, so it has no text for sidecars: give --tokenizer"
+            )
         run = ResumableRun(
             self._output, "answer", self._settings(model), _Answer.from_record, ranks
         )

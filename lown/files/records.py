@@ -28,7 +28,7 @@ def encode(record: Mapping[str, Any]) -> bytes:
 
 
 def _is_cut(line: bytes, follows_record: bool) -> bool:
-    """A kill leaves half a record at the end, and a power cut leaves zeros where data was lost."""
+    """Return whether a line is half a record, as a kill leaves, or has a power cut's zeros."""
     if follows_record and b"\0" in line:
         return True
     written = line.rstrip(b"\0")
@@ -37,7 +37,7 @@ def _is_cut(line: bytes, follows_record: bool) -> bool:
 
 
 def _decode(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
-    """A line that was cut off as it was written is skipped; anything else amiss raises."""
+    """Yield the records. A line that was cut as it was written is skipped, and any other raises."""
     follows_record = False
     for number, line in enumerate(lines, 1):
         if not line.strip():

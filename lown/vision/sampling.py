@@ -18,19 +18,19 @@ class FrameSampling:
     fps: float | None = None
 
     def choose(self, total: int, rate: float) -> tuple[list[int], list[float]]:
-        """Among `total` frames at a constant rate, the ones that VidLaDA's own code takes."""
+        """Return the frames that VidLaDA's own code takes among `total` at a constant rate."""
         if self.fps is not None:
             step = max(round(rate / self.fps), 1)
             indices = range(0, total, step)
             if len(indices) <= self.max_frames:
-                is_one_a_second = abs(step / rate - 1) <= _WHOLE_SECOND_TOLERANCE
-                told_rate = step if is_one_a_second else rate
+                is_one_per_second = abs(step / rate - 1) <= _WHOLE_SECOND_TOLERANCE
+                told_rate = step if is_one_per_second else rate
                 return list(indices), [index / told_rate for index in indices]
         spread = np.linspace(0, total - 1, self.max_frames).astype(int).tolist()
         return spread, [index / rate for index in spread]
 
     def choose_by_time(self, times: np.ndarray) -> tuple[list[int], list[float]]:
-        """Among frames at these ascending times from 0, the nearest to evenly spaced moments."""
+        """Return the frames nearest to evenly spaced moments. `times` ascend from 0."""
         if self.fps is not None and times[-1] * self.fps < self.max_frames:
             moments = np.arange(int(times[-1] * self.fps) + 1) / self.fps
             indices = np.unique(_nearest(times, moments))
@@ -45,7 +45,7 @@ def _nearest(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
 
 
 def time_instruction(duration: float, times: list[float]) -> str:
-    """The text with which VidLaDA was trained to be told of the frames' times."""
+    """Return the text that tells the frames' times, in the words of VidLaDA's training."""
     listed = ",".join(f"{time:.2f}s" for time in times)
     return (
         f"The video lasts for {duration:.2f} seconds, and {len(times)} frames are uniformly "

@@ -35,10 +35,10 @@ class Clip:
     frames: int
     rate: float  # the average, in frames a second
     duration: float  # in seconds
-    uneven_times: np.ndarray | None  # each frame's, from 0. None if the rate is constant
+    uneven_times: np.ndarray | None  # each frame's time from 0, or None if the rate is constant
 
     def sample(self, sampling: FrameSampling) -> tuple[list[int], list[float]]:
-        """The indices of the frames that a model sees, and their times."""
+        """Return the indices of the frames that a model sees, and their times."""
         if self.uneven_times is None:
             return sampling.choose(self.frames, self.rate)
         return sampling.choose_by_time(self.uneven_times)
@@ -48,14 +48,14 @@ class Clip:
 class _Packets:
     """What a video's packets tell without being decoded."""
 
-    times: list[float | None]  # of the video's packets that are shown, in the file's order
-    stored: int  # those that are whole, shown or not
+    times: list[float | None]  # when each shown packet of the video starts, in the file's order
+    stored: int  # how many of its packets are whole, shown or not
     video_end: float
-    end: float  # of the stream that ends last
+    end: float  # when the last of all streams ends
 
 
 def probe(name: str | os.PathLike) -> Clip:
-    """Count the frames from the packets, undecoded: a header may lack the count, or be wrong."""
+    """Return a video's `Clip`. Its packets are counted, since a header's count may be wrong."""
     path = existing_file(name)
     if not animation.is_animation(path):
         with _opened(path) as (container, stream):
@@ -72,7 +72,7 @@ def probe(name: str | os.PathLike) -> Clip:
 
 @functools.lru_cache(maxsize=_REMEMBERED_CLIPS)
 def _probe_by_decoding(path: Path, digest: bytes) -> Clip:
-    """This is slow, so it is done once for each `digest` of the file's content."""
+    """Return the `Clip` by decoding every frame. That is slow, so it is cached by `digest`."""
     if animation.is_animation(path):
         durations = animation.frame_durations(path)
         *starts, end = np.cumsum([0, *durations]).tolist()
@@ -88,13 +88,16 @@ def _probe_by_decoding(path: Path, digest: bytes) -> Clip:
 
 
 def _has_one_frame_per_packet(container: Any, stream: Any) -> bool:
-    """VP8 has hidden frames, and other formats may split fields or start between key frames."""
+    """Return whether counting packets counts frames.
+
+    VP8 has hidden frames, and other containers may split fields or start between key frames.
+    """
     is_indexed = container.format.name.startswith(("mov", "matroska"))
     return is_indexed and stream.codec_context.name != "vp8"
 
 
 def _scan(path: Path, container: Any, stream: Any) -> tuple[_Packets, float]:
-    """The packets and the average rate. A file that is cut raises."""
+    """Return the packets and the average rate. A file that is cut raises."""
     packets = _read_packets(container, stream)
     rate = _average_rate(stream, packets.times)
     promised = (container.duration or 0) / 1e6
@@ -129,7 +132,7 @@ def _read_packets(container: Any, stream: Any) -> _Packets:
 
 
 def _average_rate(stream: Any, times: Sequence[float | None]) -> float:
-    """Where the rate varies, the header's is nominal or rough: the timestamps give the average."""
+    """Return the header's frame rate, or the timestamps' average where they disagree with it."""
     known = [time for time in times if time is not None]
     span = max(known, default=0) - min(known, default=0)
     measured = (len(times) - 1) / span if span else None
@@ -138,7 +141,7 @@ def _average_rate(stream: Any, times: Sequence[float | None]) -> float:
 
 
 def _clip(path: Path, times: Sequence[float | None], rate: float, end: float) -> Clip:
-    """The rate counts as constant if each frame is within half a frame of its even place."""
+    """Return the `Clip`. Its rate is constant if no frame is half a frame off an even spacing."""
     frames = len(times)
     if None not in times:
         ordered = np.sort(np.array(times))
@@ -160,7 +163,7 @@ def _index_overruns(stream: Any, path: Path) -> bool:
 def read_frames(
     clip: Clip, indices: Sequence[int], shrink: Callable[[Image.Image], Image.Image]
 ) -> list[Image.Image]:
-    """The upright RGB frames at these ascending indices, each passed through `shrink` at once."""
+    """Return the upright RGB frames at these ascending indices. Each is shrunk as it is read."""
     if animation.is_animation(clip.path):
         frames = animation.frames_at(clip.path, set(indices))
     else:

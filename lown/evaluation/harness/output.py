@@ -9,12 +9,12 @@ NOTE_OPENING = "lown: note: "
 
 
 def notes(log: str) -> list[str]:
-    """What the plugin told the user, such as how many samples failed."""
+    """Return what the plugin told the user, such as how many samples failed."""
     return re.findall(f"{NOTE_OPENING}.*", log)
 
 
 def read_results(folder: Path) -> dict[str, Any] | None:
-    """Each task's metrics, or None if the run wrote none."""
+    """Return each task's metrics, or None if the run wrote none."""
     # Some tasks end their submission files' names in the same way.
     files = [path for path in folder.rglob("*results.json") if path.parent.name != "submissions"]
     return json.loads(max(files).read_bytes())["results"] if files else None
@@ -27,7 +27,7 @@ def last_error(log: str) -> str | None:
 
 
 def judge_failure(log: str, folder: Path) -> str | None:
-    """The failures that are logged as no error, and leave a plausible score."""
+    """Return how the judge failed, if it did so with no error in the log and a plausible score."""
     if "GPT API failed to answer" in log:  # MMBench then draws a random letter
         return "the judge gave no answer"
     for path in folder.rglob("*_samples_*.jsonl"):

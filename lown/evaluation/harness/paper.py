@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Benchmark:
     name: str
     task: str
-    metrics: tuple[str, ...] = ()  # the harness's, summed; none means its first
-    scale: float = 1.0  # to the paper's units
+    metrics: tuple[str, ...] = ()  # the harness's metrics to add up; by default, its first
+    scale: float = 1.0  # converts the harness's score to the paper's units
     needs_judge: bool = False
     published: tuple[float, float, float] | None = None  # baseline, LOWN, relative FLOPs
 
@@ -47,5 +47,5 @@ CAPTION_PROMPT = "Describe this image in detail."
 
 
 def share_of_baseline(benchmark: Benchmark, baseline: float, score: float) -> float:
-    """In percent. CapArena's score is a margin around zero, so its share is a difference."""
+    """Return the share in percent. CapArena's score is a margin around zero, so it subtracts."""
     return 100 + score - baseline if benchmark.task == "caparena" else 100 * score / baseline

@@ -16,7 +16,7 @@ class Outcome:
 
 
 def table_cells(outcomes: Sequence[Outcome]) -> list[list[str]]:
-    """Ours beside the published figures. The averages cover the rows that have a score of ours."""
+    """Return our figures beside the published ones, with averages over the rows that we scored."""
 
     def shown(values: Sequence[float | None] | None) -> list[str]:
         digits = (2, 2, 3)

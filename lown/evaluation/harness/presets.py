@@ -109,7 +109,7 @@ PRESETS = {
 
 
 def find_preset(name: str, task: str) -> Preset | None:
-    """A task of the user's own takes the settings of the benchmark whose name it starts with."""
+    """Return a task's settings. A user's own takes those of the benchmark that starts its name."""
     for benchmark, preset in PRESETS[check_choice("preset", name, PRESETS)].items():
         if task == benchmark:
             return preset
@@ -121,7 +121,7 @@ def find_preset(name: str, task: str) -> Preset | None:
 
 @functools.cache
 def _tasks_of_the_harness() -> set[str]:
-    """Read as text: the harness's own index takes seconds to build."""
+    """Return their names, read from its files as text. Its own index takes seconds to build."""
     installed = importlib.util.find_spec("lmms_eval")
     if installed is None or installed.origin is None:
         return set()

@@ -34,7 +34,7 @@ _VIDEO_SUFFIXES = (*VIDEO_SUFFIXES, ".ts")  # in a folder, that one may be sourc
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The harness guesses types (-1 arrives as -1.0, None as text), so read scalars anew."""
+    """Return the options in their own types. The harness gives -1 as -1.0, and None as text."""
     options: dict[str, Any] = {}
     for name, value in given.items():
         check_choice("option", check_option_name(name), OPTIONS)
@@ -76,7 +76,11 @@ class Question:
         preset: Preset | None,
         options: Mapping[str, Any],
     ) -> "Question":
-        """Later wins: the task's generic keys, the preset, model_args, our keys in gen_kwargs."""
+        """Return the question with its options.
+
+        Each source overrides those before it: the task's generic keys, the preset, model_args,
+        and our own keys in gen_kwargs.
+        """
         generic_names = {*_TRANSLATED, *_SAMPLING, *_NOT_APPLYING}
         own = read_options({k: v for k, v in gen_kwargs.items() if k not in generic_names})
         generic = {"temperature": own.pop("temperature", 0.0)}
@@ -111,12 +115,12 @@ class Question:
 
     @property
     def older_fingerprint(self) -> str:
-        """The first release's, which left out a task's top_p and top_k, since it used neither."""
+        """The first release's fingerprint, which left out a task's top_p and top_k."""
         older = {name: value for name, value in self.options.items() if name not in _SAMPLING}
         return fingerprint([self.context, older])
 
     def repeated(self, copy: int) -> "Question":
-        """Each copy has its own seed. Where none is given, each draws one."""
+        """Return a copy with a seed of its own. Where no seed is given, each copy draws one."""
         if self.options.get("seed") is None:
             return self
         seed = (self.options["seed"] + copy) % 2**63

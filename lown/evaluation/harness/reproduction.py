@@ -43,7 +43,7 @@ class Reproduction:
     def run(
         self, benchmarks: Sequence[Benchmark], stage: str, image_folders: Mapping[str, Path]
     ) -> list[Outcome]:
-        """All decoding comes before any judging, so that no GPU waits for a judge."""
+        """Return each benchmark's outcome. Decoding comes first, so no GPU waits for a judge."""
         in_harness = [b for b in benchmarks if b.task not in paper.CAPTION_TASKS]
         if in_harness and not importlib.util.find_spec("lmms_eval"):
             raise ValueError("the benchmarks need lmms-eval: install lown's `eval` extra")
@@ -167,7 +167,7 @@ class Reproduction:
         return results
 
     def _export_captions(self, task: str, images: Path) -> None:
-        """Writes {file name: caption} for each policy."""
+        """Write {file name: caption} for each policy."""
         pictures = [path for path in images.iterdir() if path.suffix.lower() in PICTURE_SUFFIXES]
         files = sorted(path.absolute() for path in pictures)[: self.limit]
         if not files:
@@ -198,7 +198,7 @@ class Reproduction:
 
 
 def _judge_environment(task: str) -> dict[str, str]:
-    """MMBench reads OPENAI_API_URL as the endpoint, and the paper's other tasks as its base."""
+    """Return a task's variables. MMBench wants OPENAI_API_URL's endpoint, and others its base."""
     environment, endpoint = dict(os.environ), "/chat/completions"
     if url := environment.get("OPENAI_API_URL"):
         base = url.rstrip("/").removesuffix(endpoint)
