@@ -147,7 +147,8 @@ class Columns:
         if not has_choices and "a" in self._seen and "b" in self._seen:
             letters = [name for name in _LETTER_NAMES if name in self._seen and name in free]
         for name in free:
-            if name not in columns.values() and name not in letters and not name.startswith("_"):
+            is_used = name in columns.values() or name in letters or name == "index"
+            if not is_used and not name.startswith("_"):
                 self._refuse_typo(name, columns)
                 self.report_unused(name)
         return Layout(tuple(columns.items()), tuple(letters))
