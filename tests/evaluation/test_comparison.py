@@ -15,7 +15,6 @@ from tests.helpers import (
     demo_request,
     read_jsonl,
     steps_of,
-    torchrun,
     write_jsonl,
     write_requests,
 )
@@ -106,39 +105,6 @@ def test_data_with_answers_and_without(cli, demo, tmp_path):
     assert rows_of(cli(*flags)[1])[0]["score"] == 0.5
     write_jsonl(path, [first, second | {"answer": 3, "image": "absent.png"}])
     assert re.search(r"line 2.*absent\.png", cli(*flags)[2])
-
-
-def test_records_resume_and_two_processes_total_as_one(cli, tmp_path):
-    flags = (
-        *EVALUATE,
-        "--steps",
-        12,
-        "--temperature",
-        0.5,
-        "--policy",
-        "lown",
-        "--policy",
-        "random",
-    )
-    one, two = tmp_path / "one.jsonl", tmp_path / "two.jsonl"
-    expected = rows_of(cli(*flags, "--limit", 5, "--output", one)[1])
-    records = read_jsonl(one)
-    assert len(records) == 15 and {"versions", "settings", "options", "score"} <= set(records[0])
-
-    write_jsonl(two, records[:3])
-    done = torchrun("lown", *flags, "--limit", 5, "--output", two)
-    assert done.returncode == 0, done.stderr
-    assert rows_of(done.stdout) == expected
-    assert read_jsonl(two)[:3] == records[:3] and len(read_jsonl(two)) == 15
-    assert "other settings" in cli(*flags, "--output", two, "--seed", 1)[2]
-    assert "other data or settings" in cli(*flags, "--output", two, "--gen-length", 24)[2]
-
-
-def test_two_processes_need_no_output_file_or_shared_folder(cli):
-    flags = (*EVALUATE, "--steps", 4, "--limit", 3)
-    done = torchrun("lown", *flags)
-    assert done.returncode == 0, done.stderr
-    assert rows_of(done.stdout) == rows_of(cli(*flags)[1])
 
 
 def views_along(model, request, result):

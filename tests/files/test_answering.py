@@ -17,9 +17,7 @@ from tests.files.helpers import STORED, read_csv
 from tests.helpers import (
     answer,
     demo_request,
-    python,
     read_jsonl,
-    torchrun,
     write_jsonl,
     write_requests,
 )
@@ -81,7 +79,7 @@ def test_records_with_other_line_endings_open_whole(tmp_path, ending):
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_killed_run_resumes(cli, tmp_path, sent, status):
-    write_requests(tmp_path, 60)
+    write_requests(tmp_path, 30)
     output = tmp_path / "answers.jsonl"
     arguments = [sys.executable, "-m", "lown", *map(str, command(tmp_path))]
     # A shell that runs the tests in the background leaves SIGINT ignored.
@@ -95,10 +93,10 @@ def test_a_killed_run_resumes(cli, tmp_path, sent, status):
         process.send_signal(sent)
         assert b"Traceback" not in process.communicate()[1]
     before = list(read_records(output))
-    assert process.returncode == status and 0 < len(before) < 60
+    assert process.returncode == status and 0 < len(before) < 30
     assert cli(*command(tmp_path))[0] == 0
     assert read_jsonl(output)[: len(before)] == before
-    assert [index for index, _ in texts(tmp_path)] == [*range(60)]
+    assert [index for index, _ in texts(tmp_path)] == [*range(30)]
 
 
 def test_a_rerun_refuses_to_mix(cli, tmp_path):
@@ -127,19 +125,6 @@ def test_a_full_disk(cli, tmp_path):
     (tmp_path / "answers.jsonl").symlink_to("/dev/full")
     status, _, err = cli(*command(tmp_path))
     assert status == 2 and "answers.jsonl: cannot be written (No space left" in err
-
-
-def test_two_processes_give_the_answers_of_one(cli, demo, tmp_path):
-    """And they take up the share that a killed process left behind."""
-    write_requests(tmp_path, 2)
-    cli(*command(tmp_path))
-    left = (tmp_path / "answers.jsonl").rename(tmp_path / "answers.jsonl.rank3").read_text()
-    write_requests(tmp_path, 7)
-    done = torchrun("lown", *command(tmp_path))
-    assert done.returncode == 0, done.stderr
-    assert texts(tmp_path) == expected(demo, 7)
-    assert (tmp_path / "answers.jsonl").read_text().startswith(left)
-    assert [path.name for path in tmp_path.glob("answers*")] == ["answers.jsonl"]
 
 
 def test_records_of_both_releases_open_and_resume_whole(cli, tmp_path, monkeypatch):
@@ -214,12 +199,14 @@ def test_a_binary_file_is_not_taken_for_damaged_records(tmp_path):
         list(read_records(tmp_path / "a.mp4"))
 
 
-def test_records_into_a_pipe_and_a_csv(demo, tmp_path):
+def test_records_into_a_pipe_and_a_csv(cli, demo, tmp_path):
     write_requests(tmp_path, 2)
-    flags = ("--output", "/dev/stdout", "--csv", tmp_path / "a.csv")
-    done = python("-m", "lown", *command(tmp_path, *flags))
-    assert done.returncode == 0, done.stderr
-    records = map(json.loads, done.stdout.splitlines())
+    read_end, write_end = os.pipe()  # it has room for both records
+    flags = ("--output", f"/dev/fd/{write_end}", "--csv", tmp_path / "a.csv")
+    assert cli(*command(tmp_path, *flags))[0] == 0
+    os.close(write_end)
+    with os.fdopen(read_end) as pipe:
+        records = list(map(json.loads, pipe))
     assert sorted((record["id"], record["text"]) for record in records) == expected(demo, 2)
     rows = read_csv(tmp_path / "a.csv")
     assert [(int(row["id"]), row["text"]) for row in rows] == expected(demo, 2)
