@@ -53,7 +53,9 @@ def check_rotation(model, theta, in_float32):
 def test_it_rounds_as_its_own_code_does_and_stays_near_float32(tiny, tiny_folder, family):
     dtype, in_float32 = UPSTREAM[family]
     assert tiny(family).parts.family.gpu_dtype == dtype
-    model = load_tiny(tiny_folder(family), dtype=dtype)
+    # Without this key of OLMo's configs, the family's own default decides.
+    config = {"rope_full_precision": None} if in_float32 else None
+    model = load_tiny(tiny_folder(family), dtype=dtype, config=config)
     check_rotation(model, read(family, "config")["rope_theta"], in_float32)
 
     request = cases.request(family, read(family, "cases")[0])
