@@ -12,10 +12,14 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import lown
+from lown.cli.checkpoint import checkpoint_report
 from lown.demo import CHECKPOINT
 from lown.engine.planning import make_plan
 from lown.models import llada
+from lown.models.loading import open_model
+from lown.models.options import LoadOptions
 from lown.vision.siglip import NEWLINE, TOWER
+from tests.byte_tokenizer import write_byte_tokenizer
 from tests.checkpoints import read
 from tests.helpers import answer, demo_request, encoded, scene
 from tests.models.editing import edit_json, rewrite, stored_tensors
@@ -344,3 +348,32 @@ def test_an_adapters_template_needs_no_vocabulary_beside_it(tmp_path, demo, file
     (adapter / file).write_text(content)
     plan = make_plan(lown.load("demo", "cpu", adapter=adapter).parts, lown.Request("blue"))
     assert plan.prompt_ids.tolist() == demo.tokenizer.encode("red blue")
+
+
+def test_an_object_in_the_config_option_keeps_the_stored_keys_that_it_does_not_name():
+    model = lown.load("demo", "cpu", config={"vision_config": {"layer_norm_eps": 0.01}})
+    assert (model.parts.vision.config.norm_eps, model.parts.vision.config.heads) == (0.01, 2)
+
+
+def test_an_adapters_added_tokens_need_no_vocabulary_beside_them(tmp_path):
+    adapter = write_adapter(tmp_path / "lora", {"model.norm.weight": torch.ones(64)})
+    edit_json(adapter / "added_tokens.json", **{"<box>": 49})
+    assert lown.load("demo", "cpu", adapter=adapter).tokenizer.token_id("<box>") == 49
+
+
+def test_the_opening_of_the_next_turn_is_not_taken_for_a_stop():
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}<|start_header_id|>assistant"
+    family = lown.load("demo", "cpu", config={"chat_template": template}).parts.family
+    assert family.stops == (llada.END_OF_TURN,) and llada.START_HEADER in family.banned
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_mmada_takes_an_adapters_template_only_if_it_was_changed(tiny_folder, tmp_path, is_changed):
+    base = shutil.copytree(tiny_folder("mmada"), tmp_path / "model")
+    write_byte_tokenizer(base, size=126349, words=[])
+    adapter = write_adapter(tmp_path / "lora", {"model.transformer.ln_f.weight": torch.ones(48)})
+    (base / "chat_template.jinja").write_text("Q{{ messages[0].content }}")
+    (adapter / "chat_template.jinja").write_text("QA"[is_changed] + "{{ messages[0].content }}")
+    options = LoadOptions(adapter=adapter, image_tokenizer=base / "image_tokenizer")
+    prompt = checkpoint_report("model", open_model(base, options))["prompt"]
+    assert prompt.endswith("AWhat is this?" if is_changed else "assistant<|end_header_id|>\n")
