@@ -10,7 +10,7 @@ from typing import Any
 
 from lown.checkpoints import files
 from lown.checkpoints.problems import Problems
-from lown.errors import check_integer, check_number, suggestion
+from lown.errors import check_flag, check_integer, check_number, suggestion
 
 _OPTION = "the `config` option"
 
@@ -106,6 +106,9 @@ class Config:
 
     def number(self, key: str, default: float | None = None, highest: float = 1e12) -> float:
         return check_number(self.where(key), self._stated(key, default), highest)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return check_flag(self.where(key), self.get(key, default))
 
     def _stated(self, key: str, default: object) -> Any:
         value = self.get(key, default)

@@ -152,7 +152,7 @@ class BlankModel:
         config = self.checkpoint.config
         if config.overrides.has("chat_template"):
             template = config.get("chat_template", self.family.chat.template)
-            if not isinstance(template, str):
+            if not isinstance(template, str) or not template:
                 raise ValueError(f"{config.where('chat_template')} must be text in Jinja, or null")
             return template
         adapter = self.checkpoint.adapter

@@ -18,7 +18,7 @@ import torch
 
 from lown.checkpoints.files import read_json_object
 from lown.devices import dtype_name
-from lown.errors import check_flag
+from lown.errors import check_flag, one_line
 from lown.text import readers
 
 Location = str | os.PathLike  # a folder, or an id on the hub
@@ -205,4 +205,7 @@ def read_load_option(name: str, text: str) -> Any:
     try:
         return reader.read(text)
     except (ValueError, KeyError, OSError, RecursionError) as error:
-        raise ValueError(f"{name} must be {reader.expected}, not {reprlib.repr(text)}") from error
+        cause = "" if isinstance(error, KeyError) else f" ({one_line(error)})"
+        raise ValueError(
+            f"{name} must be {reader.expected}, not {reprlib.repr(text)}{cause}"
+        ) from error

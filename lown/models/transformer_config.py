@@ -12,7 +12,7 @@ def tie_head(checkpoint: Checkpoint, family: Family) -> None:
     """Read the head from the embedding, if the config says that the two are one tensor."""
     head = f"{family.tensors.head}.weight"
     key = family.tied_head_key
-    if checkpoint.config.get(key):
+    if checkpoint.config.flag(key, False):
         checkpoint.tie(head, f"{family.tensors.embedding}.weight")
     elif head not in checkpoint.shapes:
         checkpoint.problems.add(
@@ -45,7 +45,7 @@ def read_transformer_config(
 
     rotate_in_float32 = family.rotate_in_float32
     if key := family.rotate_in_float32_key:
-        rotate_in_float32 = bool(config.get(key, rotate_in_float32))
+        rotate_in_float32 = config.flag(key, rotate_in_float32)
     return TransformerConfig(
         layers=layers,
         width=width,

@@ -62,6 +62,12 @@ def test_an_option_is_read_from_text(name, text, value):
     assert read_load_option(name, text) == value
 
 
+def test_a_config_file_that_cannot_be_read_says_why(tmp_path):
+    (tmp_path / "mine.json").write_text('{"a": 1,}')
+    with pytest.raises(ValueError, match=r"mine\.json: not valid JSON"):
+        read_load_option("config", str(tmp_path / "mine.json"))
+
+
 def test_the_digest_changes_with_all_that_decides_an_answer(demo_copy, tmp_path):
     lora = tmp_path / "lora"
     lora.mkdir()

@@ -174,6 +174,8 @@ def test_nan_logits_suggest_another_dtype(demo_copy):
         ({"image_tokenizer": "codes"}, "image_tokenizer does not apply to llada-v"),
         ({"config": ["a"]}, "config must map keys"),
         ({"config": {"a": object()}}, "config must map keys"),
+        ({"config": {"tie_word_embeddings": "false"}}, "must be true or false"),
+        ({"config": {"chat_template": ""}}, "chat_template must be text"),
         ({"ignore_tensors": [1]}, "ignore_tensors must be a list"),
         ({"subfolder": "../other"}, "subfolder must be a path inside"),
         ({"tokenizer": 5}, "tokenizer must be a folder"),
