@@ -51,4 +51,6 @@ def _from_sixteen_bits(pixels: np.ndarray, name: object) -> np.ndarray:
             "meant to be dark, convert it to 8 bits"
         )
     white = 2**bits - 1
-    return ((pixels.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
+    # A table needs no wider copy of the picture.
+    eight_bits = ((np.arange(white + 1) * 255 + white // 2) // white).astype(np.uint8)
+    return eight_bits[pixels]
