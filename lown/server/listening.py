@@ -89,9 +89,11 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
 class Server(uvicorn.Server):
     """Serves one application, and says when it is ready. It keeps no log of requests."""
 
-    def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: FastAPI, on_ready: Callable[[], None], timeout: float) -> None:
+        """A connection is dropped when its reply has gone unread for `timeout` seconds."""
+
         class Connection(_Connection):
-            send_seconds = app.state.service.config.send_seconds
+            send_seconds = timeout
 
         config = uvicorn.Config(
             app,

@@ -79,7 +79,7 @@ class Running:
 def on_a_thread(model, **config):
     ready = threading.Event()
     app = make_app(model, ServerConfig(**config))
-    server = listening.Server(app, ready.set)
+    server = listening.Server(app, ready.set, app.state.service.config.send_seconds)
     with listening.bind("127.0.0.1", 0) as bound:
         running = Running(listening.url_of(bound), config.get("api_key"))
         running.service = app.state.service

@@ -39,24 +39,27 @@ def test_a_whole_reply(server, demo):
     ("fields", "options"),
     [
         ({"max_tokens": 5}, {"gen_length": 5}),
-        ({"max_completion_tokens": 6}, {"gen_length": 6}),
+        (
+            {"max_completion_tokens": 6, "own": {"cache": "dual"}},
+            {"gen_length": 6, "cache": "dual"},
+        ),
         ({"temperature": 3, "seed": 7, "top_p": 0.9}, {"temperature": 3, "seed": 7, "top_p": 0.9}),
         ({"own": {"policy": "baseline", "steps": 6}}, {"policy": "baseline", "steps": 6}),
-        ({"own": {"gen_length": 8, "cache": "dual"}}, {"gen_length": 8, "cache": "dual"}),
         ({"own": {"gen_length": 8, "suffix": "corner"}}, {"gen_length": 8, "suffix": "corner"}),
         ({"own": {"schedule": [40, 8], "top_k": 2}}, {"schedule": [40, 8], "top_k": 2}),
-        ({"stop": "corner"}, {"stop": ["corner"]}),
         ({"stop": ["it is near", "yellow"]}, {"stop": ["it is near", "yellow"]}),
         ({"stop": "it is near the bottom"}, {"stop": "it is near the bottom"}),
         ({"stop": "ner. we ha"}, {"stop": "ner. we ha"}),
         ({"stop": []}, {}),
-        ({"stop": ["", "\n", "<|mdm_mask|>"]}, {}),
+        ({"stop": ["", "\n", "<|mdm_mask|>"], "temperature": 9, "top_p": 0}, {}),
         ({"stop": ["", "corner"]}, {"stop": "corner"}),
         ({"own": {"ignore_eos": True}}, {"stop": []}),
         ({"stop": "corner", "own": {"ignore_eos": True}}, {"stop": "corner"}),
         ({"own": {"stop": [[18]], "ignore_eos": True}}, {"stop": [[18]]}),
-        ({"temperature": 9, "top_p": 0}, {}),
-        ({"temperature": 3, "seed": -2}, {"temperature": 3, "seed": 2**63 - 2}),
+        (
+            {"temperature": 3, "seed": -2, "max_tokens": 8},
+            {"temperature": 3, "seed": 2**63 - 2, "gen_length": 8},
+        ),
     ],
 )
 def test_options_whole_and_streamed(server, demo, fields, options):

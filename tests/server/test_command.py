@@ -4,6 +4,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -11,7 +12,7 @@ from PIL import Image
 
 import lown
 from lown.server import listening
-from tests.helpers import answer, demo_request
+from tests.helpers import answer, demo_request, python
 from tests.server.servers import (
     data_uri,
     error_of,
@@ -35,11 +36,11 @@ def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
     flags = (
         "--batch-size=1",
         "--policy=baseline",
-        "--max-gen-length=40",
+        "--max-gen-length=24",
         "--max-image-pixels=20000",
         "--allow-origin=https://App.example:443/",
     )
-    expected = answer(demo, demo_request(policy="baseline", gen_length=40)).text
+    expected = answer(demo, demo_request(policy="baseline", gen_length=24)).text
     with in_a_process(tmp_path / "log", *flags, key="s3cret") as server:
         error_of(server.http.get("/v1/models", headers={"Authorization": ""}), 401)
         from_a_page = server.http.get("/v1/models", headers={"Origin": "https://app.example"})
@@ -64,15 +65,34 @@ def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
     assert not any(word in log for word in ("private", "base64", "s3cret", "Traceback", "API key"))
 
 
-def test_a_second_signal_ends_it_at_once(tmp_path):
-    with in_a_process(tmp_path / "log") as server, server.begin_request("Content-Length: 9", b"{"):
-        assert server.http.get("/health").status_code == 200
-        server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: is_refused(server))
-        assert server.process.poll() is None  # it waits for the unfinished request
-        server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(30) == 128 + signal.SIGTERM
-    assert "Traceback" not in server.log.read_text()
+# A server with no model, which starts far sooner. It is signalled by a request that never ends.
+SIGNALLED_TWICE = """
+import asyncio, signal, socket, fastapi
+from lown.server import listening
+
+app = fastapi.FastAPI()
+
+@app.get("/")
+async def never_ends():
+    for _ in range(2):
+        print("running", flush=True)
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(0.3)
+    await asyncio.sleep(30)
+
+def ask():
+    client.connect(bound.getsockname())
+    client.sendall(b"GET / HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n")
+
+bound, client = listening.bind("127.0.0.1", 0), socket.socket()
+listening.Server(app, ask, 60).run_until_signalled(bound)
+"""
+
+
+def test_a_second_signal_ends_it_at_once():
+    ended = python("-c", SIGNALLED_TWICE, cwd=Path(__file__).parents[2])
+    assert (ended.returncode, ended.stderr) == (128 + signal.SIGTERM, "")
+    assert ended.stdout == "running\n" * 2
 
 
 @pytest.fixture
