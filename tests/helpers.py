@@ -25,6 +25,12 @@ def answer(model, request):
     return model.generate(**vars(request))
 
 
+def one_layer(model):
+    """Drop all but a model's first layer. Interpreted kernels take their time for each layer."""
+    del model.parts.transformer.blocks[1:]
+    return model
+
+
 def drain(engine):
     """Step until every request has ended. Returns each one's result or error, by its id."""
     outcomes = {}

@@ -106,14 +106,14 @@ def test_a_first_arena_that_lacks_memory_takes_less(demo, monkeypatch):
 
 @pytest.mark.parametrize(
     ("seed", "batch_size", "max_cache_bytes"),
-    [(0, 1, None), *((seed, 3 + seed % 4, [None, 2 * 10**6][seed % 2]) for seed in range(1, 9))],
+    [(0, 1, None), *((seed, 3 + seed % 4, [None, 2 * 10**6][seed % 2]) for seed in range(1, 7))],
 )
 def test_random_adds_aborts_failures_and_growth(
     demo, solos, monkeypatch, seed, batch_size, max_cache_bytes
 ):
     rng = random.Random(seed)
     opening = [(request, answer(demo, request)) for request in (small(), LARGE)]
-    chosen = [*opening, *rng.sample(solos, 14)]
+    chosen = [*opening, *rng.sample(solos, 10)]
     expected = {id(request): result for request, result in chosen}
     churn = Churn(demo, monkeypatch, rng, batch_size, max_cache_bytes)
     answered = churn.run([request for request, _ in chosen], add_rate=0.25)

@@ -73,7 +73,7 @@ def test_threads_share_a_model(demo, solos):
     [({}, 4), ({"max_batch_tokens": 700}, 2), ({"max_cache_bytes": 2_400_000}, 3)],
 )
 def test_requests_wait_for_room(demo, live_states, budget, most):
-    requests = [demo_request(index, cache="prefix") for index in range(7)]
+    requests = [demo_request(index, cache="prefix", steps=4) for index in range(7)]
     results = demo.generate_batch(requests, 4, **budget)
     assert max(map(len, live_states)) == most
     same(results, [answer(demo, request) for request in requests])

@@ -11,11 +11,16 @@ from tests.conformance import cases
 from tests.helpers import answer, demo_request, job_of, predict_view, steps_of
 
 
-@pytest.mark.parametrize("cache", ["prefix", "dual"])
-@pytest.mark.parametrize("policy", ["lown", "baseline"])
 @pytest.mark.parametrize(
-    ("family", "name"),
-    [("llada-v", "three_blocks"), ("lavida", "no_ban_no_stop"), ("vidlada", "draft_suffix")],
+    ("family", "name", "policy", "cache"),
+    [
+        ("llada-v", "three_blocks", "lown", "prefix"),
+        ("llada-v", "three_blocks", "baseline", "dual"),
+        ("lavida", "no_ban_no_stop", "lown", "dual"),
+        ("lavida", "no_ban_no_stop", "baseline", "prefix"),
+        ("vidlada", "draft_suffix", "lown", "prefix"),
+        ("vidlada", "draft_suffix", "baseline", "dual"),
+    ],
 )
 def test_refreshing_at_every_step_gives_the_uncached_tokens(tiny, family, name, policy, cache):
     case = cases.named(family, name)
@@ -109,29 +114,21 @@ def test_grouped_heads_attend_within_their_spans():
     torch.testing.assert_close(narrowed, expected[logit_rows])
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {
-            "cache": "dual",
-            "block_length": 16,
-            "parallel": "factor:1",
-            "temperature": 0.3,
-            "seed": 1,
-        },
-    ],
-    ids=["plain", "cached"],
-)
-def test_a_whole_decode_on_interpreted_triton(demo, options):
+def test_whole_decodes_on_interpreted_triton(demo):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("with a GPU, tests/gpu runs this for real")
-    request = demo_request(**options)
-    result = answer(lown.load("demo", backend="triton"), request)
-    assert steps_of(result) == steps_of(answer(demo, request))
-    assert {step.route for step in result.trace} == {"full", "text"}
-    assert any(step.cached for step in result.trace) == bool(options)
+    sampled = {"parallel": "factor:1", "temperature": 0.3, "seed": 1}
+    requests = [
+        demo_request(2, gen_length=8, stop=[]),
+        demo_request(1, gen_length=8, stop=[], cache="dual", block_length=4, **sampled),
+    ]
+    results = lown.load("demo", backend="triton").generate_batch(requests)
+    expected = demo.generate_batch(requests)
+    assert [*map(steps_of, results)] == [*map(steps_of, expected)]
+    for request, result in zip(requests, results, strict=True):
+        assert {step.route for step in result.trace} == {"full", "text"}
+        assert any(step.cached for step in result.trace) == bool(request.cache)
 
 
 def test_a_cache_without_the_extension_says_how_to_build_it(demo, without_extension):

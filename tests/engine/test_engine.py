@@ -71,7 +71,7 @@ def test_a_bad_request_raises_as_it_is_added(demo):
 
 
 def test_a_batch_too_large_for_memory_runs_in_parts(demo, monkeypatch, live_states):
-    requests = [demo_request(index, cache="dual") for index in range(6)]
+    requests = [demo_request(index, cache="dual", steps=8) for index in range(6)]
     expected = [answer(demo, request) for request in requests]
     live_states.clear()
     fail_forwards(monkeypatch, lambda jobs: len(jobs) > 2)
@@ -109,7 +109,7 @@ def test_a_file_whose_fourth_row_fails_answers_the_rest(cli, tmp_path, monkeypat
 
 
 def test_memory_that_runs_out_in_the_encoder(demo, monkeypatch):
-    requests = [demo_request(index, cache="prefix") for index in range(4)]
+    requests = [demo_request(index, cache="prefix", steps=8) for index in range(4)]
     expected = [answer(demo, request) for request in requests]
     calls, tower = itertools.count(), demo.parts.vision.tower
 
@@ -165,14 +165,14 @@ def test_other_threads_add_and_abort_while_one_steps(demo):
 
     def add(index):
         engine.abort(engine.add(demo_request(gen_length=4096)))
-        return engine.add(demo_request(index, cache="prefix"))
+        return engine.add(demo_request(index, cache="prefix", steps=8))
 
     with ThreadPoolExecutor(3) as pool:
         added = [pool.submit(add, index) for index in range(6)]
         while len(engine) or not all(future.done() for future in added):
             outcomes |= {e.request_id: e.result for e in engine.step() if e.result}
     assert len(outcomes) == 6
-    expected = [answer(demo, demo_request(index, cache="prefix")) for index in range(6)]
+    expected = [answer(demo, demo_request(index, cache="prefix", steps=8)) for index in range(6)]
     same([outcomes[future.result()] for future in added], expected)
 
 

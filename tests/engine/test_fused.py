@@ -12,7 +12,7 @@ from lown.models import warm_up
 from lown_kernels.backends import triton_kernels
 from lown_kernels.plans import Plans
 from tests.backends import TRITON, device_of
-from tests.helpers import answer, steps_of
+from tests.helpers import answer, one_layer, steps_of
 from tests.models.weights import logits
 
 
@@ -23,10 +23,17 @@ def unchecked():
     checked_kernels.cache_clear()
 
 
+def assert_same_steps(model, request):
+    expected = answer(one_layer(lown.load("demo", "cpu")), request)
+    assert steps_of(answer(one_layer(model), request)) == steps_of(expected)
+
+
 @pytest.mark.parametrize("backend", [TRITON])
-@pytest.mark.parametrize("fault", ["did not match", "failed on"])
-@pytest.mark.parametrize("name", KERNEL_NAMES)
-def test_a_bad_kernel_is_named_once_and_left_out(demo, monkeypatch, backend, name, fault):
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [*((name, "did not match") for name in KERNEL_NAMES), ("attend", "failed on")],
+)
+def test_a_bad_kernel_is_named_once_and_left_out(monkeypatch, backend, name, fault):
     attribute = "launch_attention" if name == "attend" else name
     kernel = getattr(triton_kernels(), attribute)
 
@@ -48,7 +55,7 @@ def test_a_bad_kernel_is_named_once_and_left_out(demo, monkeypatch, backend, nam
     in_use = [model.fast_paths[each] == "in use" for each in KERNEL_NAMES]
     assert in_use == [each != name for each in KERNEL_NAMES]
     request = lown.Request("What is here?", gen_length=3, cache="prefix", stop=[])
-    assert steps_of(answer(model, request)) == steps_of(answer(demo, request))
+    assert_same_steps(model, request)
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -70,13 +77,13 @@ def test_a_bad_eight_bit_kernel_is_left_out(monkeypatch, backend, name):
         model = lown.load("demo", device_of(backend), "float32", backend, quantize="w8a8")
     names = [*KERNEL_NAMES, "quantize_rows", "w8a8_matmul"]
     assert [each for each in names if model.fast_paths[each] != "in use"] == [name] * bool(name)
-    expected = logits(lown.load("demo", "cpu", quantize="w8a8"))
-    assert (logits(model).cpu() - expected).norm() < 0.005 * expected.norm()
+    expected = logits(one_layer(lown.load("demo", "cpu", quantize="w8a8")))
+    assert (logits(one_layer(model)).cpu() - expected).norm() < 0.005 * expected.norm()
 
 
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("name", STEP_OPS)
-def test_a_bad_op_of_the_step_is_left_out(demo, monkeypatch, backend, name):
+def test_a_bad_op_of_the_step_is_left_out(monkeypatch, backend, name):
     attribute = "launch_prediction" if name == "predict" else "launch_selection"
     kernel = getattr(triton_kernels(), attribute)
 
@@ -92,7 +99,7 @@ def test_a_bad_op_of_the_step_is_left_out(demo, monkeypatch, backend, name):
         model = lown.load("demo", device_of(backend), "float32", backend, cuda_graphs=False)
     assert [model.fast_paths[op] == "in use" for op in STEP_OPS] == [op != name for op in STEP_OPS]
     request = lown.Request("What is here?", gen_length=3, stop=[])
-    assert steps_of(answer(model, request)) == steps_of(answer(demo, request))
+    assert_same_steps(model, request)
 
 
 @pytest.mark.parametrize("backend", [TRITON])

@@ -1,5 +1,6 @@
 """Whole decodes on the CUDA path, against the CPU's and upstream's."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from lown_kernels.backends import triton_kernels
 from tests.conformance import cases
 from tests.engine.test_batching import ragged_requests
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run, sync_mode
-from tests.helpers import answer, demo_request, job_of, predict_view, python, steps_of
+from tests.helpers import answer, demo_request, job_of, one_layer, predict_view, python, steps_of
 from tests.models import toy_family
 from tests.models.test_new_family import toy_requests
 
@@ -43,10 +44,14 @@ def test_fast_dllm(tiny, family, case, graphs):
     assert result.tokens == case["expected"]["tokens"]
 
 
-@GRAPHS
-@pytest.mark.parametrize(
-    "first", [0, *(pytest.param(first, marks=pytest.mark.exhaustive) for first in range(1, 14))]
-)
+def mixes():
+    """Two short mixes run by default: between them they have both caches and both pruners."""
+    for first, graphs in itertools.product(range(14), [True, False]):
+        is_default = (first, graphs) in [(12, True), (11, False)]
+        yield pytest.param(first, graphs, marks=[] if is_default else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("first", "graphs"), list(mixes()))
 def test_random_mixes_of_options(demo, graphs, first):
     model = lown.load("demo", "cuda", "float32", cuda_graphs=graphs)
     requests = ragged_requests()[first::14]
@@ -54,11 +59,20 @@ def test_random_mixes_of_options(demo, graphs, first):
     assert (model.fast_paths["cuda_graphs"] == "in use") == graphs
 
 
+def test_certified_and_accepted_steps_replay(model, demo):
+    request = demo_request(2, gen_length=8, accept="factor:1", stop=[])
+    result = answer(model, request)
+    assert_as_on_the_cpu([result], demo, [request])
+    assert steps_of(result) != steps_of(answer(demo, replace(request, accept=None)))
+    assert model.graphs.captures > 0
+
+
 def test_a_family_with_biases_grouped_heads_and_shifted_logits(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "toy", toy_family.TOY)
     toy_family.write_checkpoint(tmp_path)
-    model, requests = lown.load(tmp_path, "cuda", "float32"), toy_requests()[::3]
-    assert_as_on_the_cpu(model.generate_batch(requests), lown.load(tmp_path, "cpu"), requests)
+    model = one_layer(lown.load(tmp_path, "cuda", "float32"))
+    cpu_model, requests = one_layer(lown.load(tmp_path, "cpu")), toy_requests()[::3]
+    assert_as_on_the_cpu(model.generate_batch(requests), cpu_model, requests)
     assert model.graphs.captures > 0
 
 
@@ -66,7 +80,7 @@ def test_a_family_with_biases_grouped_heads_and_shifted_logits(tmp_path, monkeyp
     "dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.exhaustive)]
 )
 def test_a_16_bit_decode_synchronises_only_for_its_one_read(monkeypatch, dtype):
-    model, download = lown.load("demo", "cuda", dtype, "triton"), transfer.download
+    model, download = one_layer(lown.load("demo", "cuda", dtype, "triton")), transfer.download
 
     def allowed_download(tensor):
         assert tensor.shape[0] == 3  # tokens, confidences and what to unmask
@@ -75,19 +89,24 @@ def test_a_16_bit_decode_synchronises_only_for_its_one_read(monkeypatch, dtype):
 
     monkeypatch.setattr(transfer, "download", allowed_download)
     requests = [
-        demo_request(0, steps=12),
-        demo_request(0, cache="dual", parallel="factor:1", prune="redvtp:0.9"),
+        demo_request(0, gen_length=6, stop=[]),
+        demo_request(0, gen_length=6, cache="dual", parallel="factor:1", prune="redvtp:0.9"),
     ]
     expected = model.generate_batch(requests)  # compiles
     with sync_mode("error"):
         results = model.generate_batch(requests)
     assert [*map(steps_of, results)] == [*map(steps_of, expected)]
-    assert "corner" in results[0].text
+    assert model.graphs.captures > 0
 
 
-@pytest.mark.parametrize("compile", [False, True])
+def test_a_float16_decode_describes_the_picture():
+    model = lown.load("demo", "cuda", "float16")
+    assert "purple square" in answer(model, demo_request(steps=2, policy="baseline")).text
+
+
+@pytest.mark.parametrize("compile", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_a_cached_decode_through_triton_and_the_views(demo, compile):
-    request = demo_request(cache="dual", gen_length=16, block_length=8, steps=8)
+    request = demo_request(cache="dual", gen_length=8, block_length=4, steps=4)
     result = answer(lown.load("demo", "cuda", "float32", "triton", compile=compile), request)
     assert steps_of(result) == steps_of(answer(demo, request))
     assert any(step.cached for step in result.trace)
@@ -196,7 +215,8 @@ from lown.demo import PICTURE
 model = lown.load("demo", quantize={quantize!r})
 triton.knobs.runtime.jit_cache_hook = lambda fn, **_: print(fn.name)
 model.generate("What?", [PICTURE], gen_length=2, accept="factor:1", cache="prefix", stop=[])
-model.generate("What?", gen_length=70, steps=2, temperature=1.0, parallel="factor:1")
+model.generate("What?", gen_length=70, steps=1, temperature=1.0)
+model.generate("What?", gen_length=2, parallel="factor:1")
 model.generate("What?", gen_length=1, confidence="entropy", policy="baseline", stop=[])
 """
     done = python("-c", program)

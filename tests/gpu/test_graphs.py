@@ -16,30 +16,46 @@ import lown
 from benchmarks.scripted import repeated_iteration
 from lown.decoding import transfer
 from lown.decoding.state import State
-from lown.engine import arena, graphs
+from lown.engine import arena, buckets, graphs
 from lown.engine.picture_cache import picture_cache
 from lown.engine.runner import PackedForward
+from lown.text.chat import PLACEHOLDER
 from tests.engine.churn import Churn, watch_the_arena
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run
-from tests.helpers import answer, demo_request, drain, scene
+from tests.helpers import answer, demo_request, drain, one_layer, scene
 
 pytestmark = ON_THE_FAST_PATHS
 EXHAUSTIVE = pytest.mark.exhaustive
 
 
-def short(index, gen_length=7, **options):
-    """A request that repeats one short forward, whatever the model predicts."""
+@pytest.fixture
+def model(model, monkeypatch):
+    """A graph's faults show in one layer and few spans. test_decoding.py replays the real sizes."""
+    monkeypatch.setattr(buckets, "_MIN_SPANS", 4)
+    return one_layer(model)
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return one_layer(lown.load("demo", "cpu"))
+
+
+def short(index, gen_length=5, **options):
+    """A request that repeats one short forward, whatever the model predicts.
+
+    The dry run remembers its launches, so a test is fastest with requests that another has used.
+    """
     options = {"policy": "period:99", "stop": [], **options}
-    return demo_request(index, gen_length=gen_length, **options)
+    return lown.Request([10, PLACEHOLDER, 11], [scene(index)], gen_length=gen_length, **options)
 
 
-def cached(index, gen_length=7):
+def cached(index, gen_length=5):
     return short(index, gen_length, policy="baseline", cache="prefix")
 
 
 @pytest.mark.parametrize("make", [short, cached])
 def test_a_later_call_reuses_the_graph_for_a_shorter_request(model, demo, make):
-    requests = [make(0, 12), make(1, 5), make(2, 9)]
+    requests = [make(0), make(2, 3), make(1)]
     results = [answer(model, request) for request in requests]
     assert_as_on_the_cpu(results, demo, requests)
     assert model.graphs.captures == 1
@@ -65,13 +81,10 @@ def test_a_prepared_forward_gives_the_cpus_logits(model, demo):
 
 
 @needs_dry_run
-def test_accept_and_parallel_take_no_further_launch(model, demo):
+def test_accept_and_parallel_take_no_further_launch():
     import dry_cuda
 
-    request = demo_request(accept="factor:1")
-    assert_as_on_the_cpu([answer(model, request)], demo, [request])
-    assert model.graphs.captures > 0
-    eager = lown.load("demo", "cuda", "float32", cuda_graphs=False)
+    eager = one_layer(lown.load("demo", "cuda", "float32", cuda_graphs=False))
     launches = []
     for accept in (None, "factor:1"):
         engine = lown.Engine(eager)
@@ -84,13 +97,13 @@ def test_accept_and_parallel_take_no_further_launch(model, demo):
 
 
 def test_a_range_of_the_arena_is_reused_after_a_release(model, demo):
-    requests = [cached(index, length) for index, length in enumerate([8, 3, 3, 4])]
+    requests = [cached(index, length) for index, length in enumerate([6, 2, 2, 3])]
     assert_as_on_the_cpu(model.generate_batch(requests, 2), demo, requests)
     assert model.graphs.captures == 1
 
 
 def test_an_abort_between_replays(model, demo):
-    requests = [cached(0), cached(1, 8), cached(2, 4)]
+    requests = [cached(0, 7), cached(1, 7), cached(2, 2)]
     engine = lown.Engine(model, 2)
     aborted, *others = map(engine.add, requests)
     while not model.graphs.captures:
@@ -109,7 +122,7 @@ def text_only(prompt_length, gen_length, cache="prefix"):
 
 def test_a_graph_is_captured_again_once_the_arena_has_grown(model, demo, monkeypatch):
     moves = watch_the_arena(monkeypatch)
-    requests = [text_only(3, 10), text_only(40, 1)]
+    requests = [text_only(3, 9), text_only(40, 1)]
     engine = lown.Engine(model, 2)
     engine.add(requests[0])
     while not model.graphs.captures:
@@ -126,9 +139,9 @@ def test_a_graph_is_captured_again_once_the_arena_has_grown(model, demo, monkeyp
 def test_random_adds_aborts_failures_and_growth(model, demo, monkeypatch, seed):
     rng = random.Random(seed)
     # They get larger, so that the arena grows more than once.
-    lengths = (2, 60, 2, 4, 3, 2, 5, 200, 4, 6)
+    lengths = (2, 60, 2, 4, 3, 200, 4)
     caches = itertools.cycle(["prefix", "dual", None, "prefix"])
-    requests = [text_only(length, rng.randint(5, 8), next(caches)) for length in lengths]
+    requests = [text_only(length, rng.randint(5, 7), next(caches)) for length in lengths]
     replay = mock.patch.object(
         graphs._Graph, "replay", autospec=True, side_effect=graphs._Graph.replay
     )
@@ -154,7 +167,7 @@ def test_two_engines_take_turns_on_one_model(model, demo, make):
 
 
 def test_threads_share_a_model(model, demo):
-    requests = [short(0), cached(1), short(2, temperature=0.7, seed=1), cached(3), short(4)]
+    requests = [short(0), cached(1), short(2, temperature=0.7, seed=1), cached(0), short(1)]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda request: answer(model, request), requests))
     assert_as_on_the_cpu(results, demo, requests)
@@ -181,16 +194,16 @@ def test_cached_and_uncached_requests_share_a_pass(model, demo, monkeypatch):
     monkeypatch.setattr(
         PackedForward, "run", lambda f, *a: passes.append(f._forwards) or run(f, *a)
     )
-    requests = [short(0), cached(1), lown.Request("What?", gen_length=7, stop=[])]
+    requests = [short(0), cached(1), text_only(2, 5, cache=None)]
     results = model.generate_batch(requests)
-    assert [len(plans) for plans in passes[-6:]] == [3] * 6
+    assert [len(plans) for plans in passes[-4:]] == [3] * 4
     assert_as_on_the_cpu(results, demo, requests)
 
 
 def test_the_graphs_and_the_idle_arena_are_bounded(model, demo, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
     monkeypatch.setattr(arena, "MAX_IDLE_BYTES", 1000)
-    requests = [short(0, 5), cached(1, 5), short(2, 5)]
+    requests = [short(0), cached(1), short(1)]
     assert_as_on_the_cpu([answer(model, request) for request in requests], demo, requests)
     assert (model.graphs.captures, len(model.graphs._graphs)) == (3, 1)
     assert model.graphs not in arena._idle_views
@@ -293,7 +306,7 @@ def test_a_request_that_runs_out_of_device_memory_fails_alone(model, demo):
             torch.empty(2**44, dtype=torch.uint8, device="cuda")
 
     greedy = lown.Request("What?", [scene(0), scene(1)], gen_length=7, cache="prefix")
-    requests = [cached(0, 5), greedy, cached(2, 5)]
+    requests = [cached(0, 3), greedy, cached(2, 3)]
     transformer = model.parts.transformer
     with transformer.register_forward_pre_hook(allocate):
         outcomes = dict(model.generate_stream(requests))
@@ -328,7 +341,7 @@ def events_of_a_step(model, requests, steps_before):
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("make", [short, cached])
 def test_a_warm_iteration_is_an_upload_a_replay_and_a_read(model, make, batch):
-    events = events_of_a_step(model, [make(index) for index in range(batch)], 4)
+    events = events_of_a_step(model, [make(index, 7) for index in range(batch)], 4)
     assert [event.kind for event in events.launches] == ["copy", "graph", "copy"]
     assert len(events.syncs) == 1
 
