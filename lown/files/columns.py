@@ -136,11 +136,11 @@ class Columns:
             if found and field not in self._renames:
                 self._refuse_second_name(field, found)
                 columns[field] = found[0]
-        if "images" in columns or "video" in columns or "images" in self._renames:
-            columns.pop("file", None)  # beside a picture, a file's name is only a label
-        elif stored := self._stored_pictures(free):
-            columns.pop("file", None)
+        if stored := self._stored_pictures(free, columns):
+            columns.pop("images", None)
             columns |= {f"stored {index}": name for index, name in enumerate(stored)}
+        if stored or "images" in columns or "video" in columns or "images" in self._renames:
+            columns.pop("file", None)  # beside a picture, a file's name is only a label
 
         letters: list[str] = []
         has_choices = "choices" in columns or "choices" in self._renames
@@ -153,8 +153,14 @@ class Columns:
                 self.report_unused(name)
         return Layout(tuple(columns.items()), tuple(letters))
 
-    def _stored_pictures(self, names: Collection[str]) -> list[str]:
-        """Return the columns that hold a picture's bytes: the only one, or a numbered series."""
+    def _stored_pictures(self, names: Collection[str], columns: Mapping[str, str]) -> list[str]:
+        """Return the columns that hold pictures under other names: one, or a numbered series.
+
+        They come before an `image` column that only names a file, as MathVista's does.
+        """
+        has_own = "images" in columns and _is_stored(self._seen[columns["images"]])
+        if has_own or "video" in columns or "images" in self._renames:
+            return []
         stored = [name for name in names if _is_stored(self._seen[name])]
         if len(stored) > 1 and not all(re.fullmatch(r"image_?\d+", name) for name in stored):
             raise ValueError(

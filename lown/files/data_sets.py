@@ -58,6 +58,11 @@ def is_data_set_folder(files: Iterable[Path]) -> bool:
     return any(_format_by_suffix(file) or file.name in _METADATA_FILES for file in files)
 
 
+def holds_tables(files: Iterable[Path]) -> bool:
+    """Return whether the library could find rows among files that are not pictures."""
+    return any(file.suffix.lower() in (".jsonl", ".csv", ".tsv", ".zip") for file in files)
+
+
 def shards_among(name: str, folder: Path, files: Iterable[Path]) -> DataSet | None:
     """Return the data set whose shards are among the files that a glob matched, if there is one."""
     formats = {file: loader for file in files if (loader := _format_by_suffix(file))}

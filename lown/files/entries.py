@@ -27,7 +27,9 @@ from lown.vision.payloads import path_of
 _HOW_TO_GIVE_A_PROMPT = 'as in --prompt "Describe the image."'
 # The bytes of a picture are left out, since a record has a digest of its media too.
 _FINGERPRINT_ENCODER = json.JSONEncoder(
-    sort_keys=True, default=lambda value: None if isinstance(value, bytes) else str(value)
+    sort_keys=True,
+    check_circular=False,
+    default=lambda value: None if isinstance(value, bytes) else str(value),
 )
 
 
@@ -119,7 +121,11 @@ def _locate(
     if not path.is_dir():
         if shards := data_sets.shards_among(text, listing.folder, listing.other_files):
             return shards
-    elif selection.needs_rows or data_sets.is_data_set_folder(listing.other_files):
+    elif (
+        selection.needs_rows
+        or data_sets.is_data_set_folder(listing.other_files)
+        or (not listing.names and data_sets.holds_tables(listing.other_files))
+    ):
         return DataSet(text, path, loader=str(path.resolve()))
     if not listing.names:
         found = count_by_suffix(listing.other_files) or "none"

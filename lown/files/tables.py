@@ -83,7 +83,14 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def named_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Return a row's fields under their `field_name`. Two that come to one name raise."""
+    if _are_field_names(tuple(fields)):
+        return fields
     return _no_repeats([(field_name(name), value) for name, value in fields.items()])
+
+
+@functools.lru_cache(maxsize=1024)
+def _are_field_names(names: tuple[str, ...]) -> bool:
+    return all(field_name(name) == name for name in names)
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats)

@@ -143,6 +143,22 @@ def test_a_picture_that_the_library_drops_from_a_tar_is_missed(tmp_path):
         read_samples(write_tar(tmp_path / "a.tar", files), columns={"prompt": "txt"})
 
 
+def test_embedded_pictures_come_before_a_name_and_a_series_keeps_its_order(tmp_path):
+    first, second = ({"bytes": row["image"], "path": "label.png"} for row in ROWS[:2])
+    for name, pictures in {
+        "named": {"image": "absent.png", "decoded_image": first},
+        "series": {"image_1": first, "image_2": second, "image_3": None},
+    }.items():
+        datasets.Dataset.from_list([{"question": "Why?", **pictures}]).to_parquet(tmp_path / name)
+    assert pixels(*read_samples(tmp_path / "named")) == scenes(0)
+    assert pixels(*read_samples(tmp_path / "series")) == scenes(0, 1)
+
+
+def test_a_folder_of_text_tables_is_a_data_set(tmp_path):
+    write_jsonl(tmp_path / "test.jsonl", [{"question": "Why?", "image": BASE64[0]}])
+    assert pixels(*read_samples(tmp_path)) == scenes(0)
+
+
 def test_mistakes_name_their_remedy(tmp_path, monkeypatch):
     both = {"a.png": ROWS[0]["image"], "a.mask.png": ROWS[1]["image"], "a.txt": b"Why?"}
     tar = write_tar(tmp_path / "a.tar", both)
