@@ -134,3 +134,12 @@ def test_a_baseline_that_scores_nothing_is_refused_before_the_ladder(demo, tmp_p
     with pytest.raises(ValueError, match=r"scores 0 .* chrf"):
         tune(demo, samples, output=tmp_path / "records.jsonl")
     assert len(read_jsonl(tmp_path / "records.jsonl")) == 1
+
+
+def test_samples_that_are_left_out_do_not_count_as_evidence(demo):
+    request = demo_request(gen_length=4, steps=2)
+    samples = [Sample(index, request, "yes") for index in range(6)]
+    samples[0] = Sample(0, lown.Request("What?", [b"no picture"], gen_length=4, steps=2), "yes")
+    with pytest.warns(UserWarning, match="1 of 6 samples are left out"):
+        tuning = tune(demo, samples, ["baseline,steps=1"], tolerance=1, metric=lambda *_: 1)
+    assert (tuning.samples_needed, tuning.verdict) == (6, "too few samples")

@@ -270,3 +270,10 @@ def test_choices_that_are_listed_already_and_answers_that_are_unclear(tmp_path):
 )
 def test_a_bare_answer_is_one_answer(given, answers):
     assert Sample(0, demo_request(), given).answers == answers
+
+
+def test_a_data_sets_folder_may_move_between_runs(tmp_path):
+    (tmp_path / "here").mkdir()
+    (before,) = read_samples(data_forms.image_folder(tmp_path / "here", ROWS[:1]))
+    (after,) = read_samples((tmp_path / "here").rename(tmp_path / "there"))
+    assert after.fingerprint == before.fingerprint and pixels(after) == scenes(0)
