@@ -32,8 +32,7 @@ class Sample:
     choices: tuple[str, ...] = ()  # the texts of the choices A, B and so on, for `choice`
 
     def __post_init__(self) -> None:
-        if type(self.answers) is not tuple or not all(type(each) is str for each in self.answers):
-            object.__setattr__(self, "answers", _as_texts(self.answers))
+        object.__setattr__(self, "answers", _as_texts(self.answers))
         if isinstance(self.choices, str):
             raise ValueError("choices must be a list of texts, with one for each letter")
 
@@ -45,10 +44,10 @@ class Sample:
 
 def _as_texts(answers: Any) -> tuple[str, ...]:
     """Return a sample's answers as a tuple. A bare "yes" is one answer, and not three."""
-    if answers is None:
-        return ()
-    listed = [answers] if isinstance(answers, (str, numbers.Number)) else answers
-    return tuple(str(answer) for answer in listed if answer != "")
+    if not isinstance(answers, tuple):
+        is_single = isinstance(answers, (str, numbers.Number))
+        answers = [answers] if is_single else () if answers is None else answers
+    return tuple(filter(None, map(str, answers)))
 
 
 def demo_samples(count: int = 100, seed: int = 0, **options: Any) -> list[Sample]:
