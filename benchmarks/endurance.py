@@ -30,13 +30,14 @@ def padding_share(model: lown.Model, gen_length: int, batch_size: int, cache: st
         layers = flops.layer_flops(max(rows, _FREE_ROWS), 0)
         return layers + flops.head_flops(max(logit_rows, _FREE_ROWS))
 
-    def counted(forward: PackedForward, *arguments: object) -> object:
-        plans, batch = forward._forwards, forward._batch
-        if forward._is_short:
-            logit_rows = sum(len(plan.logit_rows) for plan in plans)
-            totals["real"] += arithmetic(sum(plan.num_tokens for plan in plans), logit_rows)
+    def counted(packed: PackedForward, *arguments: object) -> object:
+        forwards, batch = packed._forwards, packed._batch
+        if packed._is_short:
+            logit_rows = sum(len(forward.logit_rows) for forward in forwards)
+            num_tokens = sum(forward.num_tokens for forward in forwards)
+            totals["real"] += arithmetic(num_tokens, logit_rows)
             totals["padded"] += arithmetic(len(batch.token_ids), len(batch.logit_rows))
-        return run(forward, *arguments)
+        return run(packed, *arguments)
 
     prompt = list(range(100, 141))  # one token past a bucket, which is the worst case
     request = lown.Request(prompt, gen_length=gen_length, steps=16, cache=cache, stop=[])
