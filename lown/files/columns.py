@@ -1,6 +1,5 @@
 """Which of a file's columns gives which of our fields, and what to say when none does."""
 
-import functools
 import re
 import shlex
 import warnings
@@ -63,7 +62,7 @@ class Columns:
         self._is_data_set = is_data_set
         self._seen: dict[str, Any] = {}  # each column, with a value that it has held
         self._reported: set[str] = set()
-        self._layout = functools.lru_cache(maxsize=1024)(self._make_layout)
+        self._layouts: dict[tuple[str, ...], Layout] = {}  # by the columns that a row fills
 
     @property
     def key_names(self) -> set[str]:
@@ -79,9 +78,10 @@ class Columns:
         filled = tuple([name for name, value in row.items() if value is not None])
         if not self._seen.keys() >= row.keys():
             self._seen = row | self._seen
-        for name in filled:
-            self._seen[name] = row[name]
-        layout = self._layout(filled)
+        layout = self._layouts.get(filled)
+        if layout is None:
+            self._seen |= {name: row[name] for name in filled}
+            layout = self._layouts[filled] = self._make_layout(filled)
         fields = {field: row[column] for field, column in layout.fields}
         if layout.letters:
             fields["choices"] = {letter: row[letter] for letter in layout.letters}
