@@ -125,11 +125,13 @@ class FieldReader:
 
 def _listed(text: str) -> Any:
     """Return the list that a cell spells in JSON, or as pandas writes one, or else its text."""
-    if not text.startswith(("['", '["')):
-        return readers.text_or_list(text)
+    if not text.startswith("["):
+        return text
     value = readers.text_or_list(text)
+    if not isinstance(value, str) or not text.startswith(("['", '["')):
+        return value
     try:
-        return ast.literal_eval(text) if isinstance(value, str) else value
+        return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
 

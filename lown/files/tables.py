@@ -233,7 +233,7 @@ def _csv(path: Path, header: _Header) -> Iterator[Row]:
     while True:
         line = header.line + reader.line_num + 1
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            cells = list(map(str.strip, next(reader)))
         except StopIteration:
             return
         except csv.Error as error:
@@ -246,10 +246,9 @@ def _csv(path: Path, header: _Header) -> Iterator[Row]:
 
 def _repeats_header(cells: list[str], names: list[str]) -> bool:
     """Return whether a row is the header again, as it is where files were joined."""
-    return len(cells) == len(names) and all(
-        cell[:1].lower() == name[:1] and field_name(cell[:1000]) == name
-        for cell, name in zip(cells, names, strict=True)
-    )
+    if len(cells) != len(names) or cells[0][:1].lower() != names[0][:1]:
+        return False
+    return all(field_name(cell[:1000]) == name for cell, name in zip(cells, names, strict=True))
 
 
 def _csv_fields(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | ValueError:
@@ -258,6 +257,8 @@ def _csv_fields(names: list[str], cells: list[str], delimiter: str) -> dict[str,
         check_decoded("".join(cells))
     except ValueError as error:
         return error
+    if len(cells) == len(names) and all(names) and all(cells):
+        return dict(zip(names, cells, strict=True))
     if any(cells[len(names) :]) or any(names[len(cells) :]):
         return ValueError(
             f"{len(cells)} cells under {len(names)} headers; a cell that holds {delimiter!r} needs "
