@@ -18,7 +18,7 @@ from tests.files import data_forms
 from tests.files.data_forms import png_bytes, write_tar, write_tsv
 from tests.helpers import answer, demo_request, read_jsonl, scene, write_jsonl
 
-datasets = pytest.importorskip("datasets")
+datasets = pytest.importorskip("datasets", minversion="5.2")
 pytestmark = pytest.mark.filterwarnings("ignore:the data's field")
 ROWS = [{"question": PROMPT, "image": png_bytes(scene(i)), "answer": f"No. {i}"} for i in range(3)]
 BASE64 = [base64.b64encode(row["image"]).decode() for row in ROWS]
