@@ -4,6 +4,7 @@ The work is cut into tasks of one picture each. A client that leaves has no furt
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -27,7 +28,8 @@ from lown.vision.sources import HeldImage, hold_image
 
 # Each size of work has its own threads. Light work then never queues behind heavy work, and few
 # large pictures are in memory at once.
-_THREADS = {"light": 4, "photo": 2, "huge": 1, "video": 2}
+_SPARE_CORES = max((os.cpu_count() or 1) - 1, 1)  # one is left to the engine
+THREADS = {"light": 4, "photo": min(_SPARE_CORES, 4), "huge": 1, "video": min(_SPARE_CORES, 2)}
 _MAX_LIGHT_PIXELS = 2**20
 _MAX_PHOTO_PIXELS = 2**24
 Value = TypeVar("Value")
@@ -38,7 +40,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self.executors = {
-            lane: ThreadPoolExecutor(count, f"lown-{lane}") for lane, count in _THREADS.items()
+            lane: ThreadPoolExecutor(count, f"lown-{lane}") for lane, count in THREADS.items()
         }
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from lown.engine.scheduler import Budget
-from lown.server import chat_reply
+from lown.server import chat_reply, prepare
 from lown.server.config import ServerConfig
 from lown.server.errors import ApiError
 from lown.server.pacing import Pacer
@@ -101,6 +101,7 @@ def test_photographs_delay_no_small_request_and_are_not_read_once_their_client_l
         return padded_tiles(tiling, image)
 
     monkeypatch.setattr(Tiling, "padded_tiles", slowly)
+    monkeypatch.setitem(prepare.THREADS, "photo", 2)
     server = serve()
     album = [image_part(data_uri(png(Image.new("1", (1200, 900)))))] * 12
     clients = [server.send_unread(messages=[{"role": "user", "content": album}]) for _ in range(5)]
