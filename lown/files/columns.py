@@ -121,11 +121,11 @@ class Columns:
     def advice(self, field: str) -> str:
         """Return the columns that there are, and the flag that names the likeliest for `field`."""
         guess = self.likeliest(field) or "NAME"
-        flag = shlex.quote(f"{field}={guess[:_MAX_NAME_LENGTH]}")
+        flag = shlex.quote(f"{field}={_shown(guess)}")
         return f"{self._listing()}. If one of them holds it, give --column {flag}"
 
     def _listing(self) -> str:
-        names = [name[:_MAX_NAME_LENGTH] for name in self._seen if not name.startswith("__")]
+        names = [_shown(name) for name in self._seen if not name.startswith("__")]
         return f"the columns are {', '.join(names[:_MAX_NAMES_LISTED]) or 'none'}"
 
     def _make_layout(self, filled: tuple[str, ...]) -> Layout:
@@ -189,6 +189,11 @@ class Columns:
             raise ValueError(
                 f"unknown field {name!r} (start its name with _ to have it skipped): {advice}"
             )
+
+
+def _shown(name: str) -> str:
+    """Return the start of a column's name, with any bytes that could not be decoded escaped."""
+    return name[:_MAX_NAME_LENGTH].encode(errors="backslashreplace").decode()
 
 
 def _is_stored(value: object) -> bool:

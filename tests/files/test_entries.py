@@ -125,7 +125,7 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         entries(tmp_path, content)
 
 
-def test_fuzzed_files_are_read_or_named(tmp_path):
+def test_fuzzed_files_are_read_or_named(tmp_path, recwarn):
     rng, outcomes = random.Random(0), set()
     for _ in range(1500):
         content = bytearray(rng.choice(list(SAVINGS.values()))(rng.choice(list(LAYOUTS.values()))))
@@ -141,6 +141,8 @@ def test_fuzzed_files_are_read_or_named(tmp_path):
         except ValueError as error:
             assert "data.txt" in str(error)
     assert outcomes == {"Request", "ValueError", "NoPromptError"}
+    # An undecodable byte in a column's name must not make a warning that no log can take.
+    assert all(str(warning.message).encode() for warning in recwarn)
 
 
 def test_csv_output_cannot_start_a_formula(tmp_path):
