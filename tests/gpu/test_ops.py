@@ -103,6 +103,13 @@ def test_a_plan_serves_only_calls_with_its_signature(monkeypatch):
         certify_and_select(*tensors(1, "cuda").step, 1.0, accept="factor:1")
 
 
+def test_a_plan_is_not_reused_for_other_strides_or_dtypes():
+    torch.manual_seed(0)
+    logits = torch.randn(8, 8, device="cuda")
+    for same_shape in (logits, logits.T, logits.half(), logits.bfloat16(), logits.half().T):
+        assert torch.equal(predict(same_shape)[0].cpu(), predict(same_shape.cpu())[0])
+
+
 @needs_dry_run
 def test_a_list_of_bans_is_uploaded_once():
     import dry_cuda
