@@ -81,18 +81,19 @@ dry-run-counts: $(DRY_VENV)/.installed
 	tests/dry_run/run $(DRY_VENV)/bin/python -m benchmarks.memory
 	DRY_CUDA_GB=23 tests/dry_run/run $(DRY_VENV)/bin/python -m benchmarks.endurance
 
-# Needs GCC. Leak checks are off, since Python itself frees little at exit.
+# Needs GCC. Leak checks are off, since Python itself frees little at exit. Some tests ask for more
+# memory than exists, and expect torch's own error.
 sanitize: $(VENV)/.dev
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r lown lown_kernels tests pyproject.toml build/sanitize
 	PATH="$(abspath $(BIN)):$$PATH" LOWN_SANITIZE=ON $(BIN)/python setup.py -q build_ext --build-lib build/sanitize
 	ldd build/sanitize/lown_kernels/_C.*.so | grep libasan
-	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q -s -k "not triton and not reference" \
 		tests/kernels/test_kv_views.py tests/kernels/test_prediction.py \
 		tests/kernels/test_selection.py tests/kernels/test_quantization.py \
-		tests/engine/test_caches.py
+		tests/engine/test_caches.py tests/engine/test_arena.py
 
 # From the source distribution to a wheel, run away from the checkout.
 wheel-check: $(VENV)/.dev
