@@ -28,7 +28,8 @@ class Plan:
 
     device: torch.device
     current_stream: Callable[[int], int]
-    allocations: list[tuple[torch.Size, torch.dtype] | None]
+    # Each new tensor's shape, strides and dtype. torch reads plain tuples faster than a `Size`.
+    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None]
     # Each launch, with its tensors' places. An index counts the call's arguments, then allocations.
     launches: list[tuple[Callable[..., None], list, list[tuple[int, int]]]]
 
@@ -36,7 +37,8 @@ class Plan:
         """Launch on new arguments, and return the tensors that were allocated."""
         device = self.device
         allocated = [
-            each and torch.empty(each[0], dtype=each[1], device=device) for each in self.allocations
+            each and torch.empty_strided(each[0], each[1], dtype=each[2], device=device)
+            for each in self.allocations
         ]
         tensors = (*arguments, *allocated)
         stream = self.current_stream(device.index)
@@ -113,5 +115,8 @@ def _make_plan(
                 template[place] = None
                 places.append((place, sources[0]))
         planned.append((run, template, places))
-    allocations = [None if each is None else (each.shape, each.dtype) for each in allocated]
+    allocations = [
+        None if each is None else (tuple(each.shape), each.stride(), each.dtype)
+        for each in allocated
+    ]
     return Plan(arguments[0].device, current_stream, allocations, planned)
