@@ -36,13 +36,13 @@ def replayed(model: lown.Model, request: lown.Request) -> lown.Result:
 @torch.inference_mode()
 def plain_decode(model: lown.Model, request: lown.Request) -> list[int]:
     """What the published decoders do: the head and a float64 softmax on every position."""
-    parts, transformer = model.parts, model.parts.transformer
+    loaded, transformer = model.parts, model.parts.transformer
     prompt = plain.embedded_prompt(model, request)
-    response = torch.full((parts.gen_length,), model.mask_id, device=model.device)
-    for _ in range(parts.gen_length):
+    response = torch.full((loaded.gen_length,), model.mask_id, device=model.device)
+    for _ in range(loaded.gen_length):
         hidden = torch.cat([prompt, transformer.embed(response)])
         logits = plain.logits(transformer, plain.layers(transformer, hidden[None])[0])
-        logits[:, parts.banned_ids] = -torch.inf
+        logits[:, loaded.banned_ids] = -torch.inf
         tokens, confidence = (column[len(prompt) :] for column in predict_recipe(logits))
         best = confidence.masked_fill(response != model.mask_id, -torch.inf).argmax()
         response[best] = tokens[best]

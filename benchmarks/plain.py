@@ -34,7 +34,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def layers(transformer: Transformer, hidden: Tensor, past: Tensor | None = None) -> Tensor:
-    """Takes [batch, rows, width]. `past` stands for every layer's cached keys and values."""
+    """Return the normed states of [batch, rows, width]. `past` stands for every layer's cache."""
     config = transformer.config
     table = transformer.rotary[: hidden.shape[1], :, 0]
     cos = table[:, 0]
@@ -43,7 +43,7 @@ def layers(transformer: Transformer, hidden: Tensor, past: Tensor | None = None)
         normed = _norm(hidden, block.attention_norm.weight, config.norm_eps)
         q, k, v = (
             linear(normed, weight).unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
-            for weight in block.qkv.weight.split(block.qkv.parts)
+            for weight in block.qkv.weight.split(block.qkv.output_sizes)
         )
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         if past is not None:
@@ -57,5 +57,5 @@ def layers(transformer: Transformer, hidden: Tensor, past: Tensor | None = None)
 
 
 def logits(transformer: Transformer, states: Tensor) -> Tensor:
-    """With the head unpadded, and widened to float32."""
+    """Return float32 logits, from the head without its padding."""
     return linear(states, transformer.head.weight[: transformer.config.vocab]).float()

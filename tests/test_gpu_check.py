@@ -1,13 +1,29 @@
 """`make gpu-check` must not waste a run on a GPU."""
 
+import importlib
 import json
+import sys
 from pathlib import Path
+
+import pytest
 
 from benchmarks.gpu_check import Stage, run_stages, stages
 
 
 def test_the_stages_end_within_nine_minutes():
     assert sum(stage.seconds for stage in stages(Path("results.json"), False)) <= 9 * 60 - 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_first_stage_runs_to_its_end_on_a_cpu(tmp_path, monkeypatch):
+    """The benchmarks reach into the engine, so a change there must not leave them behind."""
+    for stage in stages(tmp_path, False):
+        if stage.arguments[1].startswith("benchmarks."):
+            importlib.import_module(stage.arguments[1])
+    results = tmp_path / "results.json"
+    monkeypatch.setattr(sys, "argv", ["decode", "--shape=tiny", "--rounds=1", f"--json={results}"])
+    importlib.import_module("benchmarks.decode").main()
+    assert json.loads(results.read_text())["decode_seconds"]["plain PyTorch"] > 0
 
 
 def test_a_stage_that_fails_hangs_or_lacks_a_package_costs_only_itself(tmp_path):
