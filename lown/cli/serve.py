@@ -25,7 +25,7 @@ _LIMITS = {
 }
 # The engine's thread needs Python's lock back after every op. By default it would wait 5 ms for a
 # thread that is busy with another client's request.
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.00005
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
