@@ -228,7 +228,12 @@ def _query(
     """Return a sample's query under one setting or, with no more arguments, as it was given."""
     asked = request or sample.request
     return Query(
-        key or sample.id, sample.location, _sample_fingerprint(sample), lambda: asked, labels or {}
+        id=key or sample.id,
+        name=sample.location,
+        fingerprint=_sample_fingerprint(sample),
+        make_request=lambda: asked,
+        labels=labels or {},
+        has_choices=bool(sample.choices),
     )
 
 

@@ -146,6 +146,20 @@ def test_records_of_both_releases_open_and_resume_whole(cli, tmp_path, monkeypat
         assert output.read_bytes() == (STORED / output).read_bytes(), name
 
 
+@pytest.mark.filterwarnings("ignore:the data's field")
+def test_records_written_without_the_choices_name_the_way_to_resume(cli, tmp_path, monkeypatch):
+    """The release that wrote these records did not read a column of choices."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    output = Path("choices.677a586.jsonl")
+    flags = ("--model", "demo", "--device", "cpu", "--steps", 2, "--gen-length", 8)
+    flags += ("--temperature", 0.5)
+    rerun = ("evaluate", *flags, "--data", "choices.jsonl", "--output", output)
+    status, _, err = cli(*rerun)
+    assert status == 2 and "--column choices=" in err
+    assert cli(*rerun, "--column", "choices=")[0] == 0
+    assert output.read_bytes() == (STORED / output).read_bytes()
+
+
 def test_a_record_from_before_the_digests_resumes(cli, demo_copy, tmp_path):
     write_requests(tmp_path, 1)
     cli(*command(tmp_path, "--model", demo_copy))
