@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lown_kernels.bench.implementations import IMPLEMENTATIONS, LOWN
-
-_BASELINES = [name for name in IMPLEMENTATIONS if name != LOWN]
+from lown_kernels.bench.implementations import LOWN
 
 
 def table(results: Sequence[dict[str, Any]], clock: str) -> str:
     """Return the op's time on `clock`, and each baseline's as a multiple of it."""
-    baselines = [name for name in _BASELINES if any(name in each[clock] for each in results)]
+    names = dict.fromkeys(name for result in results for name in result[clock])
+    baselines = [name for name in names if name != LOWN]
     rows = [["op", "size", f"{LOWN}, us", *baselines], ["---"] * (3 + len(baselines))]
     for result in results:
         times = result[clock]
