@@ -6,11 +6,17 @@ import pytest
 import torch
 
 import lown_kernels
+from benchmarks import manual
 from lown.models.loading import FAMILIES
 from tests.helpers import answer, demo_request
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCES = {
+    "lown.evaluation": ["evaluation-api.md"],
+    "lown": ["api.md"],
+    "lown_kernels": ["kernels.md", "eight-bit.md"],
+}
 
 
 @pytest.mark.parametrize(
@@ -39,12 +45,33 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_manual_names_every_public_name():
-    """Flags are left to --help. A name counts when it stands in code, as `name` or `a.name(b)`."""
-    code = " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))
-    documented = set(re.findall(r"\w+", code))
+    """A name must stand in its package's reference, and a member in a section with its class.
+
+    Flags are left to --help.
+    """
+    sections = {package: list(names_by_section(pages)) for package, pages in REFERENCES.items()}
     pinned = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
-    names = {line.partition("(")[0] for line in pinned if not line.startswith("lown ")}
-    assert sorted(name for name in names if name.rpartition(".")[2] not in documented) == []
+    missing = []
+    for name in sorted({line.partition("(")[0] for line in pinned if not line.startswith("lown ")}):
+        package = next(package for package in REFERENCES if name.startswith(f"{package}."))
+        words = set(name.removeprefix(f"{package}.").split("."))
+        if not any(words <= section for section in sections[package]):
+            missing.append(name)
+    assert missing == []
+
+
+def names_by_section(pages):
+    """The words that stand in each section's heading or in its `code`."""
+    for page in pages:
+        for section in (ROOT / "docs" / page).read_text().split("\n## "):
+            heading = section.partition("\n")[0]
+            yield set(re.findall(r"\w+", " ".join([heading, *re.findall(r"`[^`\n]+`", section)])))
+
+
+def test_the_manuals_tables_are_those_of_the_stored_results():
+    page = manual.PAGE.read_text()
+    assert manual.with_current_tables(page) == page
+    assert manual.with_current_tables(page.replace("| `attend` |", "| `other` |")) == page
 
 
 def test_the_manuals_loop_takes_the_forwards_that_generate_takes(demo):
