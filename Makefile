@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip
 # Freed memory stays on the heap, so that benchmarks do not time page faults.
 KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: demo serve test lint bench bench-models demo-tables demo-precisions \
+.PHONY: demo serve test test-slow lint bench bench-models demo-tables demo-precisions \
 	gpu-check gpu-check-rehearsal gpu-dry-run dry-run-counts sanitize wheel-check
 
 demo: $(VENV)/.installed
@@ -22,8 +22,12 @@ demo: $(VENV)/.installed
 serve: $(VENV)/.serve
 	$(BIN)/lown serve --model demo --max-gen-length 48
 
+PYTEST := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal
 test: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

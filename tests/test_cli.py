@@ -117,6 +117,7 @@ def test_the_demo_shows_three_decoders_on_the_first_unseen_scene(cli, demo):
         assert (f"({share:.2f} of the baseline's)" in cost) == (result is not results[0])
 
 
+@pytest.mark.slow
 def test_the_demo_draws_its_picture_and_fits_a_narrow_terminal():
     screen = on_a_terminal("demo", "--device", "cpu", "--pause", "0", columns=40)
     first_picture_row = screen.index("\x1b[38;5;")
@@ -165,6 +166,7 @@ def test_bad_input_gets_one_line(cli, arguments, message):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_under_a_memory_cap(tmp_path):
     """With 300 MB to spare, what is past a limit is refused unallocated; the rest says so."""
     Image.new("1", (20000, 20000)).save(tmp_path / "over.png")

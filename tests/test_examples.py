@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.helpers import python
 
 
@@ -22,6 +24,7 @@ def test_a_cached_step_of_ones_own_matches_the_whole_forward(pytestconfig):
     assert float(done.stdout.split()[-1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_policy_of_ones_own_is_lown_until_its_cap(pytestconfig):
     done = python(pytestconfig.rootpath / "examples" / "own_policy.py")
     lown, uncapped, *capped = re.findall(r"(\d+) FULL forwards, (.*)", done.stdout)

@@ -88,6 +88,7 @@ def same_as_generate(path, answers):
 
 
 @needs_harness
+@pytest.mark.slow
 def test_two_processes(task, tmp_path):
     arguments = f"pretrained=demo,records={tmp_path}/records.jsonl,seed=None"
     flags = (

@@ -49,6 +49,7 @@ def test_mmbench_is_never_scored_with_random_letters(judge, cli, tmp_path):
     assert status == 0 and scores(tmp_path) == [75, 75], err
 
 
+@pytest.mark.slow
 def test_llava_bench_is_never_scored_with_missing_marks(judge, cli, tmp_path):
     row = {"image": scene(0), "question": PROMPT, "gpt_answer": "", "category": "detail"}
     write_data_set(tmp_path / "lmms-lab-encoder" / "llava-bench-in-the-wild", {"train": [row]})

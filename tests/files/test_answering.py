@@ -77,7 +77,10 @@ def test_records_with_other_line_endings_open_whole(tmp_path, ending):
     assert list(read_records(tmp_path / "a.jsonl")) == read_jsonl(stored)
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)],
+)
 def test_a_killed_run_resumes(cli, tmp_path, sent, status):
     write_requests(tmp_path, 30)
     output = tmp_path / "answers.jsonl"

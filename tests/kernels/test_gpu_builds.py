@@ -19,6 +19,11 @@ SHARED_KIB = {
 }  # fmt: skip
 
 
+def targets(*names):
+    """Cold compiles are slow, so `make test` has only the H100's."""
+    return [pytest.param(name, marks=[] if name == "sm_90" else pytest.mark.slow) for name in names]
+
+
 def builds_by_case(target, group, root):
     pytest.importorskip("triton", minversion="3.6", reason="compiling with no GPU needs Triton 3.6")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -30,7 +35,7 @@ def builds_by_case(target, group, root):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
+@pytest.mark.parametrize("target", targets(*SHARED_KIB))
 def test_the_eight_bit_kernels_fit_each_card_and_use_its_integer_cores(target, pytestconfig):
     cases = builds_by_case(target, "eight-bit", pytestconfig.rootpath)
     assert len(cases["products"]) == (4 if target == "gfx942" else 6)
@@ -44,7 +49,7 @@ def test_the_eight_bit_kernels_fit_each_card_and_use_its_integer_cores(target, p
             assert [build["spilled"] for build in builds] == [0] * len(builds), case
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", targets("sm_80", "sm_90", "sm_100", "gfx942"))
 def test_every_kernel_compiles_once_and_without_spills(target, pytestconfig):
     for case, builds in builds_by_case(target, "others", pytestconfig.rootpath).items():
         # One build each, although some cases vary the batch, the length and k.
