@@ -77,6 +77,7 @@ def test_no_dense_map_and_no_logits_for_every_position(tiny, prune):
     )
 
 
+@pytest.mark.slow
 def test_one_compiled_block_serves_every_layer_and_length(demo):
     requests = [
         demo_request(0),

@@ -111,6 +111,7 @@ def test_two_processes(task, tmp_path):
 
 
 @needs_harness
+@pytest.mark.slow
 def test_reproduce_decodes_then_scores_without_the_model(task, tmp_path, cli, demo_copy):
     out = tmp_path / "out"
     flags = (

@@ -46,6 +46,7 @@ def test_equal_rows_do_not_hide_each_other_and_large_scores_stay_inside(comparis
 
 
 @pytest.mark.parametrize("family", cases.FAMILIES)
+@pytest.mark.slow
 def test_every_family_can_be_tuned_and_reported(tiny, family):
     model = tiny(family)
     request = cases.request(family, read(family, "cases")[0])
