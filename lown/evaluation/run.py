@@ -35,6 +35,8 @@ NO_IMAGES = (
     "so these figures say nothing about LOWN. Name the data's column of pictures with "
     "--column image=NAME."
 )
+# Earlier releases left a row's choices out of its question.
+_ADVICE_ON_CHOICES = ", or --column choices= if it was written without the choices"
 
 
 @dataclass(frozen=True)
@@ -233,7 +235,7 @@ def _query(
         fingerprint=_sample_fingerprint(sample),
         make_request=lambda: asked,
         labels=labels or {},
-        has_choices=bool(sample.choices),
+        further_advice=_ADVICE_ON_CHOICES if sample.choices else "",
     )
 
 

@@ -39,7 +39,7 @@ class Query:
     make_request: Callable[[], Request]  # called only when needed; if it raises, the query fails
     labels: Mapping[str, Any] = field(default_factory=dict)  # further fields of its record
     older_fingerprint: str | None = None  # what an earlier release stored for it, if that differs
-    has_choices: bool = False  # earlier releases left them out of the question
+    further_advice: str = ""  # ends the refusal of a record whose fingerprint differs
 
     @property
     def name_with_id(self) -> str:
@@ -204,12 +204,9 @@ class ResumableRun(Generic[Kept]):
             if query is None:
                 continue
             if stored.fingerprint not in (query.fingerprint, query.older_fingerprint):
-                advice = "use another output file"
-                if query.has_choices:
-                    advice += ", or --column choices= if it was written without the choices"
                 raise ValueError(
                     f"{self._path} was written with other data or settings ({query.name} has "
-                    f"changed): {advice}"
+                    f"changed): use another output file{query.further_advice}"
                 )
             if stored.media is None:
                 continue
