@@ -17,7 +17,7 @@ from tests.helpers import scene, write_jsonl
 from tests.models.editing import edit_json, rewrite
 from tests.models.test_hub import hub  # noqa: F401
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "files.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "records.md").read_text()
 TABLE_TEXT = re.search(r"\| since the last run .*?\n\n", MANUAL, re.DOTALL)[0]
 TABLE = {row: rest for row, *rest in re.findall(r"\| (.*) \| (.*) \| (.*) \|", TABLE_TEXT)[2:]}
 
