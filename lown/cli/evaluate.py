@@ -22,9 +22,8 @@ from lown.evaluation.table import (
     peak_memory_line,
 )
 from lown.evaluation.variants import Variant
-from lown.files.outputs import check_outputs, write_text
+from lown.files.outputs import check_outputs, write_csv, write_text
 from lown.files.ranks import is_first_process
-from lown.files.tables import write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ from lown.evaluation.conditions import Conditions, peak_memory_bytes, timing_con
 from lown.evaluation.samples import Sample, media_problem, report_left_out
 from lown.evaluation.scoring import Metric
 from lown.evaluation.variants import REFERENCE, Variant
-from lown.files.entries import fingerprint
+from lown.files.entry import fingerprint
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.files.resuming import Query, ResumableRun

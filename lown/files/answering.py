@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from lown.engine.media import as_list, media_paths
-from lown.files.entries import Entry, NoPromptError, Selection, read_entries
-from lown.files.outputs import check_outputs
+from lown.files.entries import NoPromptError, Selection, read_entries
+from lown.files.entry import Entry
+from lown.files.outputs import check_outputs, write_csv
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.files.resuming import Query, ResumableRun, Stored
 from lown.files.settings import model_settings
 from lown.files.sidecars import Sidecars
-from lown.files.tables import write_csv
 from lown.model import Model
 from lown.progress import Progress
 from lown.request import Request, changed_options

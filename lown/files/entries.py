@@ -1,8 +1,6 @@
 """A request file, a data set or a folder of pictures, as requests with their ids and answers."""
 
-import hashlib
 import itertools
-import json
 import os
 import reprlib
 import warnings
@@ -16,8 +14,9 @@ from lown.errors import check_integer, notify
 from lown.files import data_sets
 from lown.files.columns import Columns
 from lown.files.data_sets import DataSet
+from lown.files.entry import Entry, fingerprint
 from lown.files.fields import FieldReader
-from lown.files.folders import Listing, count_by_suffix, has_video_suffix, is_file_group, list_media
+from lown.files.folders import Listing, count_by_suffix, folder_entries, is_file_group, list_media
 from lown.files.tables import Row, read_rows
 from lown.paths import existing_file, expanded
 from lown.request import Request, applicable_defaults
@@ -25,12 +24,6 @@ from lown.text.messages import is_messages
 from lown.vision.payloads import path_of
 
 _HOW_TO_GIVE_A_PROMPT = 'as in --prompt "Describe the image."'
-# The bytes of a picture are left out, since a record has a digest of its media too.
-_FINGERPRINT_ENCODER = json.JSONEncoder(
-    sort_keys=True,
-    check_circular=False,
-    default=lambda value: None if isinstance(value, bytes) else str(value),
-)
 
 
 class NoPromptError(ValueError):
@@ -56,26 +49,6 @@ class Selection:
         return bool(self.split or self.subset or self.columns)
 
 
-@dataclass(slots=True)
-class Entry:
-    """One row of a file, or one picture of a folder."""
-
-    id: str | int
-    line: int  # for a data set or a folder, the place in it, from 1
-    origin: str | None  # how a message names the row. A folder's picture has None
-    request: Request | ValueError
-    answers: tuple[str, ...] = ()
-    choices: tuple[str, ...] = ()
-    fingerprint: str = ""  # a hash of what the row asks, so that a resumed run can tell an edit
-    # What its record carries along: `images` or `video` as the row names them, and `metadata`.
-    labels: Mapping[str, Any] = field(default_factory=dict)
-
-
-def fingerprint(content: object) -> str:
-    """Return a short hash of a value that JSON can hold."""
-    return hashlib.sha256(_FINGERPRINT_ENCODER.encode(content).encode()).hexdigest()[:16]
-
-
 def read_entries(
     name: str | os.PathLike,
     defaults: Mapping[str, Any],
@@ -91,7 +64,8 @@ def read_entries(
     selection = selection or Selection()
     source = _locate(name, "prompt" in defaults, selection)
     if isinstance(source, Listing):
-        return itertools.islice(_folder_entries(source, defaults), selection.limit)
+        _report_other_files(source)
+        return itertools.islice(folder_entries(source, defaults), selection.limit)
     if isinstance(source, DataSet):
         columns = Columns(selection.columns, is_data_set=True)
         rows = data_sets.stream_rows(source, selection.split, selection.subset)
@@ -135,21 +109,12 @@ def _locate(
     raise ValueError(f"{name}: pictures need a prompt, {_HOW_TO_GIVE_A_PROMPT}")
 
 
-def _folder_entries(listing: Listing, defaults: Mapping[str, Any]) -> Iterator[Entry]:
+def _report_other_files(listing: Listing) -> None:
     if listing.other_files:
         notice = f"Files of other kinds are skipped: {count_by_suffix(listing.other_files)}."
         if data_sets.is_data_set_folder(listing.other_files):
             notice += " To read the folder as a data set, give --split."
         notify(notice)
-    for line, name in enumerate(listing.names, 1):
-        path = listing.folder / name
-        if has_video_suffix(name):
-            labels: dict[str, Any] = {"video": name}
-            request = Request(**applicable_defaults(defaults, name), video=path)
-        else:
-            labels = {"images": [name]}
-            request = Request(**applicable_defaults(defaults, None), images=[path])
-        yield Entry(name, line, None, request, fingerprint=fingerprint(labels), labels=labels)
 
 
 class _RowReader:

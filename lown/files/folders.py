@@ -2,14 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
+from lown.files.entry import Entry, fingerprint
 from lown.files.walking import find_files, is_glob
 from lown.paths import expanded
+from lown.request import Request, applicable_defaults
 
 PICTURE_SUFFIXES = (
     *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2"),
@@ -72,6 +75,19 @@ def list_media(name: str | os.PathLike) -> Listing:
         names=sorted(file.relative_to(folder).as_posix() for file in media),
         other_files=[file for file in files if file not in media and file not in sidecars],
     )
+
+
+def folder_entries(listing: Listing, defaults: Mapping[str, Any]) -> Iterator[Entry]:
+    """Yield a request for each picture and video."""
+    for line, name in enumerate(listing.names, 1):
+        path = listing.folder / name
+        if has_video_suffix(name):
+            labels: dict[str, Any] = {"video": name}
+            request = Request(**applicable_defaults(defaults, name), video=path)
+        else:
+            labels = {"images": [name]}
+            request = Request(**applicable_defaults(defaults, None), images=[path])
+        yield Entry(name, line, None, request, fingerprint=fingerprint(labels), labels=labels)
 
 
 def count_by_suffix(files: Collection[Path]) -> str:

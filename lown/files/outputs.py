@@ -1,6 +1,8 @@
 """Writing files so that nothing is lost: checks before the work, and atomic writes."""
 
 import codecs
+import csv
+import itertools
 import os
 import shutil
 import uuid
@@ -84,6 +86,24 @@ def naming_failures(path: Path) -> Iterator[None]:
 def write_text(path: Path, text: str) -> None:
     with naming_failures(path):
         path.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_csv(path: Path, header: list[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def safe(cell: object) -> object:
+        risky = isinstance(cell, str) and (
+            cell.lstrip().startswith(tuple("=+-@")) or cell[:1] in ("\t", "\r")
+        )
+        return f"'{cell}" if risky else cell
+
+    with (
+        naming_failures(path),
+        path.open("w", newline="", encoding="utf-8-sig", errors="replace") as file,
+    ):
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
+            [*map(safe, row)] for row in itertools.chain([header], rows)
+        )
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:

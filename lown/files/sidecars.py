@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lown.engine.media import media_paths
-from lown.files.entries import Entry
+from lown.files.entry import Entry
 from lown.files.outputs import write_atomically
 from lown.paths import expanded
 from lown.request import Request

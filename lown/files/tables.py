@@ -7,12 +7,11 @@ import json
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lown.files.folders import has_media_suffix
-from lown.files.outputs import naming_failures
 from lown.files.text import MAX_LINE, check_decoded, read_lines, read_pieces
 
 _LINES_BEFORE_HEADER = 50
@@ -270,21 +269,3 @@ def _csv_fields(names: list[str], cells: list[str], delimiter: str) -> dict[str,
         for index, (name, cell) in enumerate(zip(names, cells, strict=False))
         if name or (cell and index)
     }
-
-
-def write_csv(path: Path, header: list[str], rows: Iterable[Iterable[object]]) -> None:
-    """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def safe(cell: object) -> object:
-        risky = isinstance(cell, str) and (
-            cell.lstrip().startswith(tuple("=+-@")) or cell[:1] in ("\t", "\r")
-        )
-        return f"'{cell}" if risky else cell
-
-    with (
-        naming_failures(path),
-        path.open("w", newline="", encoding="utf-8-sig", errors="replace") as file,
-    ):
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
-            [*map(safe, row)] for row in itertools.chain([header], rows)
-        )

@@ -11,7 +11,7 @@ import lown
 from lown.demo import PROMPT
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question
-from lown.files.entries import fingerprint
+from lown.files.entry import fingerprint
 from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
 from tests.checkpoints import write_tiny
 from tests.evaluation.stand_ins import ask_plugin

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from lown.files.entries import Selection, read_entries
-from lown.files.tables import write_csv
+from lown.files.outputs import write_csv
 from tests.helpers import write_jsonl
 
 ROWS = [

@@ -10,7 +10,7 @@ from lown.engine.planning import check_options
 from lown.errors import check_choice
 from lown.evaluation.harness.presets import Preset
 from lown.files.conversations import interleave_media
-from lown.files.entries import fingerprint
+from lown.files.entry import fingerprint
 from lown.files.folders import VIDEO_SUFFIXES
 from lown.request import OPTIONS, Request, check_option_name, read_option
 
