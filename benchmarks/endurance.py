@@ -19,7 +19,7 @@ from lown.engine import graphs
 from lown.engine.runner import PackedForward
 
 _FREE_ROWS = 128
-_SAMPLERS = ({}, {"temperature": 1.0}, {"confidence": "entropy"}, {"accept": "factor:1"})
+_SAMPLERS = ({}, {"temperature": 1.0}, {"confidence": "entropy"}, {"accept": "all"})
 
 
 def padding_share(model: lown.Model, gen_length: int, batch_size: int, cache: str | None) -> float:

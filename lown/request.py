@@ -14,13 +14,13 @@ from typing import Any
 
 from lown.decoding.policies import Policy
 from lown.decoding.schedules import Schedule
-from lown.decoding.settings import CONFIDENCES, MAX_GEN_LENGTH
+from lown.decoding.settings import ACCEPT_ALL, CONFIDENCES, DEFAULT_ACCEPT, MAX_GEN_LENGTH
 from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
 from lown.text import readers
 from lown.vision.images import ImageSource
 from lown.vision.pruning import Pruning
 from lown.vision.sampling import MAX_FRAMES
-from lown_kernels import MAX_VOCAB, parse_rule
+from lown_kernels import MAX_VOCAB, ConfidenceRule, parse_rule
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Check = Callable[[str, Any], Any]
@@ -61,6 +61,15 @@ def _parsed_by(parse: Callable[[Any], Any]) -> Check:
 
 def _check_text_or_ids(name: str, value: Any) -> str | tuple[int, ...]:
     return value if isinstance(value, str) else check_ids(name, value)
+
+
+def _check_accept(name: str, spec: Any) -> ConfidenceRule | str:
+    if isinstance(spec, str) and spec == ACCEPT_ALL:
+        return spec
+    try:
+        return parse_rule(spec, name)
+    except ValueError as error:
+        raise ValueError(f"{error}. For the paper's rule, give {ACCEPT_ALL!r}") from None
 
 
 def _name_or_counts(text: str) -> Any:
@@ -219,9 +228,10 @@ class Request:
     accept: str | None = option(
         None,
         "factor:F or threshold:T: a step that skips the image writes only the tokens that are "
-        "this sure, which keeps sentences whole (default: all that pass the test, as in the paper)",
+        "this sure, which keeps sentences whole; all is the paper's rule "
+        f"(default: {DEFAULT_ACCEPT})",
         readers.TEXT,
-        lambda name, spec: parse_rule(spec, name),
+        _check_accept,
         speed_up=True,  # it belongs to LOWN
     )
     cache: str | None = option(

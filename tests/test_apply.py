@@ -78,9 +78,9 @@ def test_gives_the_conformance_tokens(tiny, name, policy):
         "use_cache": False,
         "gen_steps": arguments["steps"],
     }
-    assert lown.apply(model, policy=policy).generate(**arguments, **harmless).tolist() == [
-        expected[policy]["tokens"]
-    ]
+    assert lown.apply(model, policy=policy, accept="all").generate(
+        **arguments, **harmless
+    ).tolist() == [expected[policy]["tokens"]]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,12 @@ def test_refuses_a_cut_prompt_a_cache_hook_and_another_class(tiny):
 
 
 def test_accept_reaches_the_loop(tiny):
+    model, arguments, _ = call(tiny, "two_images_pad")
+    default, careful, papers = (
+        lown.apply(model, accept=accept).generate(**arguments).tolist()
+        for accept in (None, "factor:1", "all")
+    )
+    assert default == careful != papers
     model, arguments, _ = call(tiny, "suffix")
     with pytest.warns(UserWarning, match="accept has no effect"):
         lown.apply(model, policy="baseline", accept="factor:1").generate(**arguments)

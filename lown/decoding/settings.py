@@ -10,12 +10,15 @@ from lown.decoding.policies import BASELINE, Policy
 from lown.decoding.schedules import CURVES, Schedule
 from lown.decoding.stops import TextStops
 from lown.errors import check_ids, notify
-from lown_kernels import MAX_LENGTH, ConfidenceRule
+from lown_kernels import MAX_LENGTH, ConfidenceRule, parse_rule
 
 MAX_GEN_LENGTH = MAX_LENGTH
 # For each value of the option `confidence`, the score of `predict` that ranks by it. All three
 # are logarithms, which keep apart the positions that float32 would round to certainty.
 CONFIDENCES = {"probability": "probability", "margin": "log_margin", "entropy": "entropy"}
+# A margin and exp(-entropy) are never above the top probability, so this is safe under all three.
+DEFAULT_ACCEPT = "factor:1"
+ACCEPT_ALL = "all"  # the paper's rule
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Settings:
     suffix: tuple[int, ...]
     policy: Policy
     parallel: ConfidenceRule | None
-    accept: ConfidenceRule | None
+    accept: ConfidenceRule | None  # None accepts all
 
 
 def check_together(options: Mapping[str, Any]) -> None:
@@ -53,12 +56,11 @@ def check_together(options: Mapping[str, Any]) -> None:
 
 
 def _check_confidence(options: Mapping[str, Any]) -> None:
-    for name in ("parallel", "accept"):
-        if options[name] and options["confidence"] not in (None, "probability"):
-            raise ValueError(
-                f"{name} is a rule about probabilities, so it needs confidence 'probability', not "
-                f"{options['confidence']!r}"
-            )
+    if options["parallel"] and options["confidence"] not in (None, "probability"):
+        raise ValueError(
+            "parallel is a rule about probabilities, so it needs confidence 'probability', not "
+            f"{options['confidence']!r}"
+        )
 
 
 def _lengths(options: Mapping[str, Any], is_mask: Sequence[bool]) -> dict[str, Any]:
@@ -109,6 +111,7 @@ def make_settings(
     seed = options["seed"]
     if seed is None and (is_sampled or policy.probability < 1):
         seed = int(torch.randint(2**31, (), device="cpu"))
+    accept = options["accept"] or parse_rule(DEFAULT_ACCEPT)
     values = {
         **options,
         **_lengths(options, is_mask),
@@ -123,6 +126,7 @@ def make_settings(
         "draft": draft,
         "suffix": options["suffix"] or (),
         "policy": policy,
+        "accept": accept if policy.whole_prefix and accept != ACCEPT_ALL else None,
     }
     return Settings(**{field.name: values[field.name] for field in fields(Settings)})
 
@@ -136,7 +140,7 @@ def warn_of_idle_options(given: Mapping[str, Any], settings: Settings) -> None:
         problems.append("schedule has no effect on the baseline with parallel, which replaces it")
     elif schedule and schedule.kind in CURVES and takes_one_per_step:
         problems.append("schedule has no effect while each step unmasks one token: lower steps")
-    if given["accept"] and not given["policy"].whole_prefix:
+    if given["accept"] not in (None, ACCEPT_ALL) and not given["policy"].whole_prefix:
         problems.append("accept has no effect unless the policy is lown")
     if given["top_p"] not in (None, 1) and settings.temperature == 0:
         problems.append("top_p has no effect at temperature 0")

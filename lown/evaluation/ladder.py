@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from lown.evaluation.samples import Sample
 
-_LOWN = "lown,accept=factor:1"
 _PARALLEL = "parallel=factor:1"
 _PREFIX_CACHE = "cache=prefix"
 # Fast-dLLM's own block length, and then one for shorter answers.
@@ -13,12 +12,13 @@ _BLOCK_LENGTHS = (32, 16)
 
 def default_ladder(samples: Sequence[Sample], default_length: int) -> list[str]:
     """Return settings that try fewer steps, LOWN, the parallel rule and the caches."""
-    ladder = ["baseline,steps=T/2", "baseline,steps=T/4", "lown", _LOWN, f"{_LOWN},steps=T/2"]
+    ladder = ["baseline,steps=T/2", "baseline,steps=T/4"]
+    ladder += ["lown,accept=all", "lown", "lown,steps=T/2"]
     additions = [_PARALLEL, _PREFIX_CACHE, f"{_PREFIX_CACHE},{_PARALLEL}"]
     if dual_cache := _dual_cache(samples, default_length):
         additions += [dual_cache, f"{dual_cache},{_PARALLEL}"]
     for addition in additions:
-        ladder += [f"baseline,{addition}", f"{_LOWN},{addition}"]
+        ladder += [f"baseline,{addition}", f"lown,{addition}"]
     return ladder
 
 

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lown.decoding.policies import Policy
 from lown.errors import check_choice
 from lown.integrations.decode import decode
 from lown.models.llada import MASK, RELEASED_IDS
 from lown.models.llada_v import LLADA_V
+from lown.request import Request, checked_options
 from lown.text.chat import PLACEHOLDER
-from lown_kernels import parse_rule
 
 UpstreamModel = TypeVar("UpstreamModel")
 # Arguments that can be honoured only with these values, at which they change nothing.
@@ -54,9 +53,7 @@ def apply(
             raise ValueError(
                 f"model has no {needed}, so it is not LLaDA-V's own class: use lown.decode"
             )
-    Policy.parse(policy)
-    if accept is not None:
-        parse_rule(accept, "accept")
+    checked_options(Request("", policy=policy, accept=accept))
     model.generate = functools.partial(_generate, model, policy, accept, backend)  # type: ignore[attr-defined]
     return model
 

@@ -23,6 +23,7 @@ def named(family, name):
 
 
 def request(family, case, **changes):
+    changes = {"accept": "all"} | changes  # the stored traces follow the paper's rule
     if "options" in case:  # they are already `generate`'s arguments
         files = [DATA / family / name for name in case["options"].get("images", [])]
         return lown.Request(case["input_ids"], **case["options"] | {"images": files} | changes)

@@ -79,7 +79,9 @@ def test_a_loop_of_ones_own(tiny, family, name):
     forward = model.prepare(case["input_ids"], cases.request(family, case).images)
     options = {key: value for key, value in case["options"].items() if key != "images"}
     padding = read(family, "config")["pad_token_id"]
-    result = lown.decode(forward, mask_id=model.mask_id, repeatable_token=padding, **options)
+    result = lown.decode(
+        forward, accept="all", mask_id=model.mask_id, repeatable_token=padding, **options
+    )
     cases.check_lown(result, case["expected"]["lown"])
 
 

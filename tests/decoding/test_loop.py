@@ -52,7 +52,7 @@ def random_options(seed):
         "draft": rng.choice([[], rng.choices([MASK, MASK, 0, 1], k=rng.randint(0, block_length))]),
         "repeatable_token": rng.choice([None, 2]),
         "parallel": rng.choice([None, None, "threshold:0.8", "factor:1"]),
-        "accept": rng.choice([None, "threshold:0.9", "factor:1"]),
+        "accept": rng.choice(["all", "threshold:0.9", "factor:1", None]),
     }
 
 
@@ -67,7 +67,7 @@ def random_samplers(seed):
         "schedule": rng.choice([None, "dream", "listed"]),
     }
     if options["confidence"] != "probability":
-        options.update(parallel=None, accept=None)
+        options.update(parallel=None)
     if options["schedule"] == "listed":
         length = options["block_length"]
         cuts = [0, *sorted(rng.choices(range(length + 1), k=3)), length]
@@ -100,7 +100,7 @@ def literal_prediction(logits, noise, confidence, top_k, top_p, temperature):
     scores = {
         "probability": p[rank],
         "margin": p[0] - p[1],
-        "entropy": sum(each * math.log(each) for each in p),
+        "entropy": math.exp(sum(each * math.log(each) for each in p)),
     }
     return spanned[rank], scores[confidence]
 
@@ -156,7 +156,7 @@ def literal_decode(
                     k,
                     whole_prefix=policy == "lown",
                     repeatable_token=repeatable_token,
-                    accept=accept,
+                    accept={"all": None, None: "factor:1"}.get(accept, accept),
                 )
             elif not (full := policy == "baseline" or len(trace) % 3 == 0):
                 anchor = text
@@ -360,11 +360,11 @@ def test_a_draft_with_no_holes_takes_no_step():
         (flat, {"schedule": [1, 3], "steps": 4}, "the schedule lists 2"),
         (flat, {"schedule": [5, -1]}, "each count in schedule"),
         (flat, {"schedule": []}, "at least one count"),
-        (flat, {"confidence": "margin", "accept": "factor:1"}, "needs confidence 'probability'"),
         (flat, {"confidence": "entropy", "parallel": "factor:1"}, "needs confidence 'probability'"),
         (flat, {"top_k": -1}, "top_k must be at least 0"),
         (flat, {"top_p": 1.5}, "top_p must be"),
         (flat, {"accept": "factor"}, "F in accept"),
+        (flat, {"accept": "none"}, "paper's rule, give 'all'"),
         (flat, {"policy": "lwon"}, "did you mean 'lown'"),
     ],
 )

@@ -111,7 +111,7 @@ def test_pieces_keep_split_characters_whole(tokenizer):
         {"cache": "prefix"},
         {"parallel": "threshold:0.5"},
         {"prune": "zoo:0.5"},
-        {"accept": "factor:1"},
+        {"accept": "all"},
         {"confidence": "entropy"},
         {"top_k": 1},
         {"schedule": [40, 8]},

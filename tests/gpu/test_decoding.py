@@ -63,7 +63,7 @@ def test_certified_and_accepted_steps_replay(model, demo):
     request = demo_request(2, gen_length=8, accept="factor:1", stop=[])
     result = answer(model, request)
     assert_as_on_the_cpu([result], demo, [request])
-    assert steps_of(result) != steps_of(answer(demo, replace(request, accept=None)))
+    assert steps_of(result) != steps_of(answer(demo, replace(request, accept="all")))
     assert model.graphs.captures > 0
 
 

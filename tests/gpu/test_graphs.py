@@ -86,9 +86,9 @@ def test_accept_and_parallel_take_no_further_launch():
 
     eager = one_layer(lown.load("demo", "cuda", "float32", cuda_graphs=False))
     launches = []
-    for accept in (None, "factor:1"):
+    for accept, parallel in (("all", None), ("factor:1", "factor:1")):
         engine = lown.Engine(eager)
-        engine.add(demo_request(accept=accept, parallel=accept))
+        engine.add(demo_request(accept=accept, parallel=parallel))
         engine.step()
         with dry_cuda.log() as events:
             engine.step()

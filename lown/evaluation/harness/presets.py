@@ -3,10 +3,11 @@
 import functools
 import importlib.util
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lown.decoding.settings import ACCEPT_ALL
 from lown.errors import check_choice
 from lown.models.llada import END_OF_TURN
 
@@ -70,16 +71,20 @@ def _on_first_image(gen_length: int, steps: int, **others: Any) -> Preset:
 _dream_vl = functools.partial(_on_first_image, min_pixels=200704, max_pixels=12845056)
 _CHART = Preset(16, 16, others={"stop": ["\n", END_OF_TURN]})
 _VIDEO = Preset(128, 128, "think", {"block_length": 32, "max_frames": 32, "fps": 1})
+_PAPER = {
+    "mathvista": Preset(100, 50, "think"),
+    "scienceqa_img": Preset(16, 16, parse_choice=True),
+    "chartqa": _CHART,
+    **_for_each("mme mmbench gqa", Preset(16, 16)),
+    "docvqa": Preset(32, 16),
+    "llava_in_the_wild": Preset(64, 32),
+    **_for_each("caparena decapbench", Preset(128, 64, think=None)),
+    **_for_each("egoschema mlvu", _VIDEO),
+}
 PRESETS = {
     "paper": {
-        "mathvista": Preset(100, 50, "think"),
-        "scienceqa_img": Preset(16, 16, parse_choice=True),
-        "chartqa": _CHART,
-        **_for_each("mme mmbench gqa", Preset(16, 16)),
-        "docvqa": Preset(32, 16),
-        "llava_in_the_wild": Preset(64, 32),
-        **_for_each("caparena decapbench", Preset(128, 64, think=None)),
-        **_for_each("egoschema mlvu", _VIDEO),
+        task: replace(preset, others={**preset.others, "accept": ACCEPT_ALL})
+        for task, preset in _PAPER.items()
     },
     "llada-v": {
         **_for_each("mmmu mmstar ai2d seedbench mmbench mme realworldqa muirbench", Preset(2, 2)),

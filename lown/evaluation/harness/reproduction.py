@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import lown
+from lown.decoding.settings import ACCEPT_ALL
 from lown.evaluation.harness import paper
 from lown.evaluation.harness.output import judge_failure, last_error, notes, read_results
 from lown.evaluation.harness.paper import Benchmark
@@ -112,6 +113,8 @@ class Reproduction:
             "retry_errors": not judge,  # so that scoring needs no model
             **self.load_options,
         }
+        if policy == "lown":
+            arguments["accept"] = ACCEPT_ALL  # under any preset, since the table is the paper's
         if find_preset(self.preset, task) or not self.include_path:
             arguments["preset"] = self.preset
         if any("," in str(value) for value in arguments.values()):
