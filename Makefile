@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/lown demo
 
 serve: $(VENV)/.serve
-	$(BIN)/lown serve --model demo --max-gen-length 48
+	$(BIN)/lown serve --model demo
 
 PYTEST := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal
 test: $(VENV)/.dev

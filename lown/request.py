@@ -12,9 +12,10 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any
 
+from lown.decoding.lengths import DEFAULT_GROWTH, MAX_GEN_LENGTH, Lengths, response_lengths
 from lown.decoding.policies import Policy
 from lown.decoding.schedules import Schedule
-from lown.decoding.settings import ACCEPT_ALL, CONFIDENCES, DEFAULT_ACCEPT, MAX_GEN_LENGTH
+from lown.decoding.settings import ACCEPT_ALL, CONFIDENCES, DEFAULT_ACCEPT
 from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
 from lown.text import readers
 from lown.vision.images import ImageSource
@@ -27,11 +28,10 @@ Check = Callable[[str, Any], Any]
 
 # What other libraries call our options.
 OTHER_NAMES = {
-    "max_tokens": "gen_length",
-    "max_new_tokens": "gen_length",
-    "max_completion_tokens": "gen_length",
-    "max_output_tokens": "gen_length",
-    "max_length": "gen_length",
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "max_length": "max_tokens",
     "stop_sequences": "stop",
     "stop_strings": "stop",
     "until": "stop",
@@ -125,16 +125,25 @@ class Request:
         partial(check_integer, lowest=1),
         speed_up=False,
     )
+    max_tokens: int | None = option(
+        None,
+        "the most tokens in the answer; they cost nothing until they are needed "
+        f"(default: {DEFAULT_GROWTH} times the model's own length)",
+        readers.WHOLE_NUMBER,
+        partial(check_integer, lowest=1, highest=MAX_GEN_LENGTH),
+        speed_up=False,
+    )
     gen_length: int | None = option(
         None,
-        "the response's length in tokens (default: 128, or the model's own)",
+        "the tokens that are decoded first, and added when those fill; given without max_tokens, "
+        "a fixed length (default: 128, or the model's own)",
         readers.WHOLE_NUMBER,
         partial(check_integer, lowest=1, highest=MAX_GEN_LENGTH),
         speed_up=False,
     )
     steps: int | None = option(
         None,
-        "steps over all blocks (default: the length)",
+        "steps for each gen_length tokens, over all their blocks (default: gen_length)",
         readers.WHOLE_NUMBER,
         partial(check_integer, lowest=1),
         speed_up=False,
@@ -325,6 +334,11 @@ def checked_options(request: Request) -> dict[str, Any]:
         is_unset = value is None and declared.default is None
         options[name] = None if is_unset else declared.check(name, value)
     return options
+
+
+def lengths_of(request: Request, model_length: int) -> Lengths:
+    """Return a request's lengths on a model whose own `gen_length` is `model_length`."""
+    return response_lengths(checked_options(request), model_length)
 
 
 def applicable_defaults(defaults: Mapping[str, Any], video: object) -> dict[str, Any]:

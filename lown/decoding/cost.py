@@ -10,7 +10,8 @@ class Cost:
     full_forwards: int = 0
     text_forwards: int = 0
     visual_tokens: int | None = None
-    # The paper's formula: this decode's FLOPs, divided by those of `steps` unpruned FULL forwards.
+    # The paper's formula: this decode's FLOPs, divided by those of `steps` unpruned FULL forwards
+    # at each length that the response has had.
     relative_flops: float | None = None
     # The FLOPs of the matrix products that ran, without the vision tower's.
     executed_flops: int | None = None

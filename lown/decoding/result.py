@@ -41,7 +41,7 @@ class Result:
     trace: list[Step]
     cost: Cost
     seed: int | None = None  # as given, or as drawn for a decode that needed one
-    # "stop" if a stop or the family's end token closed the answer, "length" if gen_length did.
+    # "length" if the answer was cut at `max_tokens` or at a fixed `gen_length`.
     finish_reason: Literal["stop", "length"] = "length"
 
     def to_dict(self) -> dict[str, Any]:

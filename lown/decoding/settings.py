@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from lown.decoding.lengths import fixed_length_cause, response_lengths, round_up
 from lown.decoding.policies import BASELINE, Policy
 from lown.decoding.schedules import CURVES, Schedule
 from lown.decoding.stops import TextStops
 from lown.errors import check_ids, notify
-from lown_kernels import MAX_LENGTH, ConfidenceRule, parse_rule
+from lown_kernels import ConfidenceRule, parse_rule
 
-MAX_GEN_LENGTH = MAX_LENGTH
 # For each value of the option `confidence`, the score of `predict` that ranks by it. All three
 # are logarithms, which keep apart the positions that float32 would round to certainty.
 CONFIDENCES = {"probability": "probability", "margin": "log_margin", "entropy": "entropy"}
@@ -27,10 +27,14 @@ class Settings:
 
     mask_id: int
     repeatable_token: int | None
+    end_tokens: tuple[int, ...]  # these end the answer's text, while the decoding goes on
     gen_length: int
-    steps: int
+    max_tokens: int
+    steps: int  # for each `gen_length` of the response
     block_length: int
-    counts_by_block: Sequence[Sequence[int]]  # how many positions each step must unmask
+    schedule: Schedule
+    # How many positions each step must unmask, in the blocks of the first `gen_length`.
+    counts_by_block: Sequence[Sequence[int]]
     temperature: float
     top_k: int  # 0 is off
     top_p: float  # 1 is off
@@ -52,7 +56,7 @@ def check_together(options: Mapping[str, Any]) -> None:
     is_listed = options["schedule"] is not None and options["schedule"].listed
     needs_mask_id = is_listed and options["draft"] is not None
     if options["gen_length"] is not None and not needs_mask_id:
-        _lengths(options, [True] * options["gen_length"])
+        _layout(options, options["gen_length"], draft_masks=[])
 
 
 def _check_confidence(options: Mapping[str, Any]) -> None:
@@ -63,17 +67,28 @@ def _check_confidence(options: Mapping[str, Any]) -> None:
         )
 
 
-def _lengths(options: Mapping[str, Any], is_mask: Sequence[bool]) -> dict[str, Any]:
-    """Return `steps` and `block_length`, which default to `gen_length`, and each step's count."""
-    gen_length = options["gen_length"]
+def _layout(
+    options: Mapping[str, Any], model_length: int, draft_masks: Sequence[bool]
+) -> dict[str, Any]:
+    """Return the settings that lay the response out in blocks and steps."""
+    lengths = response_lengths(options, model_length)
+    gen_length = lengths.gen_length
+    if len(draft_masks) > gen_length:
+        limit = "max_tokens" if gen_length == options["max_tokens"] else "gen_length"
+        raise ValueError(
+            f"the draft has {len(draft_masks)} tokens, more than {limit} ({gen_length})"
+        )
     block_length = options["block_length"] or gen_length
     if gen_length % block_length:
         raise ValueError(f"block_length ({block_length}) must divide gen_length ({gen_length})")
+    is_mask = [*draft_masks] + [True] * (gen_length - len(draft_masks))
     starts = range(0, gen_length, block_length)
     masks = [sum(is_mask[start : start + block_length]) for start in starts]
 
     schedule = options["schedule"] or Schedule()
     steps = options["steps"] or gen_length
+    if gen_length != (options["gen_length"] or model_length):
+        steps = round_up(steps, len(masks))  # `max_tokens` has changed the number of blocks
     if not schedule.listed and steps % len(masks):
         raise ValueError(
             f"steps ({steps}) must be a multiple of the number of blocks ({len(masks)})"
@@ -85,26 +100,32 @@ def _lengths(options: Mapping[str, Any], is_mask: Sequence[bool]) -> dict[str, A
             raise ValueError(
                 f"steps is {options['steps']}, but the schedule lists {steps}: leave steps out"
             )
-    return {"steps": steps, "block_length": block_length, "counts_by_block": counts_by_block}
+    return {
+        **vars(lengths),
+        "steps": steps,
+        "block_length": block_length,
+        "schedule": schedule,
+        "counts_by_block": counts_by_block,
+    }
 
 
 def make_settings(
     options: Mapping[str, Any],
+    model_length: int,
     mask_id: int,
     repeatable_token: int | None,
     has_image: bool,
+    id_stops: Sequence[Sequence[int]],
     text_stops: TextStops | None = None,
+    end_tokens: Sequence[int] = (),
 ) -> Settings:
-    """Return the settings for a request's checked options, in which `gen_length` must be set."""
+    """Return the settings for a request's checked options, whose draft and suffix are token ids."""
     _check_confidence(options)
-    gen_length = options["gen_length"]
-    stop = tuple(check_ids("each stop", ids) for ids in options["stop"] or ())
+    stop = tuple(check_ids("each stop", ids) for ids in id_stops)
     if any(not ids or mask_id in ids for ids in stop):
         raise ValueError("a stop must not be empty or hold the mask token")
     draft = check_ids("draft", options["draft"] or ())
-    if len(draft) > gen_length:
-        raise ValueError(f"the draft has {len(draft)} tokens, more than gen_length ({gen_length})")
-    is_mask = [token == mask_id for token in draft] + [True] * (gen_length - len(draft))
+    layout = _layout(options, model_length, [token == mask_id for token in draft])
 
     policy = options["policy"] if has_image else BASELINE  # with no image there is only one view
     is_sampled = options["temperature"] > 0
@@ -114,9 +135,10 @@ def make_settings(
     accept = options["accept"] or parse_rule(DEFAULT_ACCEPT)
     values = {
         **options,
-        **_lengths(options, is_mask),
+        **layout,
         "mask_id": mask_id,
         "repeatable_token": repeatable_token,
+        "end_tokens": tuple(end_tokens),
         "top_k": options["top_k"] or 0,
         "top_p": options["top_p"] if options["top_p"] and is_sampled else 1.0,
         "confidence": options["confidence"] or "probability",
@@ -142,6 +164,11 @@ def warn_of_idle_options(given: Mapping[str, Any], settings: Settings) -> None:
         problems.append("schedule has no effect while each step unmasks one token: lower steps")
     if given["accept"] not in (None, ACCEPT_ALL) and not given["policy"].whole_prefix:
         problems.append("accept has no effect unless the policy is lown")
+    if given["max_tokens"] and given["max_tokens"] > settings.max_tokens:
+        problems.append(
+            f"max_tokens has no effect above {settings.max_tokens}, since a response with "
+            f"{fixed_length_cause(given)} does not grow: raise gen_length"
+        )
     if given["top_p"] not in (None, 1) and settings.temperature == 0:
         problems.append("top_p has no effect at temperature 0")
     for problem in problems:

@@ -1,10 +1,12 @@
 """One request's progress. The host owns all of it; nothing stays on the device between steps."""
 
 import random
+from collections.abc import Sequence
 
 import numpy as np
 
 from lown.decoding.cost import Cost
+from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.decoding.policies import View
 from lown.decoding.result import Result, Step
 from lown.decoding.settings import Settings
@@ -41,6 +43,7 @@ class State:
         self.cached = False
 
         self._rng = random.Random(settings.seed or 0)
+        self._counts: Sequence[int] = ()  # what the schedule asks of each step of this block
         self._anchor_step: int | None = None
         self._block_first_step = 0
         self._open_step()
@@ -48,6 +51,16 @@ class State:
     @property
     def done(self) -> bool:
         return self.error is not None or len(self.candidates) == 0
+
+    @property
+    def answer_end(self) -> int:
+        """Where the answer ends as far as is known: at a stop, or where it will be cut."""
+        return min(self.stop_at, self.settings.max_tokens)
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether a stop starts within `max_tokens`."""
+        return self.stop_at < min(len(self.response), self.settings.max_tokens)
 
     @property
     def block_span(self) -> tuple[int, int]:
@@ -66,8 +79,7 @@ class State:
         if settings.parallel and self.view == "full" and not settings.policy.certifies:
             return 1  # the parallel rule stands in for the schedule
         step = len(self.trace) - self._block_first_step
-        counts = settings.counts_by_block[self.block]
-        return counts[min(step, len(counts) - 1)]
+        return self._counts[min(step, len(self._counts) - 1)]
 
     def noise_offsets(self) -> np.ndarray:
         """Return the noise stream of each candidate.
@@ -110,11 +122,18 @@ class State:
     def result(self) -> Result:
         if not self.trace:  # a draft with no holes takes no step
             self._find_stop(np.arange(self.settings.gen_length))
-        tokens = [*self.response[: self.stop_at].tolist(), *self.settings.suffix]
+        tokens = [*self.response[: self.answer_end].tolist(), *self.settings.suffix]
         result = Result(None, tokens, self.trace, self.cost, self.settings.seed)
-        if self.stop_at < self.settings.gen_length:
+        if self.has_stopped or self._has_end_token() or self._has_filled_its_draft():
             result.finish_reason = "stop"
         return result
+
+    def _has_end_token(self) -> bool:
+        return bool(np.isin(self.response[: self.answer_end], self.settings.end_tokens).any())
+
+    def _has_filled_its_draft(self) -> bool:
+        """Return whether the draft is as long as the answer, which then had only holes to fill."""
+        return len(self.settings.draft) == len(self.response) == self.answer_end
 
     def _write(self, positions: np.ndarray) -> None:
         assert self._anchor_step is not None
@@ -134,6 +153,10 @@ class State:
         self._find_stop(positions if len(self.trace) > 1 else np.arange(len(self.response)))
         masked = self.response[self.candidates] == self.settings.mask_id
         self.candidates = self.candidates[masked & (self.candidates < self.stop_at)]
+        # Positions past `max_tokens` are candidates like any others, so that no token depends on
+        # that ceiling. Once only they are left, the answer is known.
+        if len(self.candidates) and self.candidates[0] >= self.settings.max_tokens:
+            self.candidates = self.candidates[:0]
 
     def _find_stop(self, written: np.ndarray) -> None:
         """Look for a stop, now that these positions have tokens."""
@@ -156,7 +179,9 @@ class State:
     def _open_step(self) -> None:
         """Go on to the next block that has masks, if need be, and choose the step's first view."""
         while len(self.candidates) == 0:
-            if self.block_span[1] >= self.stop_at:
+            if self._needs_more_masks():
+                self._grow()
+            if self.block_span[1] >= self.answer_end:
                 return
             self._open_block()
         self.view = self.settings.policy.first_view(len(self.trace), self._rng)
@@ -164,11 +189,31 @@ class State:
         if not self.fresh and self._anchor_step is None and self.k >= len(self.candidates):
             self.view = "full"
 
+    def _needs_more_masks(self) -> bool:
+        """Return whether the response has filled with no end, and may be longer."""
+        is_full = self.block_span[1] >= len(self.response)
+        has_room = len(self.response) < self.settings.max_tokens
+        return is_full and has_room and not self.has_stopped and not self._has_end_token()
+
+    def _grow(self) -> None:
+        """Add another `gen_length` of masks. What is written stays."""
+        added = (0, min(self.settings.gen_length, MAX_GEN_LENGTH - len(self.response)))
+        self.response = np.pad(self.response, added, constant_values=self.settings.mask_id)
+        self.text = np.pad(self.text, added, constant_values=NO_TOKEN)
+        self.anchor = np.pad(self.anchor, added, constant_values=NO_TOKEN)
+        self.log_confidence = np.pad(self.log_confidence, added)
+        self.stop_at = len(self.response)
+
     def _open_block(self) -> None:
         settings = self.settings
         self.block += 1
         start, end = self.block_span
         masks = start + np.flatnonzero(self.response[start:end] == settings.mask_id)
         self.candidates = masks[masks < self.stop_at]
+        num_first_blocks = len(settings.counts_by_block)
+        if self.block < num_first_blocks:
+            self._counts = settings.counts_by_block[self.block]
+        else:
+            self._counts = settings.schedule.counts(len(masks), settings.steps // num_first_blocks)
         self._anchor_step = None  # an anchor covers only its own block's candidates
         self._block_first_step = len(self.trace)

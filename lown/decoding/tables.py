@@ -22,7 +22,7 @@ class TableSizes:
     def fitting(cls, states: Sequence[State]) -> "TableSizes":
         return cls(
             states=len(states),
-            length=max(state.settings.gen_length for state in states),
+            length=max(len(state.response) for state in states),
             candidates=sum(len(state.candidates) for state in states),
         )
 
@@ -90,7 +90,7 @@ def state_tables(states: Sequence[State], sizes: TableSizes) -> StateTables[np.n
 
 def _fill_row(tables: StateTables[np.ndarray], row: int, state: State) -> None:
     settings = state.settings
-    length = settings.gen_length
+    length = len(state.response)
     tables.text[row, :length] = state.text
     tables.anchor[row, :length] = state.anchor
     tables.response[row, :length] = state.response

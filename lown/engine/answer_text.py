@@ -1,7 +1,6 @@
 """From a response's tokens to its text, by the family's rules."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from lown.decoding.result import Result
 from lown.decoding.state import State
@@ -25,7 +24,7 @@ def shown_text(loaded: LoadedModel, tokens: Sequence[int]) -> str:
 def _text_before_string(loaded: LoadedModel, state: State) -> str | None:
     """Return the text before the stop string that ended it, or None if no string did."""
     stops = state.settings.text_stops
-    if stops is None or state.stop_run_end is None:
+    if stops is None or state.stop_run_end is None or not state.has_stopped:
         return None
     text = shown_text(loaded, state.response[: state.stop_run_end].tolist())
     character = stops.first_character(text)
@@ -33,11 +32,9 @@ def _text_before_string(loaded: LoadedModel, state: State) -> str | None:
 
 
 def result_with_text(loaded: LoadedModel, state: State) -> Result:
-    """Return a finished request's result, with its text and its finish reason."""
+    """Return a finished request's result, with its text."""
     result = state.result()
-    response = result.tokens[: state.stop_at]
-    if any(token in response for token in loaded.ids_of(loaded.family.text_ends_at)):
-        result.finish_reason = "stop"
+    response = result.tokens[: state.answer_end]
     if loaded.tokenizer is None:
         return result
     if (text := _text_before_string(loaded, state)) is not None:
@@ -46,22 +43,6 @@ def result_with_text(loaded: LoadedModel, state: State) -> Result:
         shown = [response[i] for i in _shown(loaded, response)]
         result.text = loaded.tokenizer.decode([*shown, *state.settings.suffix])
     return result
-
-
-def cut_result(loaded: LoadedModel, result: Result, length: int, suffix: Sequence[int]) -> Result:
-    """Return a result as if its response had only `length` positions. It needs a tokenizer."""
-    if len(result.tokens) - len(suffix) <= length:
-        return result
-    assert loaded.tokenizer is not None
-    response = result.tokens[:length]
-    shown = [response[i] for i in _shown(loaded, response)]
-    has_ended = any(token in response for token in loaded.ids_of(loaded.family.text_ends_at))
-    return replace(
-        result,
-        text=loaded.tokenizer.decode([*shown, *suffix]),
-        tokens=[*response, *suffix],
-        finish_reason="stop" if has_ended else "length",
-    )
 
 
 def text_pieces(loaded: LoadedModel, response: Sequence[int]) -> list[str]:

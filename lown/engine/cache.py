@@ -31,8 +31,8 @@ class RequestCache:
         if plan.cache is None or is_new_block or is_stale:
             return num_exact, length
         block_start = prompt_length + block * plan.settings.block_length
-        stop = block_start + plan.settings.block_length if plan.cache == "dual" else length
-        return block_start, stop
+        block_stop = min(block_start + plan.settings.block_length, length)
+        return block_start, block_stop if plan.cache == "dual" else length
 
     def mark_written(self, view: View, block: int, start: int, stop: int) -> None:
         self._views.mark_written(self._handle, view, start, stop)

@@ -25,8 +25,8 @@ from lown.models.loaded import LoadedModel
 from lown.request import Request
 
 _WHAT_TO_LOWER = (
-    "lower batch_size, max_batch_tokens, max_cache_bytes, gen_length, max_frames or max_pixels, "
-    "or use image_mode 'pad'"
+    "lower batch_size, max_batch_tokens, max_cache_bytes, max_tokens, gen_length, max_frames or "
+    "max_pixels, or use image_mode 'pad'"
 )
 
 
@@ -136,6 +136,7 @@ class Engine:
 
         Give `tiles` if `plan.read_tiles()` has already been called.
         """
+        plan = self._budget.with_growth_limited(self._loaded, plan)
         with self._exclusive():
             ticket = Ticket(self._next_id, plan)
             if tiles is not None:
@@ -191,14 +192,15 @@ class Engine:
 
     def _admit_waiting(self) -> None:
         scheduler = self._scheduler
+        scheduler.requeue_grown()
         while ticket := scheduler.next_to_admit():
             if ticket.needs_to_be_alone:
                 self._free_unused_memory()
             started = time.perf_counter()
             if error := _attempt(partial(scheduler.admit, ticket)):
                 self._fail(ticket, error)
-            elif ticket.job is not None:
-                ticket.job.state.cost.seconds = time.perf_counter() - started
+            elif ticket.job in scheduler.live:
+                ticket.job.state.cost.seconds += time.perf_counter() - started
                 self._report(ticket.job)  # a draft with no holes is done already
         scheduler.read_ahead()
 
@@ -258,7 +260,7 @@ class Engine:
         if len(state.trace) > ticket.steps_reported:
             ticket.steps_reported = len(state.trace)
             step = state.trace[-1].copy()
-            response = state.response[: state.stop_at].tolist()
+            response = state.response[: state.answer_end].tolist()
         if state.done:
             job.fill_in_cost()
             result = result_with_text(self._loaded, state)

@@ -74,6 +74,7 @@ class Job:
         self._awaits_redvtp = plan.pruning is not None and plan.pruning.method == "redvtp"
         self._probed_attention: Tensor | None = None
         self._paper_flops = 0
+        self._baseline_flops = self._flops_of_all_steps()
         prompt, self._executed_flops, self._scoring_flops = encode_prompt(loaded, plan, tiles)
         self._use_prompt(prompt)
 
@@ -131,6 +132,13 @@ class Job:
         self.state.tokens_run = forward.num_tokens
         self.state.cached = forward.num_tokens < forward.length
 
+    def grow(self, plan: Plan) -> None:
+        """Go on with the plan of a longer response. The images are not encoded again."""
+        self.plan = plan
+        self._use_prompt(self.prompt)
+        self._baseline_flops += self._flops_of_all_steps()
+        self._probed_attention = None  # it saw none of the new masks, so RedVTP probes again
+
     def prune_if_due(self) -> None:
         """After RedVTP's probed forward, keep the visual tokens that the masks attended to most."""
         if self._probed_attention is None or self.plan.pruning is None:
@@ -154,11 +162,14 @@ class Job:
     def fill_in_cost(self) -> None:
         """Fill in the state's cost, once its decode has ended."""
         cost = self.state.cost
-        whole_baseline = self.settings.steps * self._flops.paper_flops(self.plan.full_length)
-        cost.relative_flops = (self._paper_flops + self._scoring_flops) / whole_baseline
+        cost.relative_flops = (self._paper_flops + self._scoring_flops) / self._baseline_flops
         cost.executed_flops = self._executed_flops + self._scoring_flops
         cost.scoring_flops = self._scoring_flops
         cost.kept_visual_tokens = len(self.prompt.visual_positions)
+
+    def _flops_of_all_steps(self) -> int:
+        """Return the paper's cost of `steps` FULL forwards, at the response's present length."""
+        return self.settings.steps * self._flops.paper_flops(self.plan.full_length)
 
     def _rows_to_run(
         self, view: View, block: int, prompt_length: int, length: int

@@ -44,6 +44,7 @@ class Plan:
     refresh_interval: int
     pruning: Pruning | None
     notices: tuple[str, ...] = ()  # what its sender should know, such as an option with no effect
+    added_length: int = 0  # how far the response has grown past its first `gen_length`
 
     def read_tiles(self) -> Tiles:
         """Read and resize the pixels, and return each visual's tiles. Any thread may call it."""
@@ -54,10 +55,17 @@ class Plan:
         return sum(visual.layout.tokens for visual in self.visuals)
 
     @property
+    def response_length(self) -> int:
+        return self.settings.gen_length + self.added_length
+
+    def grown_to(self, response_length: int) -> "Plan":
+        return replace(self, added_length=response_length - self.settings.gen_length)
+
+    @property
     def text_length(self) -> int:
         """The length of the TEXT-ONLY view: the prompt's text, the response and the suffix."""
         prompt = len(self.prompt_ids) - len(self.visuals)
-        return prompt + self.settings.gen_length + len(self.settings.suffix)
+        return prompt + self.response_length + len(self.settings.suffix)
 
     @property
     def full_length(self) -> int:
@@ -261,12 +269,20 @@ def _settings(loaded: LoadedModel, options: Mapping[str, Any], has_image: bool) 
     for name, default in family.option_defaults.items():
         if filled[name] is None:
             filled[name] = OPTIONS[name].check(name, default)
-    filled["gen_length"] = filled["gen_length"] or loaded.gen_length
-    filled["stop"], text_stops = _stops(loaded, options["stop"])
+    id_stops, text_stops = _stops(loaded, options["stop"])
     for name in ("draft", "suffix"):
         if options[name] is not None:
             filled[name] = _option_ids(loaded, name, options[name])
     repeatable_token = loaded.token_ids[family.repeatable] if family.repeatable else None
-    settings = make_settings(filled, loaded.mask_id, repeatable_token, has_image, text_stops)
+    settings = make_settings(
+        filled,
+        loaded.gen_length,
+        loaded.mask_id,
+        repeatable_token,
+        has_image,
+        id_stops,
+        text_stops,
+        end_tokens=loaded.ids_of(family.text_ends_at),
+    )
     warn_of_idle_options(options, settings)
     return settings

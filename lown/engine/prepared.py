@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.decoding.policies import View
-from lown.decoding.settings import MAX_GEN_LENGTH
 from lown.engine.job import Job
 from lown.engine.planning import make_plan
 from lown.engine.runner import decoding_mode

@@ -132,7 +132,7 @@ class PackedForward:
         self.banned: Sequence[int] = loaded.banned_ids
         self.sizes = TableSizes(
             states=len(forwards),
-            length=max(forward.job.settings.gen_length for forward in forwards),
+            length=max(forward.job.plan.response_length for forward in forwards),
             candidates=sum(len(forward.logit_rows) for forward in forwards),
         )
         if self.selection_backend == "triton":
@@ -204,13 +204,13 @@ class PackedForward:
 
     def _make_probe(self, forward: ForwardPlan, first_row: int) -> AttentionProbe:
         """Return the probe of a forward's response. It is the view's first, so all its rows run."""
-        gen_length = forward.job.settings.gen_length
+        response_length = forward.job.plan.response_length
         response_start = first_row + forward.prompt_length
         weights = torch.zeros(
-            gen_length, forward.length, dtype=torch.float32, device=self._loaded.device
+            response_length, forward.length, dtype=torch.float32, device=self._loaded.device
         )
         return AttentionProbe(
-            query_rows=slice(response_start, response_start + gen_length),
+            query_rows=slice(response_start, response_start + response_length),
             key_rows=slice(first_row, first_row + forward.length),
             weights=weights,
         )

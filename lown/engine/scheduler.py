@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lown.engine.arena import Arena, bytes_per_token
 from lown.engine.job import Job
@@ -46,6 +46,22 @@ class Budget:
                 f"{self.max_cache_bytes}"
             )
 
+    def with_growth_limited(self, loaded: LoadedModel, plan: Plan) -> Plan:
+        """Return the plan with its `max_tokens` lowered to what could run alone."""
+        settings = plan.settings
+        spare_tokens = settings.max_tokens
+        if self.max_batch_tokens:
+            spare_tokens = min(spare_tokens, self.max_batch_tokens - plan.full_length)
+        num_cached_views = sum(length > 0 for length in plan.cache_lengths)
+        if self.max_cache_bytes and num_cached_views:
+            spare_rows = self.max_cache_bytes // bytes_per_token(loaded) - sum(plan.cache_lengths)
+            spare_tokens = min(spare_tokens, spare_rows // num_cached_views)
+        num_additions = max(spare_tokens, 0) // settings.gen_length
+        longest = (1 + num_additions) * settings.gen_length
+        if longest >= settings.max_tokens:
+            return plan
+        return replace(plan, settings=replace(settings, max_tokens=longest))
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -55,7 +71,7 @@ class Ticket:
     plan: Plan
     tiles: Future[Tiles] | None = None  # set once they are being read ahead
     has_been_waited_for: bool = False
-    job: Job | None = None  # set once it is live
+    job: Job | None = None  # set once it has been live
     steps_reported: int = 0
     needs_to_be_alone: bool = False  # it has run out of memory in a pass of its own
 
@@ -76,7 +92,7 @@ class Scheduler:
         # With no request live, `admit` is about to read the first one's itself.
         first = 0 if self.live else 1
         for ticket in itertools.islice(self.waiting, first, self._budget.batch_size):
-            if ticket.tiles is None and ticket.plan.visuals:
+            if ticket.job is None and ticket.tiles is None and ticket.plan.visuals:
                 ticket.tiles = self._readers.submit(ticket.plan.read_tiles)
 
     def next_to_admit(self) -> Ticket | None:
@@ -89,17 +105,34 @@ class Scheduler:
         return None
 
     def admit(self, ticket: Ticket) -> None:
-        """Encode the first waiting request's images, and make it live.
+        """Make the first waiting request live. The first time, that encodes its images.
 
         It goes on waiting if the device turns out to lack the memory for the arena to grow.
         """
         plan = ticket.plan
-        tiles = ticket.tiles.result() if ticket.tiles else plan.read_tiles()
+        if ticket.job is None:
+            tiles = ticket.tiles.result() if ticket.tiles else plan.read_tiles()
         if not self._make_room_for_cache(ticket):
             return
-        ticket.job = Job(self._loaded, plan, tiles, self._arena)
-        ticket.tiles = None
+        if ticket.job is None:
+            ticket.job = Job(self._loaded, plan, tiles, self._arena)
+            ticket.tiles = None
+        else:
+            ticket.job.grow(plan)
         self.live[ticket.job] = self.waiting.popleft()
+
+    def requeue_grown(self) -> None:
+        """Put the requests whose responses have grown at the head of the queue.
+
+        They need more room, and so are admitted again. While they wait they hold no cache, which
+        their next block would have rebuilt anyway.
+        """
+        for job, ticket in reversed(list(self.live.items())):
+            length = len(job.state.response)
+            if length > job.plan.response_length:
+                ticket.plan = ticket.plan.grown_to(length)
+                job.release_cache()
+                self.waiting.appendleft(self.live.pop(job))
 
     def runnable(self) -> list[Job]:
         """Return the live jobs. One that needs to be alone is paused until the others end."""
@@ -108,11 +141,12 @@ class Scheduler:
 
     def remove(self, ticket: Ticket) -> None:
         """Take out a live or waiting request, and free its cache."""
-        if ticket.job is None:
-            self.waiting.remove(ticket)
-        else:
+        if ticket.job:
             ticket.job.release_cache()
+        if ticket.job in self.live:
             del self.live[ticket.job]
+        else:
+            self.waiting.remove(ticket)
         if ticket.tiles:
             ticket.tiles.cancel()
             ticket.tiles = None
@@ -144,7 +178,7 @@ class Scheduler:
     def _wait_for_pixels(self, ticket: Ticket) -> bool:
         """Return whether a request's pixels have been read. The first call waits a moment."""
         self.read_ahead()
-        if ticket.tiles is None:  # it has no pixels
+        if ticket.tiles is None:  # it has no pixels, or they are encoded already
             return True
         if not ticket.has_been_waited_for:
             ticket.has_been_waited_for = True

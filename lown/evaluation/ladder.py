@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lown.evaluation.samples import Sample
+from lown.request import lengths_of
 
 _PARALLEL = "parallel=factor:1"
 _PREFIX_CACHE = "cache=prefix"
@@ -26,7 +27,7 @@ def _dual_cache(samples: Sequence[Sample], default_length: int) -> str | None:
     """Return the dual cache's options, or None. With one block it would equal the prefix cache."""
     if any(sample.request.block_length for sample in samples):
         return "cache=dual"
-    lengths = {sample.request.gen_length or default_length for sample in samples}
+    lengths = {lengths_of(sample.request, default_length).gen_length for sample in samples}
     for block_length in _BLOCK_LENGTHS:
         if all(length > block_length and length % block_length == 0 for length in lengths):
             return f"cache=dual,block_length={block_length}"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lown.decoding.lengths import round_up
 from lown.decoding.policies import Policy, View
 from lown.decoding.result import Result
 from lown.decoding.state import State
@@ -30,7 +31,10 @@ class _Shadow:
         # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
         certifying = replace(job.settings, policy=Policy.parse("lown"))
         self._loaded = loaded
-        self._job = standalone_job(loaded, replace(job.plan, settings=certifying))
+        # It is laid out for the longest that the response can grow.
+        longest = round_up(certifying.max_tokens, certifying.gen_length)
+        plan = replace(job.plan, settings=certifying).grown_to(longest)
+        self._job = standalone_job(loaded, plan)
         self.catch_up(job.state)
 
     def predictions(self, view: View) -> dict[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lown.decoding.policies import Policy
-from lown.request import OPTIONS, Request, read_option
+from lown.request import OPTIONS, Request, lengths_of, read_option
 
 _MATCHED = ("random", "random:matched")
 # A comma before a bare number continues a list, as in "schedule=8,4,4".
@@ -52,7 +52,7 @@ class Variant:
         )
         if self.step_divisor == 1:
             return changed
-        steps = changed.steps or changed.gen_length or default_length
+        steps = changed.steps or lengths_of(changed, default_length).gen_length
         if not isinstance(steps, int) or steps % self.step_divisor:
             raise ValueError(
                 f"in the setting {self.label!r}, {self.step_divisor} does not divide the {steps} "

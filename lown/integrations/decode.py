@@ -129,6 +129,7 @@ def decode(
     *,
     mask_id: int,
     gen_length: int = 128,
+    max_tokens: int | None = None,
     steps: int | None = None,
     block_length: int | None = None,
     banned: Sequence[int] | Tensor | None = None,
@@ -154,7 +155,8 @@ def decode(
     logits [gen_length, vocab], with or without a leading axis of 1. When `with_image` is false it
     must leave the visual tokens out and keep every other token's position id. The mask token is
     always banned. `on_step` is as in `Model.generate`. The other options are those of `Request`,
-    in token ids.
+    in token ids. With `max_tokens` and a `stop` the response may grow, and `forward` then gets
+    more ids.
 
     Example:
         >>> answer = torch.tensor([3, 1, 2])
@@ -169,6 +171,7 @@ def decode(
     request = Request(
         prompt=(),  # the caller's forward holds the prompt
         gen_length=check_integer("gen_length", gen_length, 1),
+        max_tokens=max_tokens,
         steps=steps,
         block_length=block_length,
         temperature=temperature,
@@ -176,7 +179,7 @@ def decode(
         top_p=top_p,
         confidence=confidence,
         seed=seed,
-        stop=stop,
+        stop=[] if stop is None else stop,
         draft=draft,
         schedule=schedule,
         policy=policy,
@@ -185,7 +188,9 @@ def decode(
     )
     mask_id = check_integer("mask_id", mask_id, 0)
     options = checked_options(request)
-    settings = make_settings(options, mask_id, repeatable_token, has_image=True)
+    settings = make_settings(
+        options, gen_length, mask_id, repeatable_token, has_image=True, id_stops=options["stop"]
+    )
     warn_of_idle_options(options, settings)
     bans = () if banned is None else check_ids("banned", banned)
     device = choose_device(device)
@@ -198,7 +203,7 @@ def decode(
             iterate([state], _CallersForward(forward, state, bans, device, backend, first_logits))
             has_warned = has_warned or _warn_of_padding(state)
             if on_step and len(state.trace) > steps_before:
-                response = state.response[: state.stop_at].tolist()
+                response = state.response[: state.answer_end].tolist()
                 on_step(response, [step.copy() for step in state.trace])
     if state.error:
         raise state.error

@@ -9,7 +9,7 @@ from lown.checkpoints import files
 from lown.checkpoints.checkpoint import Checkpoint
 from lown.checkpoints.config import Overrides, config_advice
 from lown.checkpoints.hub import Repository
-from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.layers.precisions import quiet_torchao
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.control_tokens import resolve_control_tokens

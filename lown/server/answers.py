@@ -1,11 +1,10 @@
 """The engine's events as a client may see them, whichever API words the reply."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 from lown.decoding.result import Result
-from lown.engine.answer_text import cut_result
 from lown.engine.engine import Event
 from lown.engine.planning import Plan
 from lown.engine.settled_text import SettledText
@@ -22,7 +21,7 @@ class Update:
     """What one event adds to one choice."""
 
     choice: int
-    event: Event  # cut to the length that the client asked for
+    event: Event
     text: str  # which no later step can change
 
 
@@ -47,14 +46,8 @@ class Answers:
 
     def record(self, choice: int, event: Event) -> Update:
         """Take a choice's next event, and return what it adds."""
-        length = self._question.lengths.shown_length
-        if event.response is not None:
-            event = replace(event, response=event.response[:length])
         if event.result:
-            suffix = self.plans[choice].settings.suffix
-            self.results[choice] = cut_result(self.model.parts, event.result, length, suffix)
-            event = replace(event, result=self.results[choice])
-
+            self.results[choice] = event.result
         self._with_prefill[choice] += self._settled[choice].take(event)
         text = self._question.prefill.continuation(self._with_prefill[choice])
         new_text = text[len(self.texts[choice]) :]

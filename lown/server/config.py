@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.engine.planning import check_options
 from lown.engine.scheduler import Budget
 from lown.errors import check_integer
@@ -83,7 +83,7 @@ class ServerConfig:
         check_integer("--max-request-bytes", self.max_request_bytes, 1)
         check_integer("--max-image-pixels", self.max_image_pixels, 1, MAX_PIXELS)
         check_options(Request("", **self.defaults))
-        for name in ("gen_length", "steps"):
+        for name in ("max_tokens", "gen_length", "steps"):
             if (self.defaults.get(name) or 0) > self.max_gen_length:
                 raise ValueError(
                     f"the default {name}, {self.defaults[name]}, is over --max-gen-length "

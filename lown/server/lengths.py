@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lown.decoding.lengths import DEFAULT_GROWTH, fixed_length_cause, round_up, whole_blocks
 from lown.decoding.schedules import Schedule
+from lown.errors import notify
 from lown.server.config import ServerConfig
 from lown.server.errors import CONTEXT_TOO_LONG, ApiError
 from lown.server.schema import Body
@@ -15,16 +17,16 @@ _MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens"
 
 @dataclass(frozen=True)
 class Lengths:
-    """How much is decoded, and how much of that the client gets."""
+    """How much is decoded first, and how much the client may get."""
 
     gen_length: int
     steps: int | None
-    shown_length: int  # the answer is cut after this many of the response's positions
+    max_tokens: int  # of the whole response, with any start that the client has written
     usual_length: int  # for a request that names none
 
     @property
     def notice(self) -> str | None:
-        """A warning, if the response is far longer than the server's own."""
+        """A warning, if the response starts far longer than the server's own."""
         if self.gen_length <= 2 * self.usual_length:
             return None
         return (
@@ -40,65 +42,64 @@ def fit_lengths(body: Body, config: ServerConfig, model_length: int, num_prefill
     options = {**config.defaults, **given}
     longest = config.max_gen_length
     usual_length = min(config.defaults.get("gen_length") or model_length, longest)
-    wanted_length = _wanted_length(body, usual_length, num_prefilled)
-    shown_length = min(wanted_length, longest)
+    asked_tokens = _max_tokens(body)
+    new_tokens = asked_tokens or config.defaults.get("max_tokens")
+    has_no_end = body.ignore_eos or (config.defaults.get("stop") == [] and not given.get("stop"))
+
+    has_room = num_prefilled <= usual_length // 2
+    gen_length = body.gen_length or (usual_length if has_room else num_prefilled + usual_length)
+    if new_tokens:
+        max_tokens = num_prefilled + new_tokens
+    elif "gen_length" in options or has_no_end:
+        max_tokens = gen_length
+    else:
+        max_tokens = num_prefilled + DEFAULT_GROWTH * usual_length
+    max_tokens = min(max_tokens, longest)
+    if max_tokens < gen_length or (has_no_end and not body.gen_length):
+        gen_length = max_tokens
 
     block_length = options.get("block_length")
-    gen_length = shown_length
     # A client that sets the blocks in lown's own terms is told if they do not fit its length.
-    is_clients_layout = "block_length" in given and shown_length == (
-        body.gen_length or usual_length
-    )
-    if block_length and not (is_clients_layout and _max_tokens(body) is None):
-        gen_length = _whole_blocks(shown_length, block_length, longest)
+    is_named_length = gen_length == (body.gen_length or usual_length)
+    is_clients_layout = "block_length" in given and is_named_length and not asked_tokens
+    if block_length and not is_clients_layout:
+        try:
+            gen_length = whole_blocks(gen_length, block_length, longest)
+        except ValueError as error:
+            raise ApiError(400, str(error), "block_length") from None
 
     steps = given.get("steps")
     if steps is not None and steps > longest:
         raise ApiError(400, f"steps must be at most {longest}, not {reprlib.repr(steps)}", "steps")
-    listed_tokens = sum(Schedule.parse(options.get("schedule")).listed)
-    if listed_tokens and "schedule" not in given:
-        if listed_tokens != block_length:  # the server's counts fit one length alone
-            gen_length = min(listed_tokens, longest)
+    schedule = Schedule.parse(options.get("schedule"))
+    if schedule.listed and "schedule" not in given:
+        if sum(schedule.listed) != block_length:  # the server's counts fit one length alone
+            gen_length = min(sum(schedule.listed), longest)
     elif steps is None:
         steps = _servers_steps(options, gen_length, usual_length)
 
-    shown_length = min(shown_length, gen_length)
-    if num_prefilled >= shown_length:
+    stop = [] if has_no_end else None
+    cause = fixed_length_cause({**options, "stop": stop, "schedule": schedule})
+    if cause and max_tokens > gen_length:
+        max_tokens = gen_length
+        if asked_tokens:
+            notify(f"max_tokens is lowered, since a response with {cause} does not grow")
+    if num_prefilled >= min(gen_length, max_tokens):
         raise ApiError(
             400,
             f"the last message starts the answer with {num_prefilled} tokens, which leaves no room "
-            f"in a response of {shown_length}: raise gen_length, or the server's --max-gen-length",
+            f"in a response of {gen_length}: raise gen_length, or the server's --max-gen-length",
             code=CONTEXT_TOO_LONG,
         )
-    return Lengths(gen_length, steps, shown_length, usual_length)
+    return Lengths(gen_length, steps, max_tokens, usual_length)
 
 
 def _max_tokens(body: Body) -> int | None:
-    names = (*_MAX_TOKENS_FIELDS, "gen_length")
-    lengths = {name: value for name in names if (value := getattr(body, name))}
+    lengths = {name: value for name in _MAX_TOKENS_FIELDS if (value := getattr(body, name))}
     if len(set(lengths.values())) > 1:
         problem = f"{' and '.join(lengths)} mean the same, but differ: give only one"
         raise ApiError(400, problem, next(iter(lengths)))
-    return next((lengths[name] for name in _MAX_TOKENS_FIELDS if name in lengths), None)
-
-
-def _wanted_length(body: Body, usual_length: int, num_prefilled: int) -> int:
-    """Return the response's length. `max_tokens` counts new tokens, and `gen_length` all."""
-    if max_tokens := _max_tokens(body):
-        return num_prefilled + max_tokens
-    if body.gen_length:
-        return body.gen_length
-    has_room = num_prefilled <= usual_length // 2
-    return usual_length if has_room else num_prefilled + usual_length
-
-
-def _whole_blocks(length: int, block_length: int, longest: int) -> int:
-    """Return `length` rounded up to whole blocks, or down if that would pass `longest`."""
-    if block_length > longest:
-        problem = f"block_length must be at most {longest}, not {block_length}"
-        raise ApiError(400, problem, "block_length")
-    num_blocks = min(_divide_up(length, block_length), longest // block_length)
-    return num_blocks * block_length
+    return next(iter(lengths.values()), None)
 
 
 def _servers_steps(options: Mapping[str, Any], gen_length: int, usual_length: int) -> int | None:
@@ -108,7 +109,7 @@ def _servers_steps(options: Mapping[str, Any], gen_length: int, usual_length: in
         return None
     steps = max(steps, _divide_up(steps * gen_length, usual_length))
     num_blocks = _divide_up(gen_length, options.get("block_length") or gen_length)
-    return _divide_up(steps, num_blocks) * num_blocks
+    return round_up(steps, num_blocks)
 
 
 def _divide_up(dividend: int, divisor: int) -> int:

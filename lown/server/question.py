@@ -82,7 +82,8 @@ def plan_question(
     if question.body.speed_ups is False:
         defaults = without_speed_ups(defaults)
     options = defaults | given
-    options |= {"gen_length": question.lengths.gen_length, "steps": question.lengths.steps}
+    lengths = question.lengths
+    options |= {"gen_length": lengths.gen_length, "steps": lengths.steps, "max_tokens": None}
     if question.prefill.tokens:
         options["draft"] = question.prefill.tokens
     held_images: Any = images  # planning takes them, though no user's request holds one
@@ -92,7 +93,8 @@ def plan_question(
     except ValueError as error:
         raise ApiError(400, str(error), code=CONTEXT_TOO_LONG) from None
 
-    settings = plan.settings
+    # The ceiling is set here, since a started answer may grow, unlike any other draft.
+    settings = replace(plan.settings, max_tokens=lengths.max_tokens)
     if question.body.ignore_eos:
         ends_of_turn = [(token,) for token in loaded.ids_of(loaded.family.stops)]
         other_stops = tuple(stop for stop in settings.stop if stop not in ends_of_turn)

@@ -54,7 +54,7 @@ _INPUT_MESSAGES = _messages_schema(
         "input_video": {"video_url": _TEXT},
     }
 )
-_MAX_TOKENS = Field(None, ge=1, description="the most tokens in the answer")
+_MAX_TOKENS = Field(None, ge=1, description=OPTIONS["max_tokens"].help)
 
 
 class StreamOptions(BaseModel):
@@ -71,10 +71,10 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True)
 
     model: str | None = Field(None, description="any name: the server has one model")
+    # The lengths are declared here, since one over the limit is lowered, and not refused.
     max_tokens: int | None = _MAX_TOKENS
     max_completion_tokens: int | None = _MAX_TOKENS
     max_output_tokens: int | None = _MAX_TOKENS
-    # Declared here, since a length over the limit is lowered, and not refused.
     gen_length: int | None = Field(None, ge=1, description=OPTIONS["gen_length"].help)
     ignore_eos: bool | None = Field(None, description="decode past the model's own end of turn")
     speed_ups: bool | None = Field(None, description="false drops the server's speed-up flags")

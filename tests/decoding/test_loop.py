@@ -117,7 +117,7 @@ def parallel_count(rule, confidences, masks_left, floor):
 
 def literal_decode(
     forward, policy, gen_length, block_length, steps, stop, draft, repeatable_token, parallel,
-    accept, schedule=None, seed=0, **sampler,
+    accept, schedule=None, seed=0, max_tokens=0, **sampler,
 ):  # fmt: skip
     response, stop_at, trace = draft + [MASK] * (gen_length - len(draft)), gen_length, []
 
@@ -126,17 +126,20 @@ def literal_decode(
 
     def predictions(with_image):
         logits = forward(torch.tensor(response), with_image).double()[:, :MASK]
-        offsets = torch.arange(gen_length) + (0 if certifies else len(trace) * gen_length)
-        noise = gumbel(torch.full((gen_length, 1), seed), offsets[:, None], MASK)
+        offsets = torch.arange(len(response)) + (0 if certifies else len(trace) * gen_length)
+        noise = gumbel(torch.full((len(response), 1), seed), offsets[:, None], MASK)
         rows = [literal_prediction(*row, **sampler) for row in zip(logits, noise, strict=True)]
         return [token for token, _ in rows], [score for _, score in rows]
 
-    for start in range(0, gen_length, block_length):
+    for start in range(0, max(gen_length, max_tokens), block_length):
+        if start == stop_at == len(response):
+            response += [MASK] * gen_length
+            stop_at = len(response)
         masks, block_steps = (
             response[start : start + block_length].count(MASK),
             (steps or 0) * block_length // gen_length,
         )
-        anchor, confidence = [-1] * gen_length, [0.0] * gen_length
+        anchor, confidence = [-1] * len(response), [0.0] * len(response)
         for step in range(gen_length):
             candidates = [
                 start <= i < min(start + block_length, stop_at) and t == MASK
@@ -183,7 +186,7 @@ def literal_decode(
             trace.append(("full" if full else "text", chosen, [response[i] for i in chosen]))
             stop_at = min(
                 [stop_at]
-                + [i for s in stop for i in range(gen_length) if response[i : i + len(s)] == s]
+                + [i for s in stop for i in range(len(response)) if response[i : i + len(s)] == s]
             )
     return response[:stop_at], trace
 
@@ -209,6 +212,32 @@ def test_each_sampler_is_its_literal_statement(policy, backend):
             forward, policy=policy, backend=backend, device=device_of(backend), **options
         )
         assert (result.tokens, steps_of(result)) == literal_decode(forward, policy, **options), seed
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_growth_is_its_literal_statement(policy):
+    num_grown = 0
+    for seed in range(40):
+        options = random_samplers(seed) | {"draft": [], "stop": [[1, 2], [5, 6, 0]]}
+        if isinstance(options["schedule"], list) or options["gen_length"] > 16:
+            continue
+        options["max_tokens"] = 32 - 32 % options["gen_length"]
+        forward = made_up_model(seed)
+        result = decode(forward, policy=policy, **options)
+        assert (result.tokens, steps_of(result)) == literal_decode(forward, policy, **options), seed
+        num_grown += len(result.tokens) > options["gen_length"]
+    assert num_grown >= 10
+
+
+def test_a_response_never_grows_past_the_longest_that_the_kernels_take():
+    def forward(ids, with_image):
+        lengths.append(len(ids))
+        return torch.zeros(len(ids), VOCAB)
+
+    lengths = []
+    options = {"gen_length": 5000, "steps": 1, "stop": [[3]], "policy": "baseline"}
+    result = decode(forward, max_tokens=8192, **options)
+    assert (lengths, len(result.tokens), result.finish_reason) == ([5000, 8192], 8192, "length")
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -99,6 +99,7 @@ def test_pieces_keep_split_characters_whole(tokenizer):
     [
         {"image_mode": "anyres"},
         {"gen_length": 8},
+        {"max_tokens": 8},
         {"steps": 4},
         {"block_length": 8},
         {"temperature": 2.0},
@@ -171,7 +172,7 @@ def test_an_idle_refresh_interval_is_pointed_out(demo):
     ("options", "message"),
     [
         ({"gen_lenght": 4}, "did you mean 'gen_length'"),
-        ({"max_new_tokens": 4}, "here it is called 'gen_length'"),
+        ({"max_new_tokens": 4}, "here it is called 'max_tokens'"),
         ({"min_pixels": 9, "max_pixels": 8}, "must not exceed"),
         ({"gen_length": 10**9}, "gen_length must be at most 8192"),
         ({"steps": 0}, "steps must be at least 1"),

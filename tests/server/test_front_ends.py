@@ -7,7 +7,6 @@ import pytest
 
 import lown
 from lown.demo import PROMPT
-from lown.engine.answer_text import cut_result
 from lown.engine.planning import check_options
 from lown.server.config import ServerConfig
 from lown.server.lengths import fit_lengths
@@ -66,12 +65,31 @@ def test_a_length_is_rounded_up_to_the_servers_blocks_and_the_answer_cut(serve, 
     assert server.ask(max_tokens=20, stop="square").choices[0].finish_reason == "stop"
 
 
-def test_a_cut_after_a_familys_end_of_text_is_still_a_stop(demo):
-    loaded = replace(demo.parts, family=replace(demo.parts.family, text_ends_at=("<|eot_id|>",)))
-    tokens = demo.tokenizer.encode_with_controls("a red<|eot_id|>square square")
-    result = lown.Result("a red", tokens, [], lown.Cost(), finish_reason="stop")
-    cuts = [cut_result(loaded, result, length, ()) for length in (1, 4)]
-    assert [(cut.text, cut.finish_reason) for cut in cuts] == [("a", "length"), ("a red", "stop")]
+def test_a_high_max_tokens_costs_nothing_until_it_is_needed(server):
+    plain, high = (whole_and_streamed(server, **fields) for fields in ({}, {"max_tokens": 1024}))
+    assert (high.choices, high.usage) == (plain.choices, plain.usage)
+    assert high.lown["executed_flops"] == plain.lown["executed_flops"]
+    assert not hasattr(high, "warnings")
+
+
+@pytest.mark.parametrize("max_tokens", [9, 11, 1024])
+def test_a_response_grows_as_it_does_in_python(server, demo, max_tokens):
+    expected = answer(demo, demo_request(gen_length=4, max_tokens=max_tokens, cache="dual"))
+    own = {"gen_length": 4, "cache": "dual"}
+    reply = whole_and_streamed(server, max_tokens=max_tokens, own=own)
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert reply.usage.completion_tokens == len(expected.tokens) > 8
+    assert reply.usage.prompt_tokens == server.ask(max_tokens=1).usage.prompt_tokens
+
+
+def test_a_started_answer_grows_and_a_suffix_says_that_it_does_not(serve):
+    server = serve(defaults={"gen_length": 8})
+    messages = [*question(), {"role": "assistant", "content": "you can"}]
+    grown = whole_and_streamed(server, messages=messages, max_tokens=12)
+    assert grown.usage.completion_tokens == 12 and not hasattr(grown, "warnings")
+    fixed = server.ask(max_tokens=12, own={"suffix": "."})
+    assert fixed.usage.completion_tokens == 8 and "a suffix does not grow" in fixed.warnings[0]
 
 
 def test_any_max_tokens_fits_any_servers_settings():
@@ -88,9 +106,9 @@ def test_any_max_tokens_fits_any_servers_settings():
 
         request = lown.Request("", **defaults)
         check_options(replace(request, gen_length=lengths.gen_length, steps=lengths.steps))
-        assert lengths.shown_length == min(max_tokens, lengths.gen_length)
+        assert lengths.max_tokens == min(max_tokens, config.max_gen_length)
         assert lengths.gen_length <= config.max_gen_length
-        assert abs(lengths.gen_length - min(max_tokens, config.max_gen_length)) < block_length
+        assert abs(lengths.gen_length - min(max_tokens, own_length)) < block_length
         assert lengths.gen_length * defaults["steps"] <= lengths.steps * own_length
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from lown.decoding.settings import MAX_GEN_LENGTH
+from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.engine.planning import check_options
 from lown.errors import check_choice
 from lown.evaluation.harness.presets import Preset
@@ -87,7 +87,7 @@ class Question:
         if gen_kwargs.get("do_sample") is False:
             generic["temperature"] = 0.0
         chosen = {**(preset.options if preset else {}), **options, **own}
-        if "max_new_tokens" in gen_kwargs:
+        if "max_new_tokens" in gen_kwargs and not chosen.get("max_tokens"):
             generic["gen_length"] = int(gen_kwargs["max_new_tokens"])
             if generic["gen_length"] > MAX_GEN_LENGTH and "gen_length" not in chosen:
                 raise ValueError(
