@@ -36,6 +36,8 @@ OTHER_NAMES = {
     "stop_strings": "stop",
     "until": "stop",
 }
+# What `fast` stands for. LLaDA-V's own demo turns both on.
+FAST_OPTIONS = {"cache": "prefix", "parallel": "factor:1"}
 
 
 @dataclass(frozen=True)
@@ -243,6 +245,13 @@ class Request:
         _check_accept,
         speed_up=True,  # it belongs to LOWN
     )
+    fast: bool = option(
+        False,
+        "add the prefix cache and parallel decoding, which can change long answers",
+        readers.FLAG,
+        check_flag,
+        speed_up=True,
+    )
     cache: str | None = option(
         None,
         "Fast-dLLM's prefix or dual cache, both approximations",
@@ -333,6 +342,9 @@ def checked_options(request: Request) -> dict[str, Any]:
         value = getattr(request, name)
         is_unset = value is None and declared.default is None
         options[name] = None if is_unset else declared.check(name, value)
+    if options["fast"]:
+        for name, value in FAST_OPTIONS.items():
+            options[name] = options[name] or OPTIONS[name].check(name, value)
     return options
 
 

@@ -107,14 +107,20 @@ def test_the_demo_shows_three_decoders_on_the_first_unseen_scene(cli, demo):
     status, out, err = cli("demo", "--device", "cpu")
     assert status == 0 and err.startswith("Loading") and "Legend" in out and "###" in out
     request = demo_samples(1)[0].request
-    settings = ({"policy": "baseline"}, {}, {"accept": "factor:1"})
+    settings = ({}, {"fast": True}, {"policy": "baseline"})
     results = [answer(demo, replace(request, **options)) for options in settings]
     for section, result in zip(out.split("\n\n")[-4:-1], results, strict=True):
         _, text, cost, _ = section.splitlines()
-        share = result.cost.executed_flops / results[0].cost.executed_flops
+        share = result.cost.executed_flops / results[-1].cost.executed_flops
         assert text.strip() == result.text
         assert cost.startswith(f"  {result.cost.full_forwards} FULL + {result.cost.text_forwards} ")
-        assert (f"({share:.2f} of the baseline's)" in cost) == (result is not results[0])
+        assert (f"({share:.2f} of the baseline's)" in cost) == (result is not results[-1])
+
+
+@pytest.mark.filterwarnings("ignore:lown is running its slower")
+def test_the_demo_leaves_out_fast_where_there_is_no_cache(cli, without_extension):
+    status, out, _ = cli("demo", "--device", "cpu")
+    assert status == 0 and "With no flags" in out and "--fast" not in out
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
-"""Caption one scene with the bundled toy model: by the baseline, by LOWN, and with `accept`."""
+"""Caption one scene with the bundled toy model: by default, with --fast, and by the baseline."""
 
 import argparse
 import os
 import sys
 from typing import Any
 
+import torch
 from PIL import Image
 
 import lown
@@ -15,14 +16,13 @@ from lown.decoding.result import Result, Step
 from lown.demo.scenes import Scene, grammar_score, make_scene
 from lown.errors import check_integer, check_number
 from lown.model import Model
+from lown_kernels import backend_problem
 
 _PICTURE_COLUMNS = 36
 _DECODERS: dict[str, dict[str, Any]] = {
+    "With no flags, lown looks at the image only when the two forwards disagree.": {},
+    "--fast adds a cache, and writes several sure words at each look.": {"fast": True},
     "The baseline looks at the image at every step (--policy baseline).": {"policy": "baseline"},
-    "LOWN, by the paper's rule, looks only when the two forwards disagree.": {},
-    "LOWN with --accept factor:1 also holds back the words that it is unsure of.": {
-        "accept": "factor:1"
-    },
 }
 
 
@@ -49,18 +49,19 @@ def run(args: argparse.Namespace) -> int:
     note("Loading the demo model...")
     model = lown.load("demo", args.device)
     picture = scene.draw()
-    for options in _DECODERS.values():  # a first decode pays for warming up, and is not timed
-        model.generate(demo.PROMPT, [picture], **options)
+    decoders = dict(_DECODERS)
+    if backend_problem("cpp", torch.device("cpu")):  # the cache needs the C++ extension
+        decoders = {heading: each for heading, each in decoders.items() if "fast" not in each}
+    # A first decode pays for warming up, so only the second is timed.
+    *_, baseline = [model.generate(demo.PROMPT, [picture], **each) for each in decoders.values()]
 
     _print_scene(scene, args.scene, picture)
     _print_legend()
-    baseline = None
-    for heading, options in _DECODERS.items():
+    for heading, options in decoders.items():
         print()
         print_paragraph(heading)
         result = _decode_and_show(model, picture, options, pause)
-        baseline = baseline or result
-        _print_cost(result, baseline)
+        _print_cost(result, None if "policy" in options else baseline)
         print_paragraph(
             f"  {scene.fact_score(result.text or ''):.0%} of the facts are right, and "
             f"{grammar_score(result.text or ''):.0%} of the sentences keep to one wording."
@@ -125,11 +126,11 @@ def _decode_and_show(
     return result
 
 
-def _print_cost(result: Result, baseline: Result) -> None:
+def _print_cost(result: Result, baseline: Result | None) -> None:
     cost = result.cost
-    assert cost.executed_flops and baseline.cost.executed_flops
+    assert cost.executed_flops
     flops = terminal.flops_text(cost.executed_flops)
-    if result is not baseline:
+    if baseline and baseline.cost.executed_flops:
         flops += f" ({cost.executed_flops / baseline.cost.executed_flops:.2f} of the baseline's)"
     print_paragraph(
         f"  {cost.full_forwards} FULL + {cost.text_forwards} TEXT-ONLY forwards, "

@@ -61,8 +61,9 @@ def check_together(options: Mapping[str, Any]) -> None:
 
 def _check_confidence(options: Mapping[str, Any]) -> None:
     if options["parallel"] and options["confidence"] not in (None, "probability"):
+        subject = "parallel, which fast turns on," if options["fast"] else "parallel"
         raise ValueError(
-            "parallel is a rule about probabilities, so it needs confidence 'probability', not "
+            f"{subject} is a rule about probabilities, so it needs confidence 'probability', not "
             f"{options['confidence']!r}"
         )
 

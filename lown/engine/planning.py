@@ -87,7 +87,7 @@ def check_options(request: Request) -> dict[str, Any]:
     min_pixels, max_pixels = options["min_pixels"], options["max_pixels"]
     if min_pixels and max_pixels and min_pixels > max_pixels:
         raise ValueError(f"min_pixels ({min_pixels}) must not exceed max_pixels ({max_pixels})")
-    for name in ("cache", "prefix_lm"):
+    for name in ("fast", "cache", "prefix_lm"):
         if options[name] and (problem := backend_problem("cpp", torch.device("cpu"))):
             raise ValueError(f"{name} cannot be used: {problem}")
     return options

@@ -218,6 +218,6 @@ def _watched(model: Model, request: Request, watch: Watcher) -> Result:
     options = check_options(request)
     if options["cache"] or (options["prune"] and options["prune"].method == "redvtp"):
         raise ValueError(
-            "the measurements compare exact forwards: leave out cache and redvtp pruning"
+            "the measurements compare exact forwards: leave out fast, cache and redvtp pruning"
         )
     return run_alone(_WatchedEngine(model, watch), request)

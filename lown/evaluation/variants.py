@@ -6,6 +6,7 @@ from typing import Any
 
 from lown.decoding.policies import Policy
 from lown.request import OPTIONS, Request, lengths_of, read_option
+from lown.text import readers
 
 _MATCHED = ("random", "random:matched")
 # A comma before a bare number continues a list, as in "schedule=8,4,4".
@@ -30,6 +31,8 @@ class Variant:
         for pair in pairs:
             name, equals, text = (part.strip() for part in pair.partition("="))
             name = name.replace("-", "_")
+            if not equals and name in OPTIONS and OPTIONS[name].reader is readers.FLAG:
+                equals, text = "=", "true"  # as in "lown,fast"
             if not equals or name in ("prompt", "images", "video", "policy"):
                 raise ValueError(
                     f"in the setting {label!r}, {pair!r} is not an option=value, as in "

@@ -137,6 +137,18 @@ def test_each_dependent_option_acts(demo, base, option):
     assert outcome(demo, **base, **option) != outcome(demo, **base)
 
 
+@pytest.mark.parametrize("given", [{}, {"cache": "dual"}, {"parallel": "threshold:0.5"}], ids=str)
+def test_fast_adds_the_cache_and_the_parallel_rule_unless_they_are_given(demo, given):
+    spelled_out = {"cache": "prefix", "parallel": "factor:1", "block_length": 8} | given
+    fast = outcome(demo, fast=True, block_length=8, **given)
+    assert fast == outcome(demo, **spelled_out) != outcome(demo, block_length=8, **given)
+
+
+def test_a_refusal_names_fast_if_that_brought_the_option():
+    with pytest.raises(ValueError, match="which fast turns on"):
+        check_options(lown.Request("", fast=True, confidence="entropy"))
+
+
 def test_requests_with_different_samplers_share_a_batch(demo):
     samplers = [
         {},
