@@ -61,7 +61,7 @@ def select_confident(
     candidates: Tensor,
     rule: str | Tensor,
     *,
-    log: bool = True,
+    log: bool | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Choose each row's sure candidates, and at least one, in one launch with no sort or host read.
@@ -73,7 +73,8 @@ def select_confident(
         rule: with the candidates' probabilities c1 >= c2 >= ..., "threshold:T" takes those of at
             least T, and "factor:F" the first n for the largest n with (n + 1) * (1 - cn) <= F. A
             float32 [batch, 2] tensor gives each row its F and its T, where 0 is off.
-        log: whether the confidences are log-probabilities, as `predict` gives them.
+        log: whether the confidences are log-probabilities, as `predict` gives them. With `None`
+            they are, unless one of a row's candidates has a confidence above 0.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses.
 
     Returns:
@@ -81,7 +82,7 @@ def select_confident(
 
     Example:
         >>> confidence = torch.tensor([[0.95, 0.2, 0.99, 0.7], [0.1, 0.3, 0.2, 0.1]])
-        >>> select_confident(confidence, confidence > 0, "threshold:0.9", log=False).tolist()
+        >>> select_confident(confidence, confidence > 0, "threshold:0.9").tolist()
         [[True, False, True, False], [False, True, False, False]]
     """
     checked_rule = _checked_rule(confidence, candidates, rule, log)
@@ -114,8 +115,6 @@ def _checked_rule(
     confidence: Tensor, candidates: Tensor, rule: object, log: object
 ) -> tuple[ConfidenceRule, int]:
     check_batch_of_responses(_TENSORS, (confidence, candidates))
-    if log is None:
-        raise ValueError("log must be true or false, not None")
     return read_rule("rule", rule, confidence.shape[0], confidence.device), read_scale(log)
 
 
@@ -164,7 +163,7 @@ def _registered_confident(
     candidates: Tensor,
     rule_by_row: Tensor | None,
     rule: str | None,
-    log: bool,
+    log: bool | None,
     backend: str | None,
 ) -> Tensor:
     given_rule = rule if rule_by_row is None else rule_by_row
@@ -174,7 +173,7 @@ def _registered_confident(
 
 library.define(
     "select_confident(Tensor confidence, Tensor candidates, Tensor? rule_by_row, str? rule, "
-    "bool log, str? backend) -> Tensor"
+    "bool? log, str? backend) -> Tensor"
 )
 library.impl("select_confident", _registered_confident, "CompositeExplicitAutograd")
 torch.library.register_fake("lown::select_confident", _empty_output, lib=library)

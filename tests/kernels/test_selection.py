@@ -240,6 +240,19 @@ def test_log_says_what_a_confidence_of_zero_is(backend, log, written):
         )
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_select_confident_tells_each_rows_probabilities_from_logarithms(backend, compiles):
+    probabilities = torch.tensor([0.2, 0.3, 0.1, 0.99])
+    confidence = on(backend, torch.stack([probabilities, probabilities.log()]))
+    select = select_confident
+    if compiles:
+        torch.compiler.reset()
+        select = torch.compile(select, fullgraph=True, backend="aot_eager")
+    for rule in ("factor:1", "threshold:0.9"):
+        unmask = select(confidence, confidence != 5, rule, backend=backend)
+        assert unmask.int().tolist() == [[0, 0, 0, 1]] * 2
+
+
 def test_a_confidence_of_nan_is_never_sure(backend):
     confidence = on(backend, torch.tensor([[math.nan, -0.01, math.nan, -0.02], [math.nan] * 4]))
     for rule in ("factor:1000", "threshold:0.01"):
@@ -276,7 +289,7 @@ def test_select_top_names_a_bad_argument(backend):
     with pytest.raises(ValueError, match=r"^rule "):
         select_confident(confidence, confidence == 0, None, backend=backend)
     with pytest.raises(ValueError, match=r"^log "):
-        select_confident(confidence, confidence == 0, "factor:1", log=None, backend=backend)
+        select_confident(confidence, confidence == 0, "factor:1", log="yes", backend=backend)
 
 
 def test_empty_batch(backend):
