@@ -98,7 +98,8 @@ def certify_and_select(
         accept: write less of an unsure prefix. With its probabilities c1 >= c2 >= ...,
             "threshold:T" counts those of at least T, and "factor:F" takes the largest n with
             (n + 1) * (1 - cn) <= F. A certified row then unmasks the first `max(need, n)`. A
-            float32 [batch, 2] tensor gives each row its F and its T, where 0 is off.
+            float32 [batch, 2] tensor gives each row its F and its T, where 0 is off. "all", like
+            `None`, is the paper's rule, which writes the whole prefix.
         parallel: a rule of the same form. A fresh row also unmasks the candidates that meet it,
             as Fast-dLLM does. They may be none, since the row unmasks `need` anyway.
         take_last: if `also_top` and `parallel` would leave a fresh row just one candidate, unmask
@@ -117,6 +118,8 @@ def certify_and_select(
         >>> torch.where(step.unmask, anchor, response).tolist(), step.needs_full.tolist()
         ([[7, 4, 9, 0, 0, 3]], [False])
     """
+    if isinstance(accept, str) and accept == "all":
+        accept = None
     tensors = (text_tokens, anchor_tokens, anchor_confidence, response, candidates)
     repeatable = -1 if repeatable_token is None else repeatable_token
     options: tuple = (k, fresh, whole_prefix, disagreement_first, also_top, repeatable, take_last)

@@ -253,6 +253,15 @@ def test_select_confident_tells_each_rows_probabilities_from_logarithms(backend,
         assert unmask.int().tolist() == [[0, 0, 0, 1]] * 2
 
 
+def test_accept_all_writes_an_unsure_prefix_whole(backend):
+    tokens = on(backend, torch.arange(6)[None])
+    tensors = (tokens, tokens, tokens * 0 + 0.1, tokens * 0 + MASK, tokens >= 0)
+    torch.compiler.reset()
+    compiled = torch.compile(certify_and_select, fullgraph=True, backend="aot_eager")
+    for step in (certify_and_select, compiled):
+        assert step(*tensors, 1, accept="all", backend=backend).unmask.all()
+
+
 def test_a_confidence_of_nan_is_never_sure(backend):
     confidence = on(backend, torch.tensor([[math.nan, -0.01, math.nan, -0.02], [math.nan] * 4]))
     for rule in ("factor:1000", "threshold:0.01"):
