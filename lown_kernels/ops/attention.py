@@ -17,6 +17,7 @@ from lown_kernels.arguments import (
     library,
 )
 from lown_kernels.backends import resolve_without_extension, triton_kernels
+from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.reference import attention as reference
 
 MAX_HEAD_DIM = 128
@@ -64,11 +65,13 @@ def attend(
         [1.0, 1.0, 4.5]
     """
     tensors = (queries, keys, values, query_offsets, key_starts, key_lengths)
-    if not is_traced(queries):
-        return _run(*tensors, max_queries, backend)
-    _check(*tensors)
-    max_queries = integer("max_queries", max_queries, 0)
-    return torch.ops.lown.attend(*(tensor.detach() for tensor in tensors), max_queries, backend)
+    if is_traced(queries):
+        _check(*tensors)
+        max_queries = integer("max_queries", max_queries, 0)
+        attended = torch.ops.lown.attend(*(each.detach() for each in tensors), max_queries, backend)
+    else:
+        attended = _run(*tensors, max_queries, backend)
+    return without_gradient("attend", attended, queries, keys, values)
 
 
 def attend_each(
@@ -177,5 +180,5 @@ library.define(
     "attend(Tensor queries, Tensor keys, Tensor values, Tensor query_offsets, Tensor key_starts, "
     "Tensor key_lengths, SymInt max_queries, str? backend) -> Tensor"
 )
-library.impl("attend", _run, "CompositeExplicitAutograd")
+library.impl("attend", refusing_gradient("attend", _run), "CompositeExplicitAutograd")
 torch.library.register_fake("lown::attend", _fake, lib=library)

@@ -15,6 +15,7 @@ from lown_kernels.arguments import (
     library,
 )
 from lown_kernels.backends import resolve_without_extension, triton_kernels
+from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.ops.quantization import as_tensors, check_recipe, from_tensors, quantize_rows
 from lown_kernels.recipes import MAX_WIDTH, Rows, empty_result
 from lown_kernels.reference import normalisation as reference
@@ -30,8 +31,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Rows]:
     """Add an update to the residual stream, and take the RMSNorm of the sum.
 
-    On Triton this is one launch, which reads and writes each row once. Triton computes no
-    gradient.
+    On Triton this is one launch, which reads and writes each row once. For a gradient, use the
+    backend "reference".
 
     Args:
         hidden: [..., width] in float32, float16 or bfloat16.
@@ -57,9 +58,17 @@ def add_rms_norm(
     _check(hidden, update, weight, eps, quantize)
     tensors = (hidden.detach(), None if update is None else update.detach(), weight.detach())
     outputs = torch.ops.lown.add_rms_norm(*tensors, eps, quantize, backend)
-    if update is None:
-        return hidden, from_tensors(outputs)
-    return outputs[0], from_tensors(outputs[1:])
+    total = hidden if update is None else outputs[0]
+    normed = from_tensors(outputs if update is None else outputs[1:])
+    return _without_gradient(total, normed, hidden, update, weight)
+
+
+def _without_gradient(
+    total: Tensor, normed: Rows, hidden: Tensor, update: Tensor | None, weight: Tensor
+) -> tuple[Tensor, Rows]:
+    if update is not None:  # otherwise the sum is `hidden` itself
+        total = without_gradient("add_rms_norm", total, hidden, update)
+    return total, without_gradient("add_rms_norm", normed, hidden, update, weight)
 
 
 def _check(
@@ -87,7 +96,8 @@ def _run(
 ) -> tuple[Tensor, Rows]:
     _check(hidden, update, weight, eps, quantize)
     if resolve_without_extension(backend, hidden.device) == "triton" and hidden.numel():
-        return triton_kernels().add_rms_norm(hidden, update, weight, eps, quantize)
+        total, normed = triton_kernels().add_rms_norm(hidden, update, weight, eps, quantize)
+        return _without_gradient(total, normed, hidden, update, weight)
     total, normed = reference.add_rms_norm(hidden, update, weight, eps)
     return total, normed if quantize is None else quantize_rows(normed, quantize, backend)
 
@@ -115,5 +125,7 @@ library.define(
     "add_rms_norm(Tensor hidden, Tensor? update, Tensor weight, float eps, str? quantize, "
     "str? backend) -> Tensor[]"
 )
-library.impl("add_rms_norm", _registered, "CompositeExplicitAutograd")
+library.impl(
+    "add_rms_norm", refusing_gradient("add_rms_norm", _registered), "CompositeExplicitAutograd"
+)
 torch.library.register_fake("lown::add_rms_norm", _fake, lib=library)

@@ -18,6 +18,7 @@ from lown_kernels.arguments import (
     per_row,
 )
 from lown_kernels.backends import resolve_backend, triton_kernels
+from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.plans import Plans
 from lown_kernels.reference import prediction as reference
 from lown_kernels.scores import SCORES
@@ -62,7 +63,8 @@ def predict(
 
     Returns:
         int64 tokens and float32 scores, both of shape [...]. The scores keep their relative
-        accuracy near zero. A row with NaN, +inf or no token allowed scores NaN.
+        accuracy near zero. A row with NaN, +inf or no token allowed scores NaN. They have no
+        gradient.
 
     Example:
         >>> logits = torch.tensor([[0.0, 9.0, 1.0, 0.0], [40.0, 0.0, 0.0, 0.0]])
@@ -73,7 +75,8 @@ def predict(
         tensor([0.3642, 1.0000])
     """
     if not is_traced(logits):
-        return _run(logits, banned, temperature, seed, offset, confidence, backend, score)
+        tokens, scores = _run(logits, banned, temperature, seed, offset, confidence, backend, score)
+        return tokens, without_gradient("predict", scores, logits)
     banned, temperature, seed, offset = _checked(logits, banned, temperature, seed, offset)
     if not isinstance(temperature, Tensor) and temperature > 0:
         # As a number it would be built into the graph, which each new value would compile again.
@@ -85,13 +88,13 @@ def predict(
     tokens, scores = torch.ops.lown.predict(
         logits.detach(),
         banned,
-        [option if isinstance(option, Tensor) else None for option in options],
+        [option.detach() if isinstance(option, Tensor) else None for option in options],
         *(None if isinstance(option, Tensor) else option for option in options),
         confidence,
         backend,
         score,
     )
-    return tokens, scores if confidence else None
+    return tokens, without_gradient("predict", scores, logits) if confidence else None
 
 
 def _check_score(score: object, confidence: bool) -> None:
@@ -245,5 +248,5 @@ library.define(
     "SymInt? seed, SymInt? offset, bool confidence, str? backend, "
     "str score='probability') -> (Tensor, Tensor)"
 )
-library.impl("predict", _registered, "CompositeExplicitAutograd")
+library.impl("predict", refusing_gradient("predict", _registered), "CompositeExplicitAutograd")
 torch.library.register_fake("lown::predict", _fake, lib=library)

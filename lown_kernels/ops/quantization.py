@@ -8,6 +8,7 @@ from torch import Tensor
 from lown_kernels import extension
 from lown_kernels.arguments import ACTIVATIONS, check_rows, is_traced, library
 from lown_kernels.backends import resolve_backend, triton_kernels
+from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.recipes import MAX_WIDTH, RECIPES, QuantizedRows, Rows
 from lown_kernels.reference import quantization as reference
 
@@ -34,10 +35,12 @@ def quantize_rows(rows: Tensor, recipe: str = "w8a8", backend: str | None = None
         >>> values.shape, values[0, :4].tolist(), scales.tolist()
         (torch.Size([1, 64]), [127, 127, 127, -127], [1.0])
     """
-    if not is_traced(rows):
-        return _run(rows, recipe, backend)
-    _check(rows, recipe)
-    return QuantizedRows(*torch.ops.lown.quantize_rows(rows.detach(), recipe, backend))
+    if is_traced(rows):
+        _check(rows, recipe)
+        quantized = QuantizedRows(*torch.ops.lown.quantize_rows(rows.detach(), recipe, backend))
+    else:
+        quantized = _run(rows, recipe, backend)
+    return without_gradient("quantize_rows", quantized, rows)
 
 
 def check_recipe(name: str, recipe: object) -> None:
@@ -79,5 +82,5 @@ def _fake(rows: Tensor, recipe: str, backend: str | None) -> QuantizedRows:
 
 
 library.define("quantize_rows(Tensor rows, str recipe, str? backend) -> (Tensor, Tensor)")
-library.impl("quantize_rows", _run, "CompositeExplicitAutograd")
+library.impl("quantize_rows", refusing_gradient("quantize_rows", _run), "CompositeExplicitAutograd")
 torch.library.register_fake("lown::quantize_rows", _fake, lib=library)

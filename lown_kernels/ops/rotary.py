@@ -14,6 +14,7 @@ from lown_kernels.arguments import (
     library,
 )
 from lown_kernels.backends import resolve_without_extension, triton_kernels
+from lown_kernels.gradients import refuse_gradient, refusing_gradient, without_gradient
 from lown_kernels.reference import rotary as reference
 
 
@@ -28,7 +29,7 @@ def rotate_and_store(
     """Apply rotary positions to the queries and keys, and write the keys and values to a cache.
 
     A head's first half is paired with its second, as in Llama. Only `cache` is overwritten. On
-    Triton this is one launch, with no gradient.
+    Triton this is one launch. For a gradient, use the backend "reference".
 
     Args:
         heads: [..., query_heads + 2 * kv_heads, head_dim] in float32, float16 or bfloat16: the
@@ -58,8 +59,10 @@ def rotate_and_store(
         rotated = _run(heads, rotary, kv_heads, cache, slots, backend)
     else:
         _check(heads, rotary, kv_heads, cache, slots)
+        _refuse_gradient_into_cache(heads, rotary, cache)
         tensors = (heads.detach(), rotary.detach())
         rotated = torch.ops.lown.rotate_and_store(*tensors, kv_heads, cache, slots, backend)
+        rotated = without_gradient("rotate_and_store", rotated, heads, rotary)
     queries, keys = rotated.split_with_sizes([rotated.shape[-2] - kv_heads, kv_heads], -2)
     return queries, keys, heads.narrow(-2, rotated.shape[-2], kv_heads)
 
@@ -91,6 +94,12 @@ def _check(
     check_shape("slots", slots, leading)
 
 
+def _refuse_gradient_into_cache(heads: Tensor, rotary: Tensor, cache: Tensor | None) -> None:
+    """Raise before the write: autograd would not see it, and so no backward pass could raise."""
+    if cache is not None:
+        refuse_gradient("rotate_and_store with a cache", heads, rotary, cache)
+
+
 def _run(
     heads: Tensor,
     rotary: Tensor,
@@ -101,7 +110,9 @@ def _run(
 ) -> Tensor:
     _check(heads, rotary, kv_heads, cache, slots)
     if resolve_without_extension(backend, heads.device) == "triton" and heads.numel():
-        return triton_kernels().rotate_and_store(heads, rotary, kv_heads, cache, slots)
+        _refuse_gradient_into_cache(heads, rotary, cache)
+        rotated = triton_kernels().rotate_and_store(heads, rotary, kv_heads, cache, slots)
+        return without_gradient("rotate_and_store", rotated, heads, rotary)
     return reference.rotate_and_store(heads, rotary, kv_heads, cache, slots).contiguous()
 
 
@@ -114,5 +125,7 @@ library.define(
     "rotate_and_store(Tensor heads, Tensor rotary, int kv_heads, Tensor(a!)? cache, Tensor? slots, "
     "str? backend) -> Tensor"
 )
-library.impl("rotate_and_store", _run, "CompositeExplicitAutograd")
+library.impl(
+    "rotate_and_store", refusing_gradient("rotate_and_store", _run), "CompositeExplicitAutograd"
+)
 torch.library.register_fake("lown::rotate_and_store", _fake, lib=library)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lown_kernels.arguments import ACTIVATIONS, check_rows, is_traced, library
 from lown_kernels.backends import resolve_without_extension, triton_kernels
+from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.ops.quantization import as_tensors, check_recipe, from_tensors, quantize_rows
 from lown_kernels.recipes import MAX_WIDTH, Rows, empty_result
 from lown_kernels.reference import swiglu as reference
@@ -13,7 +14,7 @@ from lown_kernels.reference import swiglu as reference
 def swiglu(gate_up: Tensor, quantize: str | None = None, backend: str | None = None) -> Rows:
     """Return silu(gate) * up, from the output of one product that computed both.
 
-    On Triton this is one launch. Triton computes no gradient.
+    On Triton this is one launch. For a gradient, use the backend "reference".
 
     Args:
         gate_up: [..., 2 * width] in float32, float16 or bfloat16, with the gate first.
@@ -31,7 +32,8 @@ def swiglu(gate_up: Tensor, quantize: str | None = None, backend: str | None = N
     if backend == "reference" or not is_traced(gate_up):
         return _run(gate_up, quantize, backend)
     _check(gate_up, quantize)
-    return from_tensors(torch.ops.lown.swiglu(gate_up.detach(), quantize, backend))
+    gated = from_tensors(torch.ops.lown.swiglu(gate_up.detach(), quantize, backend))
+    return without_gradient("swiglu", gated, gate_up)
 
 
 def _check(gate_up: Tensor, quantize: str | None) -> None:
@@ -45,7 +47,7 @@ def _check(gate_up: Tensor, quantize: str | None) -> None:
 def _run(gate_up: Tensor, quantize: str | None, backend: str | None) -> Rows:
     _check(gate_up, quantize)
     if resolve_without_extension(backend, gate_up.device) == "triton" and gate_up.numel():
-        return triton_kernels().swiglu(gate_up, quantize)
+        return without_gradient("swiglu", triton_kernels().swiglu(gate_up, quantize), gate_up)
     gated = reference.swiglu(gate_up)
     return gated if quantize is None else quantize_rows(gated, quantize, backend)
 
@@ -59,5 +61,5 @@ def _fake(gate_up: Tensor, quantize: str | None, backend: str | None) -> list[Te
 
 
 library.define("swiglu(Tensor gate_up, str? quantize, str? backend) -> Tensor[]")
-library.impl("swiglu", _registered, "CompositeExplicitAutograd")
+library.impl("swiglu", refusing_gradient("swiglu", _registered), "CompositeExplicitAutograd")
 torch.library.register_fake("lown::swiglu", _fake, lib=library)

@@ -16,6 +16,7 @@ from lown_kernels.arguments import (
 )
 from lown_kernels.backends import resolve_backend, resolve_without_extension, triton_kernels
 from lown_kernels.cpu_product import cpu_product
+from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.recipes import MAX_WIDTH, RECIPES
 from lown_kernels.reference import w8a8 as reference
 
@@ -54,11 +55,13 @@ def w8a8_matmul(
         [[6.0, 0.0]]
     """
     tensors = (values, scales, weight_values, weight_scales, bias)
-    if not is_traced(values):
-        return _run(*tensors, dtype, backend)
-    _check(*tensors, dtype)
-    detached = (None if tensor is None else tensor.detach() for tensor in tensors)
-    return torch.ops.lown.w8a8_matmul(*detached, dtype, backend)
+    if is_traced(values):
+        _check(*tensors, dtype)
+        detached = (None if tensor is None else tensor.detach() for tensor in tensors)
+        result = torch.ops.lown.w8a8_matmul(*detached, dtype, backend)
+    else:
+        result = _run(*tensors, dtype, backend)
+    return without_gradient("w8a8_matmul", result, scales, weight_scales, bias)
 
 
 def tune_w8a8(
@@ -166,5 +169,5 @@ library.define(
     "w8a8_matmul(Tensor values, Tensor scales, Tensor weight_values, Tensor weight_scales, "
     "Tensor? bias, ScalarType dtype, str? backend) -> Tensor"
 )
-library.impl("w8a8_matmul", _run, "CompositeExplicitAutograd")
+library.impl("w8a8_matmul", refusing_gradient("w8a8_matmul", _run), "CompositeExplicitAutograd")
 torch.library.register_fake("lown::w8a8_matmul", _fake, lib=library)
