@@ -5,11 +5,11 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from lown.errors import notify
 from lown.text.chat import PLACEHOLDER, VISUALS_ROLE, ChatFormat, Turn
 from lown.text.templates import MARKER, MARKER_PATTERN, ChatTemplate
 
 _OPENING = PLACEHOLDER - 1  # stands for a placeholder that opens its turn, until it is encoded
+_AFTER_SYSTEM_TEXT = "\n\n"  # where it opens the user's message
 
 
 class ChatEncoder:
@@ -89,12 +89,16 @@ class ChatEncoder:
         meanings: dict[str, Sequence[str | int]] = {}
         for name in written & self._control_ids.keys():
             meanings[name] = [self._control_ids[name]]
+        # Only a system message can have been left out. It then opens the first user message.
+        left_out: list[str | int] = []
         for index, turn in enumerate(turns):
             marker = MARKER.format(index)
             meanings[marker] = _with_placeholder_ids(turn, self._trims_messages())
-            is_familys_own = turn.parts == [self._chat.system_message]
-            if marker not in written and not is_familys_own:
-                notify("this model's chat template leaves out system messages")
+            is_familys_own_or_empty = turn.parts in ([self._chat.system_message], [""])
+            if marker not in written and not is_familys_own_or_empty:
+                left_out += [*meanings[marker], _AFTER_SYSTEM_TEXT]
+        first_question = MARKER.format([turn.role for turn in turns].index("user"))
+        meanings[first_question] = [*left_out, *meanings[first_question]]
 
         runs: list[str | int] = []
         for text in texts:

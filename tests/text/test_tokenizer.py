@@ -230,8 +230,21 @@ def test_no_message_is_left_out_in_silence(tmp_path):
     folder = with_template(tmp_path, "{{ messages[-1].content }}")
     with pytest.raises(ValueError, match="leaves out the assistant's message"):
         prompt_ids(LLADA_V, folder, [{"role": "assistant", "content": "Hello"}, user("Hi")])
-    with pytest.warns(UserWarning, match="leaves out system messages"):
-        prompt_ids(LLADA_V, folder, [{"role": "system", "content": "Be brief."}, user("Hi")])
+
+
+@pytest.mark.parametrize(
+    ("system_texts", "opening"),
+    [([], ""), ([""], ""), (["Be brief."], "Be brief.\n\n"), (["A", "B"], "A\n\nB\n\n")],
+)
+def test_a_system_message_that_the_template_leaves_out_opens_the_first_question(
+    tmp_path, system_texts, opening
+):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}|{% endfor %}"
+    folder = with_template(tmp_path, template)
+    messages = [{"role": "system", "content": text} for text in system_texts]
+    messages += [user(IMAGE, "Hi"), {"role": "assistant", "content": "Yes"}, user("Why?")]
+    expected = spelled_ids(LLADA_V, folder, f"{opening}#Hi|Yes|Why?|")
+    assert prompt_ids(LLADA_V, folder, messages, 1) == expected
 
 
 def test_a_template_may_trim_a_message_but_not_change_it(tmp_path):
