@@ -1,7 +1,6 @@
 """Telling what a folder or a hub id holds: a whole model, an adapter, or something else."""
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -171,10 +170,10 @@ def _refuse_pickles_on_the_hub(repository: Repository, folder: Path) -> None:
     # LLaVA's training writes the model's config beside its adapter, and peft alone does not.
     is_from_llava = (folder / files.CONFIG).exists()
     if listed is None and is_from_llava and not (folder / NON_LORA_WEIGHTS).exists():
-        warnings.warn(
-            f"{repository.name}: the hub could not be asked whether this adapter has a "
-            "non_lora_trainables.bin; if it has, the projector that it trained is left out",
-            stacklevel=2,
+        raise OSError(
+            f"{repository.name}: the hub could not be asked whether this adapter has a trained "
+            "projector, in non_lora_trainables.bin. Load it again online or, if you know that it "
+            f"has none, give its folder in place of its name: {folder}"
         )
 
 

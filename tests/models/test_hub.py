@@ -202,6 +202,19 @@ def test_a_pickle_that_stays_on_the_hub_is_not_overlooked(hub, lora):
         lown.load("demo", "cpu", adapter="someone/lora")
 
 
+def test_an_adapter_is_refused_if_the_hub_cannot_say_whether_it_has_a_projector(
+    hub, lora, monkeypatch
+):
+    shutil.copy(CHECKPOINT / "config.json", lora)
+    hub.push("someone/lora", lora)
+    lown.load("demo", "cpu", adapter="someone/lora")
+    hub.go_offline()
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", None)  # an older client has none
+    with pytest.raises(OSError, match=r"could not be asked.*non_lora_trainables") as caught:
+        lown.load("demo", "cpu", adapter="someone/lora")
+    assert lown.load("demo", "cpu", adapter=str(caught.value).rpartition(": ")[2]).adapter
+
+
 def test_an_adapter_beside_weights_is_refused_before_they_download(hub, lora):
     (lora / "adapter_config.json").unlink()
     add_files(lora, "model.safetensors")
