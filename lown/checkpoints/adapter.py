@@ -4,7 +4,6 @@ import hashlib
 import math
 import re
 import shlex
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -132,17 +131,14 @@ class Adapter:
                 raise self._unsupported(option)
         # peft adds each new kind of LoRA, such as DoRA, as a switch or as a config of its own.
         for option, value in self.config.items():
-            if not value or option in _OPTIONS_READ | _OPTIONS_WITHOUT_EFFECT:
-                continue
-            if isinstance(value, (bool, dict, list)):
-                raise self._unsupported(option)
-            warnings.warn(f"{self.config_path}: ignoring the unknown option {option}", stacklevel=2)
+            if value and option not in _OPTIONS_READ | _OPTIONS_WITHOUT_EFFECT:
+                raise self._unsupported(option, ". If it steered only the training, delete the key")
 
-    def _unsupported(self, option: str) -> ValueError:
+    def _unsupported(self, option: str, note: str = "") -> ValueError:
         value = str(self.config.get(option))[:100]
         return ValueError(
             f"{self.config_path}: {option} is {value}, and only plain LoRA and rsLoRA are "
-            f"supported; {_MERGE_IT_YOURSELF}"
+            f"supported; {_MERGE_IT_YOURSELF}{note}"
         )
 
     def _refuse_pickles(self) -> None:

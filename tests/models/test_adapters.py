@@ -247,6 +247,7 @@ def test_a_fine_tune_that_added_tokens_brings_its_tokenizer(tmp_path, demo):
         {"trainable_token_indices": [3]},
         {"alora_invocation_tokens": [5]},
         {"next_years_config": {"on": 1}},
+        {"next_years_scale": 0.5},
         {"r": "3"},
         {"lora_alpha": None},
         {"use_rslora": "false"},
