@@ -1,10 +1,10 @@
 """The ids of a family's control tokens in one checkpoint, and the tokens that end its answers."""
 
-import warnings
 from dataclasses import replace
 
 from lown.checkpoints import files
 from lown.checkpoints.checkpoint import Checkpoint
+from lown.checkpoints.config import config_advice
 from lown.errors import check_ids
 from lown.models.family import Family
 from lown.text.tokenizer import Tokenizer
@@ -30,12 +30,11 @@ def resolve_control_tokens(
         own_end_ids += closing_ids[:1]  # a fine-tune's template may end a turn in its own way
     if checkpoint.config.overrides.has("eos_token_id") or lacking:
         own_end_ids += _eos_ids(checkpoint, embedding_rows)
-    if lacking and not own_end_ids:
-        warnings.warn(
+    if lacking and len(lacking) == len(usual_ends) and not own_end_ids:
+        raise ValueError(
             f"{checkpoint.folder}: the tokenizer lacks {lacking[0]}, which ends an answer, and the "
-            "config has no usable eos_token_id, so answers may run to their full length. Give "
-            "config={'eos_token_id': ID} (--config eos_token_id=ID), or another `tokenizer`",
-            stacklevel=2,
+            "config has no usable eos_token_id, so no answer would end. Give "
+            "config={'eos_token_id': ID} (--config eos_token_id=ID), or another `tokenizer`"
         )
 
     own_ends = []
@@ -76,10 +75,10 @@ def _mask_id(
     in_tokenizer = tokenizer.token_id(mask) if tokenizer else None
     if in_tokenizer not in (None, mask_id) and not config.overrides.has("mask_token_id"):
         if config.get("mask_token_id") is not None:
-            warnings.warn(
+            raise ValueError(
                 f"{config.where('mask_token_id')} is {mask_id}, but the tokenizer's {mask} is "
-                f"{in_tokenizer}, which is used. The `config` option can choose the other",
-                stacklevel=2,
+                f"{in_tokenizer}. Give the id that the model was trained with, such as "
+                f"{config_advice('mask_token_id', in_tokenizer)}"
             )
         assert in_tokenizer is not None
         mask_id = in_tokenizer

@@ -305,11 +305,10 @@ def test_an_answer_stops_at_the_templates_own_end_of_turn(demo_copy, demo):
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
-def test_without_an_end_of_turn_the_eos_stops_an_answer_or_a_warning_says_so(demo_copy, demo, file):
+def test_without_an_end_of_turn_the_eos_stops_an_answer_or_loading_fails(demo_copy, demo, file):
     rename_token(demo_copy, llada.END_OF_TURN, "<|im_end|>")
     edit_json(demo_copy / "tokenizer_config.json", chat_template="{{ messages[-1].content }}")
-    with pytest.warns(UserWarning, match=r"lacks <\|eot_id\|>.*eos_token_id"):
-        lown.load(demo_copy, "cpu")
+    assert re.search(r"lacks <\|eot_id\|>.*eos_token_id", refusal(demo_copy))
 
     end_of_text = demo.tokenizer.token_id(llada.END_OF_TEXT)
     edit_json(demo_copy / file, eos_token_id=[128001, end_of_text, 5])
@@ -331,11 +330,11 @@ def test_the_mask_may_be_token_zero(demo_copy, demo):
     assert result.tokens == answer(demo, demo_request()).tokens
 
 
-def test_a_mask_id_that_the_tokenizer_contradicts_is_not_dropped_in_silence(demo_copy, demo):
+def test_a_mask_id_that_the_tokenizer_contradicts_is_refused(demo_copy, demo):
     edit_json(demo_copy / "config.json", mask_token_id=7)
-    with pytest.warns(UserWarning, match="mask_token_id is 7, but"):
-        assert lown.load(demo_copy, "cpu").mask_id == demo.mask_id
-    assert lown.load(demo_copy, "cpu", config={"mask_token_id": 7}).mask_id == 7
+    assert "mask_token_id is 7, but" in refusal(demo_copy)
+    for mask_id in (7, demo.mask_id):
+        assert lown.load(demo_copy, "cpu", config={"mask_token_id": mask_id}).mask_id == mask_id
 
 
 @pytest.mark.parametrize(
