@@ -37,17 +37,16 @@ class ChatEncoder:
         self._trims_messages = functools.cache(template.trims_messages)
 
     def check(self) -> None:
-        """Raise if the template cannot write a question, and warn of what else is amiss in it."""
+        """Raise if the template cannot be followed, and warn if it needs another tokenizer."""
         template = self._template
         self._trims_messages()
         if problem := self._absent_control(template.render(template.question_roles)):
             warnings.warn(f"{problem}. Until then it takes only token ids", stacklevel=2)
         image_text = template.image_text().strip()
         if image_text and image_text not in self._chat.typed_placeholders:
-            warnings.warn(
+            raise ValueError(
                 f"{template.origin}: the chat template writes an image as {image_text[:100]!r}, "
-                "but images are placed as the family's own code places them",
-                stacklevel=2,
+                "but images can be placed only as the family's own code places them"
             )
 
     def closing_ids(self) -> list[int]:

@@ -256,13 +256,11 @@ def test_a_template_may_trim_a_message_but_not_change_it(tmp_path):
         DREAM_VL.load_tokenizer(tmp_path).chat_encoder.check()
 
 
-@pytest.mark.parametrize(
-    ("image", "warnings"), [("<|image_pad|>", 0), ("<|vision_start|><|image_pad|>", 1)]
-)
-def test_a_template_that_marks_images_in_another_way_draws_a_warning(
-    tmp_path, recwarn, image, warnings
-):
-    template = "{% for p in messages[0].content %}{{ p.text or '" + image + "' }}{% endfor %}?"
-    change_json(write_bare_vocabulary(tmp_path) / "tokenizer_config.json", chat_template=template)
+def test_a_template_that_marks_images_in_another_way_is_refused(tmp_path):
+    config = write_bare_vocabulary(tmp_path) / "tokenizer_config.json"
+    template = "{% for p in messages[0].content %}{{ p.text or '<|image_pad|>' }}{% endfor %}?"
+    change_json(config, chat_template=template)
     DREAM_VL.load_tokenizer(tmp_path).chat_encoder.check()
-    assert sum(image in str(warning.message) for warning in recwarn) == warnings
+    change_json(config, chat_template=template.replace("<|", "<|vision_start|><|"))
+    with pytest.raises(ValueError, match=r"writes an image as '<\|vision_start"):
+        DREAM_VL.load_tokenizer(tmp_path).chat_encoder.check()
