@@ -11,7 +11,6 @@ from typing import Any
 
 from lown.checkpoints import files
 from lown.checkpoints.files import StoredTensor
-from lown.errors import one_line
 from lown.paths import expanded
 
 
@@ -56,7 +55,8 @@ class Repository:
         if not self.is_on_hub:
             return self.folder
         if self.commit is None:
-            self._settle_commit(names)
+            self.root = self._download(names, self.revision, tqdm_class=_hidden_progress_bar())
+            self.commit = self.root.name
             return self.folder
         listed = self.list_files()
         missing = [name for name in names if not (self.folder / name).exists()]
@@ -79,42 +79,13 @@ class Repository:
         with suppress(OSError):
             self.fetch(names)
 
-    def _settle_commit(self, names: Sequence[str]) -> None:
-        cached_commit = self._ref.read_text() if self._ref.is_file() else None
-        self.root = self._download(names, self.revision, tqdm_class=_hidden_progress_bar())
-        self.commit = self.root.name
-        # The client has moved the branch to the hub's newest commit, whose weights may never be
-        # downloaded. Until they are, a load offline must still find the commit that is cached.
-        if cached_commit:
-            self._point_ref_at(cached_commit)
-
-    def mark_downloaded(self) -> None:
-        """Make this commit the one that a load offline finds."""
-        if self.commit is not None:
-            self._point_ref_at(self.commit)
-
-    @property
-    def _ref(self) -> Path:
-        """The file in which the hub's cache keeps the commit of a branch or a tag."""
-        from huggingface_hub import constants
-
-        cached = Path(constants.HF_HUB_CACHE) / f"models--{str(self.name).replace('/', '--')}"
-        return cached / "refs" / (self.revision or "main")
-
-    def _point_ref_at(self, commit: str) -> None:
-        with suppress(OSError):  # a commit's hash has no ref, and a shared cache may be read-only
-            if self._ref.read_text() != commit:
-                # Written in place and at one length, so that no other process reads it empty.
-                with self._ref.open("r+") as ref:
-                    ref.write(commit)
-
     def _download(self, names: Sequence[str], revision: str | None, **options: Any) -> Path:
         import huggingface_hub
 
         # Files are fetched by name. A pattern would also match a training run's checkpoint-N
         # folders, and offline it would demand files that nothing reads.
         patterns = [glob.escape(self._path_on_hub(name)) for name in names]
-        with self._explaining_failures():
+        with self._explaining_failures(" or ".join(names)):
             root = huggingface_hub.snapshot_download(
                 str(self.name), revision=revision, allow_patterns=patterns, **options
             )
@@ -185,33 +156,36 @@ class Repository:
                 return None
 
     @contextmanager
-    def _explaining_failures(self, file: str = "a file") -> Iterator[None]:
+    def _explaining_failures(self, file: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the client's errors have no common base across its versions
             raise OSError(f"{self.name}: {self._explain(error, file)}") from error
 
     def _explain(self, error: Exception, file: str) -> str:
-        causes = (error, error.__cause__)
-        kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-        if "GatedRepoError" in kinds:
+        from huggingface_hub import utils
+
+        # A client that falls back on its cache raises an error of its own, from the hub's.
+        cause = error.__cause__ if isinstance(error, utils.LocalEntryNotFoundError) else error
+        if isinstance(cause, utils.GatedRepoError):
             return "the model is gated: accept its terms on the hub, then log in or set HF_TOKEN"
-        if "RepositoryNotFoundError" in kinds:
+        if isinstance(cause, utils.RepositoryNotFoundError):
             return "no such folder, and no such model on the hub; if it is private, set HF_TOKEN"
-        if "RevisionNotFoundError" in kinds:
+        if isinstance(cause, utils.RevisionNotFoundError):
             return "the hub has no such revision of this model"
-        if "IncompleteSnapshotError" in kinds:  # its own words name the missing files
-            return one_line(error, None)
-        if "SafetensorsParsingError" in kinds:
-            return f"{file} is not a safetensors file ({one_line(error)})"
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        if isinstance(cause, utils.OfflineModeIsEnabled) and self.commit is not None:
+            return (
+                f"{file} of commit {self.commit} is not cached, and HF_HUB_OFFLINE is set; load "
+                "it online once, or give a cached commit as `revision`"
+            )
+        reason = str(cause or error).strip().partition("\n")[0]
         if self.commit is not None:  # the repository was found, so its name is right
             return (
-                f"{file} could not be downloaded ({cause}); check the network and the free disk "
+                f"{file} could not be downloaded ({reason}); check the network and the free disk "
                 "space. The finished files are kept, so a rerun resumes"
             )
         return (
-            f"no such folder, and it could not be downloaded from the hub ({cause}); "
+            f"no such folder, and it could not be downloaded from the hub ({reason}); "
             "check the name, the network, HF_TOKEN and the free disk space"
         )
 

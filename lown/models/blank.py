@@ -176,8 +176,6 @@ class BlankModel:
         """Download whichever weights are on the hub."""
         self.checkpoint.download()
         self._vision_checkpoint.download()
-        for source in self.sources.values():
-            source.mark_downloaded()
 
     def load(
         self, device: torch.device, dtype: torch.dtype, backend: str, vision_dtype: torch.dtype

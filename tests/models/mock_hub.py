@@ -13,6 +13,7 @@ class MockHub:
         self.commits = {}  # for each repository: each commit's files, the newest last
         self.whole_downloads = []  # the names of the files that were sent whole
         self.failing = set()  # the names of the files whose whole download is refused
+        self.is_gated = False
         handler = type("Handler", (Handler,), {"hub": self})
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self.server.server_port}"
@@ -63,6 +64,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, commit, name, content):
+        if self.hub.is_gated:
+            return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         headers = {"X-Repo-Commit": commit}
         if content is None:
             return self.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})

@@ -113,15 +113,17 @@ def test_another_model_is_refused_from_its_config_alone(hub, demo_copy, kind, me
     assert hub.whole_downloads == ["config.json"]
 
 
-def test_a_load_offline_survives_a_look_at_a_newer_commit(hub, sharded, cli):
+def test_an_older_commit_loads_offline_by_its_hash(hub, sharded, cli):
     first = hub.push("someone/toy", sharded)
     digest = lown.load("someone/toy", "cpu").parts.digest
     second = hub.push("someone/toy", rewrite(sharded, {"default_gen_length": 7}, shards=2))
     assert second in cli("info", "--model", "someone/toy")[1]
     assert model_digest("someone/toy", LoadOptions()) != digest
-    assert model_digest("someone/toy", LoadOptions(revision=first)) == digest
+    assert next((sharded.parent / "cache").glob("*/refs/main")).read_text() == second
     hub.go_offline()
-    assert lown.load("someone/toy", "cpu").parts.digest == digest
+    with pytest.raises(OSError, match=f"{SHARDS[0]}.*`revision`"):
+        lown.load("someone/toy", "cpu")
+    assert lown.load("someone/toy", "cpu", revision=first).parts.digest == digest
 
 
 def test_a_load_offline_finds_the_commit_that_was_loaded_last(hub, sharded):
@@ -164,11 +166,9 @@ def test_what_the_hub_lacks_is_named(hub):
         lown.load("someone/toy")
 
 
-def test_a_gated_model_asks_for_a_token(hub, monkeypatch):
-    def download(*_, **__):
-        raise type("GatedRepoError", (Exception,), {})
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+def test_a_gated_model_asks_for_a_token(hub):
+    hub.push("someone/toy", CHECKPOINT)
+    hub.is_gated = True
     with pytest.raises(OSError, match=r"someone/toy: .*gated.*HF_TOKEN"):
         lown.load("someone/toy")
 
