@@ -1,6 +1,7 @@
 """From a model's name to its files on this machine. Code and pickles are never downloaded."""
 
 import glob
+import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,10 @@ from typing import Any
 from lown.checkpoints import files
 from lown.checkpoints.files import StoredTensor
 from lown.paths import expanded
+
+_LARGEST_HEADER_BYTES = 10**8  # the limit of the safetensors format
+_TOO_MANY_REQUESTS = 429
+_PASSING_FAILURES = (_TOO_MANY_REQUESTS, 500, 502, 503, 504)
 
 
 class Repository:
@@ -102,16 +107,32 @@ class Repository:
         listed = self.list_files()
         if not self.is_on_hub or (listed is not None and name not in listed):
             raise FileNotFoundError(f"{path}: this shard is missing; download it again")
-        import huggingface_hub
+        # The client's own reader of headers makes one attempt, and so ends at a rate limit.
+        size = int.from_bytes(self._read_range(name, 0, 8), "little")
+        header = self._read_range(name, 8, size) if 0 < size <= _LARGEST_HEADER_BYTES else b""
+        try:
+            return [
+                StoredTensor(path, key, tuple(tensor["shape"]), tensor["dtype"])
+                for key, tensor in json.loads(header).items()
+                if key != "__metadata__"
+            ]
+        except (ValueError, AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"{self.name}: {name} is not a safetensors file") from error
+
+    def _read_range(self, name: str, start: int, length: int) -> bytes:
+        """Return some bytes of a file on the hub, with the retries of the client's downloads."""
+        from huggingface_hub import constants, hf_hub_url, utils
 
         with self._explaining_failures(name):
-            header = huggingface_hub.parse_safetensors_file_metadata(
-                str(self.name), self._path_on_hub(name), revision=self.commit
+            response = utils.http_backoff(
+                "GET",
+                hf_hub_url(str(self.name), self._path_on_hub(name), revision=self.commit),
+                headers=utils.build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"},
+                retry_on_status_codes=_PASSING_FAILURES,
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             )
-        return [
-            StoredTensor(path, key, tuple(tensor.shape), tensor.dtype)
-            for key, tensor in header.tensors.items()
-        ]
+            utils.hf_raise_for_status(response)
+        return response.content
 
     def subfolder_advice(self) -> str | None:
         """Return a sentence that names the repository's other checkpoints, if it has any."""
@@ -173,6 +194,11 @@ class Repository:
             return "no such folder, and no such model on the hub; if it is private, set HF_TOKEN"
         if isinstance(cause, utils.RevisionNotFoundError):
             return "the hub has no such revision of this model"
+        if (
+            isinstance(cause, utils.HfHubHTTPError)
+            and cause.response.status_code == _TOO_MANY_REQUESTS
+        ):
+            return "the hub is limiting your requests (HTTP 429); wait a while, or set HF_TOKEN"
         if isinstance(cause, utils.OfflineModeIsEnabled) and self.commit is not None:
             return (
                 f"{file} of commit {self.commit} is not cached, and HF_HUB_OFFLINE is set; load "

@@ -14,6 +14,7 @@ class MockHub:
         self.whole_downloads = []  # the names of the files that were sent whole
         self.failing = set()  # the names of the files whose whole download is refused
         self.is_gated = False
+        self.ranges_to_refuse = 0  # the next requests for part of a file get a 429
         handler = type("Handler", (Handler,), {"hub": self})
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self.server.server_port}"
@@ -71,6 +72,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         headers["ETag"] = f'"{sha1(content)}"'
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            if self.hub.ranges_to_refuse:
+                self.hub.ranges_to_refuse -= 1
+                return self.reply(429)
             return self.reply(206, content[int(span[1]) : int(span[2]) + 1], headers)
         if self.command == "GET":
             if name in self.hub.failing:

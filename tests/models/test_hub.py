@@ -134,6 +134,25 @@ def test_a_load_offline_finds_the_commit_that_was_loaded_last(hub, sharded):
     assert lown.load("someone/toy", "cpu").parts.gen_length == 9
 
 
+def test_a_rate_limit_on_a_header_is_retried_and_then_named(hub, sharded, demo, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.push("someone/toy", sharded)
+    hub.ranges_to_refuse = 100
+    with pytest.raises(OSError, match="limiting your requests"):
+        lown.load("someone/toy", "cpu")
+    hub.ranges_to_refuse = 2
+    assert torch.equal(gate_up(lown.load("someone/toy", "cpu")), gate_up(demo))
+    assert hub.ranges_to_refuse == 0
+
+
+@pytest.mark.parametrize("content", [b"version https://git-lfs", b"\2\0\0\0\0\0\0\0[]"])
+def test_a_shard_on_the_hub_that_is_no_safetensors_is_named(hub, sharded, content):
+    (sharded / SHARDS[1]).write_bytes(content)
+    hub.push("someone/toy", sharded)
+    with pytest.raises(ValueError, match=f"{SHARDS[1]} is not a safetensors file"):
+        lown.load("someone/toy", "cpu")
+
+
 def test_a_failed_shard_says_that_a_rerun_resumes(hub, sharded):
     hub.push("someone/toy", sharded)
     hub.failing = {SHARDS[1]}
