@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -81,7 +81,9 @@ class Repository:
 
     def fetch_optional(self, names: Sequence[str]) -> None:
         """Download files that a load offline can do without."""
-        with suppress(OSError):
+        from huggingface_hub import constants
+
+        if not (self.is_on_hub and constants.HF_HUB_OFFLINE):
             self.fetch(names)
 
     def _download(self, names: Sequence[str], revision: str | None, **options: Any) -> Path:

@@ -164,6 +164,20 @@ def test_a_failed_shard_says_that_a_rerun_resumes(hub, sharded):
     assert downloaded_weights(hub) == SHARDS
 
 
+def test_a_small_file_that_fails_to_download_is_done_without_only_offline(hub, sharded):
+    add_files(sharded, "special_tokens_map.json")
+    hub.push("someone/toy", sharded)
+    lown.load("someone/toy", "cpu")
+    cached = next((sharded.parent / "cache").glob("*/snapshots/*/special_tokens_map.json"))
+    cached.resolve().unlink()
+    cached.unlink()
+    hub.failing = {cached.name}
+    with pytest.raises(OSError, match=f"{cached.name} could not be downloaded"):
+        lown.load("someone/toy", "cpu")
+    hub.go_offline()
+    assert lown.load("someone/toy", "cpu").tokenizer
+
+
 @pytest.mark.parametrize("file", [SHARDS[1], "tokenizer.json"])
 def test_a_needed_file_that_is_not_cached_is_named(hub, sharded, file):
     hub.push("someone/toy", sharded)
