@@ -67,13 +67,13 @@ class Checkpoint:
         self._base_tensors = dict(self._tensors)
 
     def _find_shards(self) -> list[str]:
-        if shards := files.weight_files(self.folder):
-            return shards
         listed = self.repository.list_files()
-        for name in files.SINGLE_FILES:
-            if listed is None or name in listed:
-                return [name]
-        pickles = [name for name in listed or () if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]
+        shards = files.weight_files(self.folder, listed or ())
+        if shards == [files.WEIGHTS] and not self.repository.is_on_hub:
+            _refuse_newer_shards(self.folder)
+        if shards or listed is None:
+            return shards or [files.WEIGHTS]
+        pickles = [name for name in listed if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]
         found = f"has no model.safetensors or {files.INDEX}"
         if pickles:
             found = f"has only pickled weights ({min(pickles)})"
@@ -261,6 +261,19 @@ class Checkpoint:
                 rows = merged.mul_(update.scale).add_(rows)
             piece.copy_(rows)
             start = stop
+
+
+def _refuse_newer_shards(folder: Path) -> None:
+    """Raise if the single file, which comes first, may be left over from an earlier save."""
+    shards = [folder / name for name in files.indexed_shards(folder)]
+    if not shards or not all(shard.exists() for shard in shards):
+        return
+    single_file = folder / files.WEIGHTS
+    if min(shard.stat().st_mtime_ns for shard in shards) > single_file.stat().st_mtime_ns:
+        raise ValueError(
+            f"{folder}: this holds {files.WEIGHTS}, and also newer shards with an index. Move "
+            f"{files.WEIGHTS} away to load the shards, or {files.INDEX} to load the single file"
+        )
 
 
 def _rows_at_once(shape: Sequence[int]) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -15,8 +15,9 @@ from lown.paths import existing_file
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
 # MMaDA's image tokenizer uses the second name.
-SINGLE_FILES = ("model.safetensors", "pytorch_model.safetensors")
+SINGLE_FILES = (WEIGHTS, "pytorch_model.safetensors")
 TOKENIZER = "tokenizer.json"
 PROCESSOR_CONFIG = "processor_config.json"  # may hold a chat template and the preprocessor
 TOKENIZER_SETTINGS = (
@@ -101,11 +102,20 @@ def without_wrappers(name: str) -> str:
     return _WRAPPER.sub("", name).removeprefix("module.")
 
 
-def weight_files(folder: Path) -> list[str]:
-    """Return the shards that the folder's index names, or else its single file, if it has one."""
+def weight_files(folder: Path, listed: Collection[str] = ()) -> list[str]:
+    """Return the folder's single file, or else its shards. `listed` files need not be there yet."""
+    single_files = [name for name in SINGLE_FILES if name in listed or (folder / name).exists()]
+    shards = indexed_shards(folder)
+    # Saving a model in one file can leave an earlier index behind. transformers ignores it too.
+    is_index_stale = WEIGHTS in single_files and WEIGHTS not in shards
+    return shards if shards and not is_index_stale else single_files[:1]
+
+
+def indexed_shards(folder: Path) -> list[str]:
+    """Return the files that the folder's index names, if it has an index."""
     index = folder / INDEX
     if not index.exists():
-        return [name for name in SINGLE_FILES if (folder / name).exists()][:1]
+        return []
     weight_map = read_json_object(index).get("weight_map")
     files = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not files or not all(isinstance(name, str) for name in files):

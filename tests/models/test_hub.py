@@ -75,7 +75,7 @@ def downloaded_weights(hub):
 def test_only_what_is_read_is_downloaded_and_a_second_load_is_silent(
     hub, sharded, demo, capfd, caplog, monkeypatch
 ):
-    unread = ["trainer_state.json", "vocab.json", "model.safetensors", "modeling.py", "model.bin"]
+    unread = ["trainer_state.json", "vocab.json", "ema.safetensors", "modeling.py", "model.bin"]
     unread += ["checkpoint-500/config.json", f"checkpoint-500/{SHARDS[0]}"]
     add_files(sharded, *unread)
     hub.push("someone/toy", sharded)
@@ -88,6 +88,13 @@ def test_only_what_is_read_is_downloaded_and_a_second_load_is_silent(
     hub.go_offline()
     assert torch.equal(gate_up(lown.load("someone/toy", "cpu")), gate_up(demo))
     assert capfd.readouterr() == ("", "") and not caplog.records
+
+
+def test_a_single_file_on_the_hub_comes_before_an_index(hub, sharded):
+    shutil.copy(CHECKPOINT / "model.safetensors", sharded)
+    hub.push("someone/toy", sharded)
+    lown.load("someone/toy", "cpu")
+    assert downloaded_weights(hub) == ["model.safetensors"]
 
 
 def test_all_that_is_wrong_is_reported_before_any_shard_is_downloaded(hub, demo_copy, cli):
