@@ -57,7 +57,9 @@ class Checkpoint:
         self._tensors: dict[str, StoredTensor] = {}
         self._updates: dict[str, LowRankUpdate] = {}
 
+        repository.watch(files.SINGLE_FILES)
         self._shards = self._find_shards()
+        repository.watch(self._shards)
         for shard in self._shards:
             for tensor in repository.read_header(shard):
                 name = files.without_wrappers(tensor.key)

@@ -37,6 +37,7 @@ class Repository:
         self.revision = revision
         self.subfolder = subfolder
         self.commit: str | None = None
+        self._versions: dict[Path, object] = {}  # of a folder's files, from before they are read
         self.root = expanded(name)  # for a hub id, `fetch` replaces it with the cache's snapshot
         self.is_on_hub = not self.root.is_dir()
         if not self.is_on_hub:
@@ -58,6 +59,7 @@ class Repository:
     def fetch(self, names: Sequence[str]) -> Path:
         """Download those of these files that the repository has, and return their folder."""
         if not self.is_on_hub:
+            self.watch(names)
             return self.folder
         if self.commit is None:
             self.root = self._download(names, self.revision, tqdm_class=_hidden_progress_bar())
@@ -85,6 +87,21 @@ class Repository:
 
         if not (self.is_on_hub and constants.HF_HUB_OFFLINE):
             self.fetch(names)
+
+    def watch(self, names: Sequence[str]) -> None:
+        """Note these files as they are now, for `check_unchanged`. A commit on the hub is fixed."""
+        if not self.is_on_hub:
+            for path in (self.folder / name for name in names):
+                self._versions.setdefault(path, _version(path))
+
+    def check_unchanged(self) -> None:
+        """Raise if a file was written, replaced, made or deleted since it was first asked for."""
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise OSError(
+                    f"{path}: the file changed while the model was loading; load it again once "
+                    "it is saved, or load a copy of the folder"
+                )
 
     def _download(self, names: Sequence[str], revision: str | None, **options: Any) -> Path:
         import huggingface_hub
@@ -216,6 +233,13 @@ class Repository:
             f"no such folder, and it could not be downloaded from the hub ({reason}); "
             "check the name, the network, HF_TOKEN and the free disk space"
         )
+
+
+def _version(path: Path) -> tuple[int, int, int] | None:
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _hidden_progress_bar() -> type:

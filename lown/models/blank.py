@@ -177,6 +177,11 @@ class BlankModel:
         self.checkpoint.download()
         self._vision_checkpoint.download()
 
+    def check_unchanged(self) -> None:
+        """Raise unless all that has been read so far came from one state of the files."""
+        for source in self.sources.values():
+            source.check_unchanged()
+
     def load(
         self, device: torch.device, dtype: torch.dtype, backend: str, vision_dtype: torch.dtype
     ) -> LoadedModel:
@@ -184,9 +189,12 @@ class BlankModel:
         adapter = self.checkpoint.adapter
         transformer = Transformer.blank(self.config)
         self.vision.connect(transformer)
-        with preparing_kernels(transformer, backend, device, dtype):
-            transformer.load(self.checkpoint, self.family.tensors, device, dtype)
-            self.vision.load(self._vision_checkpoint, device, vision_dtype)
+        try:
+            with preparing_kernels(transformer, backend, device, dtype):
+                transformer.load(self.checkpoint, self.family.tensors, device, dtype)
+                self.vision.load(self._vision_checkpoint, device, vision_dtype)
+        finally:  # a file that changed also explains an error in reading it
+            self.check_unchanged()
         return LoadedModel(
             family=self.family,
             transformer=transformer,
