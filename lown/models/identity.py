@@ -40,6 +40,7 @@ def digest_of(blank: BlankModel) -> str:
         "ignore_tensors": blank.options.ignore_tensors,
         "sources": {role: _describe(role, source) for role, source in blank.sources.items()},
     }
+    blank.check_unchanged()  # or the digest would be of other files than the model's
     text = json.dumps(description, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

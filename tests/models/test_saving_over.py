@@ -11,6 +11,7 @@ import lown
 from lown.checkpoints import files
 from lown.checkpoints.checkpoint import Checkpoint
 from lown.demo import CHECKPOINT
+from lown.models import identity
 from tests.models.editing import edit_json, rewrite, stored_tensors
 from tests.models.weights import weights
 
@@ -79,6 +80,12 @@ def test_so_is_a_save_of_the_adapter(tmp_path, monkeypatch):
     save_before(monkeypatch, Checkpoint, "copy_into", lambda: save_file(new_weights, path))
     with pytest.raises(OSError, match=f"{path.name}: the file changed"):
         lown.load("demo", "cpu", adapter=tmp_path)
+
+
+def test_so_is_a_save_between_the_weights_and_their_digest(demo_copy, monkeypatch):
+    save_before(monkeypatch, identity, "_describe", lambda: SAVES["new values"](demo_copy))
+    with pytest.raises(OSError, match="changed while the model was loading"):
+        lown.load(demo_copy, "cpu")
 
 
 def test_a_trainers_other_files_may_change(demo_copy, demo, monkeypatch):
