@@ -12,6 +12,7 @@ from lown.checkpoints.hub import Repository
 from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.layers.precisions import quiet_torchao
 from lown.layers.transformer import Transformer, TransformerConfig
+from lown.models.broken_torchvision import explain_broken_torchvision
 from lown.models.control_tokens import resolve_control_tokens
 from lown.models.family import Family
 from lown.models.loaded import LoadedModel
@@ -109,7 +110,8 @@ class BlankModel:
             self.sources["image_tokenizer"] = self._vision_checkpoint.repository
 
         _, width = self._embedding_shape
-        with quiet_torchao():  # which transformers imports with a tower, if it is installed
+        # With a tower, transformers imports each of these two that is installed.
+        with quiet_torchao(), explain_broken_torchvision():
             self.vision = self.family.make_vision(self._vision_checkpoint, width, pool_images)
         wanted = dict(self.vision.stored_tensors())
         self._vision_checkpoint.check_tensors(wanted)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 
 import lown
 from lown.demo import CHECKPOINT
+from lown.models.loading import FAMILIES
 from lown.vision.siglip import TOWER
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.conformance import cases
@@ -156,6 +158,18 @@ def test_pickles_are_never_opened(demo_copy):
     (demo_copy / "model.safetensors").rename(demo_copy / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"pytorch_model\.bin.*convert"):
         lown.load(demo_copy)
+
+
+def test_a_torchvision_for_another_torch_is_named(monkeypatch):
+    def make_vision(*_):
+        try:
+            exec("raise RuntimeError('no torchvision::nms')", {"__name__": "torchvision"})
+        except RuntimeError as error:  # as transformers does
+            raise ModuleNotFoundError("Could not import module 'modeling_siglip'") from error
+
+    monkeypatch.setitem(FAMILIES, "llada-v", replace(FAMILIES["llada-v"], make_vision=make_vision))
+    with pytest.raises(ValueError, match=r"^torchvision cannot be imported.*::nms.*uninstall it"):
+        lown.load("demo", "cpu")
 
 
 def test_nan_logits_suggest_another_dtype(demo_copy):
