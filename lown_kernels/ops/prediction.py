@@ -232,7 +232,7 @@ def _registered(
     offset: Any,
     confidence: bool,
     backend: str | None,
-    score: str = "probability",
+    score: str,
 ) -> tuple[Tensor, Tensor]:
     pairs = zip(per_row_options, (temperature, seed, offset), strict=True)
     temperature, seed, offset = (scalar if tensor is None else tensor for tensor, scalar in pairs)
@@ -245,8 +245,7 @@ def _fake(logits: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 library.define(
     "predict(Tensor logits, Tensor? banned, Tensor?[] per_row_options, float? temperature, "
-    "SymInt? seed, SymInt? offset, bool confidence, str? backend, "
-    "str score='probability') -> (Tensor, Tensor)"
+    "SymInt? seed, SymInt? offset, bool confidence, str? backend, str score) -> (Tensor, Tensor)"
 )
 library.impl("predict", refusing_gradient("predict", _registered), "CompositeExplicitAutograd")
 torch.library.register_fake("lown::predict", _fake, lib=library)

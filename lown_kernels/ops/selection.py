@@ -232,17 +232,15 @@ def _registered(
     scalar_options: list,
     return_order: bool,
     backend: str | None,
-    accept_by_row: Tensor | None = None,
-    accept: str | None = None,
-    parallel_by_row: Tensor | None = None,
-    parallel: str | None = None,
-    log: bool | None = None,
+    accept_by_row: Tensor | None,
+    accept: str | None,
+    parallel_by_row: Tensor | None,
+    parallel: str | None,
+    log: bool | None,
 ) -> tuple[Tensor, ...]:
     tensors = (text_tokens, anchor_tokens, anchor_confidence, response, candidates)
     pairs = zip(per_row_options, scalar_options, strict=True)
     options = tuple(scalar if tensor is None else tensor for tensor, scalar in pairs)
-    if len(options) == len(_OPTIONS) - 1:  # a caller may leave out `take_last`
-        options = (*options, False)
     rules = (
         accept if accept_by_row is None else accept_by_row,
         parallel if parallel_by_row is None else parallel_by_row,
@@ -258,9 +256,8 @@ def _fake(text_tokens: Tensor, *args: Any) -> tuple[Tensor, ...]:
 library.define(
     "certify_and_select(Tensor text_tokens, Tensor anchor_tokens, Tensor anchor_confidence, "
     "Tensor response, Tensor candidates, Tensor?[] per_row_options, SymInt[] scalar_options, "
-    "bool return_order, str? backend, Tensor? accept_by_row=None, str? accept=None, "
-    "Tensor? parallel_by_row=None, str? parallel=None, bool? log=None) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
+    "bool return_order, str? backend, Tensor? accept_by_row, str? accept, "
+    "Tensor? parallel_by_row, str? parallel, bool? log) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 library.impl("certify_and_select", _registered, "CompositeExplicitAutograd")
 torch.library.register_fake("lown::certify_and_select", _fake, lib=library)

@@ -73,14 +73,14 @@ def test_docstring_examples(module):
 def test_opcheck(backend, everything):
     tensors, options = random_batch(0, 2, 6)
     tensors[2] = torch.rand(6, 2).T
-    del options["take_last"]  # a call may have the six options alone
     per_row = [on(backend, option) if everything else None for option in options.values()]
     arguments = (
         *(on(backend, t) for t in tensors),
         per_row,
-        [2, 0, 1, 1, 0, -1],
+        [2, 0, 1, 1, 0, -1, 0],
         everything,
         backend,
+        *[None] * 5,
     )
     checks = torch.library.opcheck(torch.ops.lown.certify_and_select.default, arguments)
     assert set(checks.values()) == {"SUCCESS"}
@@ -96,6 +96,7 @@ def test_opcheck(backend, everything):
         None,
         everything,
         backend,
+        "probability",
     )
     checks = torch.library.opcheck(torch.ops.lown.predict.default, arguments)
     assert set(checks.values()) == {"SUCCESS"}
@@ -193,7 +194,7 @@ def test_the_registered_ops_check_their_arguments_too():
     tensors, _ = random_batch(0, 2, 6)
     with pytest.raises(ValueError, match="candidates must have shape"):
         torch.ops.lown.certify_and_select(
-            *tensors[:4], tensors[4][:1], [None] * 6, [1] * 6, False, "cpp"
+            *tensors[:4], tensors[4][:1], [None] * 7, [1] * 7, False, "cpp", *[None] * 5
         )
 
 
