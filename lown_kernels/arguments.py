@@ -22,7 +22,7 @@ def is_traced(tensor: object) -> bool:
     """
     return (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # or a trace would hold only the empty outputs
         or is_in_torch_dispatch_mode()
         or (type(tensor) is not Tensor and isinstance(tensor, Tensor))
     )

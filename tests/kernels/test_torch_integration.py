@@ -279,15 +279,13 @@ def test_imports_stay_light():
 def test_jit_trace_gives_the_right_values_or_an_error(backend):
     first, second = on(backend, torch.randn(2, 3, 40))
     for op in (
-        lambda rows: predict(rows, backend=backend)[0],
         lambda rows: select_top(rows, rows > 0, 2, backend=backend),
         lambda rows: quantization.quantize_rows(rows, backend=backend).values,
     ):
-        try:
-            traced = torch.jit.trace(op, first, check_trace=False)
-        except RuntimeError:
-            continue
+        traced = torch.jit.trace(op, first, check_trace=False)
         assert torch.equal(traced(second), op(second))
+    with pytest.raises(RuntimeError, match="unsupported input list type"):
+        torch.jit.trace(lambda rows: predict(rows, backend=backend)[0], first)
 
 
 def test_a_changing_temperature_compiles_once():
