@@ -1,4 +1,7 @@
-"""Chat templates: Jinja in a sandbox, with the settings and helpers that transformers gives it."""
+"""Chat templates: Jinja in a sandbox, with the settings and helpers that transformers gives it.
+
+transformers' own renderer is not used, since 4.39 lacks tags and helpers that later templates use.
+"""
 
 import functools
 import json

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer files, read as the JSON that the `tokenizers` library builds from.
 
-transformers' own loader is not used: it cannot read the files that its later versions save.
+transformers' own loader is not used. Version 4 fails on the files that version 5 saves, or misses
+their chat template, and both renumber added tokens that follow a gap.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
