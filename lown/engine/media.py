@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lown.request import Request
-from lown.text.messages import Conversation, is_messages, parse_messages
+from lown.text.messages import Conversation, MessageError, is_messages, parse_messages
 from lown.vision.payloads import path_of
 
 
@@ -23,20 +23,47 @@ def as_list(media: Any) -> list[Any]:
 
 def media_paths(request: Request) -> list[str | os.PathLike]:
     """Return the files that a request reads."""
-    request = lift_media(request)
+    request = lift_untrusted_media(request)
     paths = map(path_of, as_list(request.images) + as_list(request.video))
     return [path for path in paths if path is not None]
 
 
 def lift_media(request: Request) -> Request:
-    """Return the request with the media of its messages moved into `images` and `video`."""
+    """Return the request with the media of its messages moved into `images` and `video`.
+
+    A string in a part is taken for a path, which is right only for the user's own request file.
+    """
+    if not is_messages(request.prompt):
+        return request
+    return _lifted(request, parse_messages(request.prompt))
+
+
+def lift_untrusted_media(request: Request) -> Request:
+    """Return what `lift_media` does, but refuse a part that names a file in a string."""
     if not is_messages(request.prompt):
         return request
     return with_conversation(request, parse_messages(request.prompt))
 
 
 def with_conversation(request: Request, conversation: Conversation) -> Request:
-    """Return what `lift_media` does, for a request whose messages have been parsed."""
+    """Return what `lift_untrusted_media` does, for a request whose messages have been parsed."""
+    for part in conversation.media:
+        if any(map(_is_path_in_a_string, as_list(part.source))):
+            field = "images" if part.kind == "image" else "video"
+            raise MessageError(
+                part.field,
+                "a string in a chat message cannot name a file, since messages may come from "
+                f"anyone: give a pathlib.Path, or pass the file in `{field}=`",
+            )
+    return _lifted(request, conversation)
+
+
+def _is_path_in_a_string(source: Any) -> bool:
+    path = path_of(source)
+    return isinstance(path, str) and "://" not in path  # an address has its own refusal
+
+
+def _lifted(request: Request, conversation: Conversation) -> Request:
     messages = [message.without_sources for message in conversation.messages]
     media = conversation.media
     has_source = [part.source is not None for part in media]

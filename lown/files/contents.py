@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from lown.digests import file_digest
-from lown.engine.media import as_list, lift_media
+from lown.engine.media import as_list, lift_untrusted_media
 from lown.paths import existing_file
 from lown.request import Request
 from lown.vision.images import copy_image
@@ -17,7 +17,7 @@ def media_digest(request: Request) -> str | None:
 
     Their names do not count. A file that cannot be read raises.
     """
-    request = lift_media(request)
+    request = lift_untrusted_media(request)
     sources = as_list(request.images) + as_list(request.video)
     if not sources:
         return None
