@@ -9,7 +9,7 @@ from typing import Any
 
 from lown import demo
 from lown.demo.scenes import Scene, make_scene
-from lown.engine.media import as_list, is_list, lift_media, media_paths
+from lown.engine.media import as_list, is_list, lift_untrusted_media, media_paths
 from lown.errors import INPUT_ERRORS, check_integer, collect_notices
 from lown.files.entries import Selection, read_entries
 from lown.request import Request
@@ -104,7 +104,7 @@ def read_samples(
 def media_problem(sample: Sample) -> str | None:
     """Return why a sample's images or video cannot be decoded, or None if they can."""
     try:
-        request = lift_media(sample.request)
+        request = lift_untrusted_media(sample.request)
     except ValueError as error:
         raise ValueError(f"{sample.location}: {error}") from error
     try:
