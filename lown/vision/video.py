@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,17 @@ import numpy as np
 from PIL import Image
 
 from lown.digests import file_digest
-from lown.errors import install_advice, notify
+from lown.errors import install_advice
 from lown.paths import existing_file
 from lown.vision import animation
 from lown.vision.images import check_size
 from lown.vision.sampling import FrameSampling
+from lown.vision.tone_mapping import HLG, PQ, tone_map
 
 # Streams may end this much before the duration in the header without the file being cut.
 _SLACK_SECONDS = 0.25
 # A comparison sizes each of its samples several times over. A clip takes little memory.
 _REMEMBERED_CLIPS = 2**16
-# FFmpeg's numbers for the transfer functions of high dynamic range.
-_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,6 @@ def probe(name: str | os.PathLike) -> Clip:
     path = existing_file(name)
     if not animation.is_animation(path):
         with _opened(path) as (container, stream):
-            if transfer := _HDR_TRANSFERS.get(stream.codec_context.color_trc):
-                notify(
-                    f"the video has high dynamic range ({transfer}) and is not tone-mapped, so the "
-                    "model sees washed-out colours: convert it to standard range first"
-                )
             if _has_one_frame_per_packet(container, stream):
                 packets, rate = _scan(path, container, stream)
                 return _clip(path, packets.times, rate, packets.video_end)
@@ -179,7 +172,7 @@ def _frames_at(clip: Clip, wanted: Collection[int]) -> Iterator[tuple[int, Image
         for index, frame in enumerate(container.decode(stream)):
             decoded += 1
             if index in wanted:
-                yield index, _as_displayed(frame, stream.sample_aspect_ratio, clip.path)
+                yield index, _as_displayed(frame, stream, clip.path)
             if index == last:
                 return
     raise ValueError(
@@ -187,9 +180,10 @@ def _frames_at(clip: Clip, wanted: Collection[int]) -> Iterator[tuple[int, Image
     )
 
 
-def _as_displayed(frame: Any, pixel_aspect: Fraction | None, path: Path) -> Image.Image:
+def _as_displayed(frame: Any, stream: Any, path: Path) -> Image.Image:
     """Return a frame as a player shows it: with square pixels, and then turned and mirrored."""
-    image = frame.to_image()
+    image = _in_standard_range(frame, stream.codec_context)
+    pixel_aspect = stream.sample_aspect_ratio
     if pixel_aspect and pixel_aspect != 1:
         width = max(round(image.width * pixel_aspect), 1)
         check_size(path, width, image.height)
@@ -200,6 +194,13 @@ def _as_displayed(frame: Any, pixel_aspect: Fraction | None, path: Path) -> Imag
         if np.linalg.det(matrix[:2, :2]) < 0:
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     return image.rotate(frame.rotation, expand=True)
+
+
+def _in_standard_range(frame: Any, codec: Any) -> Image.Image:
+    if codec.color_trc not in (PQ, HLG):
+        return frame.to_image()
+    signal = frame.to_ndarray(format="rgb48le")
+    return Image.fromarray(tone_map(signal, codec.color_trc, codec.color_primaries))
 
 
 def frame_pixels(path: Path, formats: str) -> int:

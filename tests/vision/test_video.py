@@ -10,7 +10,6 @@ from PIL import Image, features
 
 import lown
 from lown.engine.planning import make_plan
-from lown.errors import collect_notices
 from lown.evaluation import Sample, compare
 from lown.vision import video as video_module
 from lown.vision.sampling import FrameSampling
@@ -242,8 +241,48 @@ def test_pixels_that_are_not_square_are_stretched_before_the_turn(tmp_path, suff
         assert sampled(clips.turn_clockwise(path), FrameSampling(1))[0].size == (48, width)
 
 
-@pytest.mark.parametrize(("transfer", "names"), [(1, []), (16, ["PQ"]), (18, ["HLG"])])
-def test_high_dynamic_range_gets_a_notice(tmp_path, transfer, names):
-    with collect_notices() as notices:
-        probe(clips.write_clip(tmp_path / "a.mp4", 2, tags={"color_trc": transfer}))
-    assert re.findall("PQ|HLG", "".join(notices)) == names
+PQ, HLG = 16, 18
+
+
+def shown_colour(path, transfer, signal):
+    """Write one flat frame as a phone does, in 10-bit BT.2020, and return the colour read back."""
+    red, green, blue = signal
+    luma = 0.2627 * red + 0.6780 * green + 0.0593 * blue
+    codes = (64 + 876 * luma, 512 + 896 * (blue - luma) / 1.8814, 512 + 896 * (red - luma) / 1.4746)
+    frame = clips.av.VideoFrame(64, 80, "yuv420p10le")
+    for plane, code in zip(frame.planes, codes, strict=True):
+        plane.update(np.full(plane.buffer_size // 2, round(code), "<u2").tobytes())
+    with clips.av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 1, {"qp": "0"}, width=64, height=80)
+        codec = stream.codec_context
+        codec.pix_fmt, codec.color_trc = "yuv420p10le", transfer
+        codec.colorspace = codec.color_primaries = 9
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return sampled(path, FrameSampling(1))[0].getpixel((32, 72))
+
+
+@pytest.mark.parametrize(
+    ("transfer", "signal", "expected"),
+    [
+        # BT.2408's levels. A grey card is 26 nits of white's 203, which gamma 2.4 codes as 108.
+        (PQ, (0, 0, 0), (0, 0, 0)),
+        (HLG, (0, 0, 0), (0, 0, 0)),
+        (PQ, (0.38,) * 3, (108,) * 3),
+        (HLG, (0.38,) * 3, (108,) * 3),
+        # White is compressed to 0.75, and 1,000 nits to 0.95.
+        (PQ, (0.58,) * 3, (226,) * 3),
+        (HLG, (0.75,) * 3, (226,) * 3),
+        (PQ, (0.752,) * 3, (249,) * 3),
+        (HLG, (1,) * 3, (249,) * 3),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_high_dynamic_range_is_tone_mapped(tmp_path, transfer, signal, expected):
+    assert shown_colour(tmp_path / "a.mp4", transfer, signal) == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize(("transfer", "codes"), [(PQ, (531, 351, 257)), (HLG, (685, 297, 181))])
+def test_the_red_of_standard_range_is_red_again(tmp_path, transfer, codes):
+    """BT.709's red at white's level, in 10-bit codes. Unmapped, it is a pale brown."""
+    red, green, blue = shown_colour(tmp_path / "a.mp4", transfer, (np.array(codes) - 64) / 876)
+    assert red > 200 and max(green, blue) < 30
