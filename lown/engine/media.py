@@ -1,12 +1,15 @@
 """A request's images and video, wherever it gives them: in its fields or in its chat messages."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from lown.request import Request
-from lown.text.messages import Conversation, MessageError, is_messages, parse_messages
+from lown.text.messages import Conversation, Media, MessageError, is_messages, parse_messages
 from lown.vision.payloads import path_of
+from lown.vision.sampling import MAX_FRAMES
+from lown.vision.sources import TOO_MANY_IMAGES, HeldImage, HeldPages, hold_pages
 
 
 def is_list(media: Any) -> bool:
@@ -80,3 +83,35 @@ def _lifted(request: Request, conversation: Conversation) -> Request:
         raise ValueError(f"a request takes one video, not {len(videos)}")
     video = videos[0] if videos else None
     return replace(request, prompt=messages, images=images or None, video=video)
+
+
+def hold_images(request: Request, prompt: Any) -> tuple[list[HeldImage], Any]:
+    """Return a request's images page by page, and its prompt with a place for each page.
+
+    Token ids are an exact layout, so they must already have a placeholder for each page.
+    """
+    sources = as_list(request.images)
+    if len(sources) > MAX_FRAMES:
+        raise ValueError(f"a request takes at most {MAX_FRAMES} images, not {len(sources)}")
+    images: list[HeldImage] = []
+    page_counts = []
+    for source in sources:
+        held = source if isinstance(source, HeldPages) else hold_pages(source)
+        images += held.pages
+        page_counts.append(len(held.pages))
+        if len(images) > MAX_FRAMES:
+            raise ValueError(TOO_MANY_IMAGES)
+    if isinstance(prompt, Conversation) and len(prompt.media) == len(sources):
+        prompt = _with_media_repeated(prompt, page_counts)
+    return images, prompt
+
+
+def _with_media_repeated(conversation: Conversation, counts: Sequence[int]) -> Conversation:
+    remaining = iter(counts)
+    messages = []
+    for message in conversation.messages:
+        parts: list[str | Media] = []
+        for part in message.parts:
+            parts += [part] * (next(remaining) if isinstance(part, Media) else 1)
+        messages.append(replace(message, parts=tuple(parts)))
+    return replace(conversation, messages=tuple(messages))

@@ -1,12 +1,14 @@
 """Animated pictures and many-page TIFFs as video. FFmpeg reads only one frame of some."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from PIL import Image, ImageSequence
+from PIL import Image
 
 from lown.vision.images import check_size, opened_image, upright_rgb
+from lown.vision.pages import each_frame
 
 # GIF, PNG, WebP, AVIF and TIFF.
 _SIGNATURES = re.compile(rb"GIF8|\x89PNG|RIFF....WEBP|....ftypavi[fs]|II[*+]\0|MM\0[*+]", re.DOTALL)
@@ -26,7 +28,7 @@ def frame_durations(path: Path) -> list[float]:
     """Return the number of seconds for which each frame is shown."""
     durations = []
     with opened_image(path) as (image, _):
-        for frame in ImageSequence.Iterator(image):
+        for frame in each_frame(image):
             check_size("its size", *frame.size)
             frame.load()  # some formats tell the duration only then
             milliseconds = frame.info.get("duration", _PAGE_MILLISECONDS)
@@ -39,6 +41,6 @@ def frame_durations(path: Path) -> list[float]:
 def frames_at(path: Path, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
     """Yield each wanted frame with its index, in ascending order, as upright RGB."""
     with opened_image(path) as (image, name):
-        for index in sorted(wanted):
-            image.seek(index)
-            yield index, upright_rgb(image, name)
+        for index, frame in enumerate(itertools.islice(each_frame(image), max(wanted) + 1)):
+            if index in wanted:
+                yield index, upright_rgb(frame, name)

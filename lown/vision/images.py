@@ -1,13 +1,14 @@
 """Any ordinary image as upright, opaque, 8-bit RGB."""
 
 import io
+import itertools
 import os
 import reprlib
 import struct
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from contextlib import contextmanager
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from lown.errors import OutOfMemoryError, is_out_of_memory
 from lown.paths import existing_file
-from lown.vision import depth, png
+from lown.vision import depth, pdf, png
+from lown.vision.pages import TIFF_SIGNATURE, Page, page_name, tiff_pages
 from lown.vision.payloads import unwrap
 
 MAX_PIXELS = 2**28  # 268 million: above a 200-megapixel photograph
@@ -31,6 +33,7 @@ ImageSource = (
     | Image.Image
     | np.ndarray
     | torch.Tensor
+    | Page
 )
 _UNNAMED = "the image"
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
@@ -68,8 +71,30 @@ def image_size(source: ImageSource) -> tuple[int, int]:
         return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
 
 
+def page_sizes(file: str | os.PathLike | bytes, limit: int | None = None) -> list[tuple[int, int]]:
+    """Return the upright sizes of the first `limit` pages, without decoding any.
+
+    Only a PDF and a TIFF of several pages have pages. For any other file, the list is empty.
+    """
+    with _opened_file(file) as (stream, _):
+        head = stream.read(len(pdf.SIGNATURE))
+        if head == pdf.SIGNATURE:
+            return pdf.page_sizes(stream, limit)
+        if not TIFF_SIGNATURE.match(head):
+            return []
+        pages = tiff_pages(_open_with_pillow(stream))
+        sizes = [_tiff_page_size(page) for page in itertools.islice(pages, limit)]
+        return sizes if len(sizes) > 1 else []
+
+
+def _tiff_page_size(image: Any) -> tuple[int, int]:
+    # Whether `size` is already turned depends on Pillow's version, so the tags are asked.
+    width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+    return (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
+
+
 def read_image(source: ImageSource) -> Image.Image:
-    """Return any ordinary image as upright, opaque, 8-bit RGB."""
+    """Return any ordinary image as upright, opaque, 8-bit RGB. A file of pages gives its first."""
     with opened_image(source) as (image, name):
         return upright_rgb(image, name, may_reuse=image is not source)
 
@@ -116,18 +141,42 @@ def upright_rgb(image: Image.Image, name: object, may_reuse: bool = False) -> Im
 def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
     """Yield the undecoded image, and its name for messages. Any error in the block names it."""
     source = unwrap(source)
-    path = existing_file(source) if isinstance(source, (str, os.PathLike)) else None
-    name = path or getattr(source, "filename", None) or _UNNAMED
-    try:
-        with ExitStack() as cleanup:
-            if path:
-                image = _open_file(cleanup.enter_context(path.open("rb")))
-            elif isinstance(source, bytes):
-                image = _open_file(io.BytesIO(source))
-            else:
-                image = _from_memory(source)
+    if is_file(source) or isinstance(source, Page):
+        with _opened_file(source) as (stream, name):
+            image = _open_page(stream, source.number if isinstance(source, Page) else 1)
             check_size("its size", *image.size)
             yield image, name
+        return
+    name = getattr(source, "filename", None) or _UNNAMED
+    with _naming_errors(name):
+        image = _from_memory(source)
+        check_size("its size", *image.size)
+        yield image, name
+
+
+def is_file(source: object) -> TypeGuard[str | os.PathLike | bytes]:
+    """Return whether an unwrapped image is a file's path or bytes, and not pixels or a page."""
+    return isinstance(source, (str, os.PathLike, bytes))
+
+
+@contextmanager
+def _opened_file(source: str | os.PathLike | bytes | Page) -> Iterator[tuple[IO[bytes], object]]:
+    file = source.file if isinstance(source, Page) else source
+    found = file if isinstance(file, bytes) else existing_file(file)
+    name = _UNNAMED if isinstance(found, bytes) else found
+    if isinstance(source, Page):
+        name = page_name(name, source.number)
+    with (
+        _naming_errors(name),
+        io.BytesIO(found) if isinstance(found, bytes) else found.open("rb") as stream,
+    ):
+        yield stream, name
+
+
+@contextmanager
+def _naming_errors(name: object) -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError as error:
         raise ValueError(
             f"{name}: {error} Resize it, or raise PIL.Image.MAX_IMAGE_PIXELS"
@@ -142,7 +191,7 @@ def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
         EOFError,
         struct.error,
         TypeError,
-        IndexError,
+        LookupError,
         RuntimeError,  # from the AVIF decoder
     ) as error:
         if is_out_of_memory(error):  # a decoder's way of saying so
@@ -152,7 +201,19 @@ def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
         ) from error
 
 
-def _open_file(file: IO[bytes]) -> Image.Image:
+def _open_page(file: IO[bytes], number: int) -> Image.Image:
+    if file.read(len(pdf.SIGNATURE)) == pdf.SIGNATURE:
+        return pdf.draw_page(file, number)
+    image = _open_with_pillow(file)
+    pages = tiff_pages(image) if image.format == "TIFF" else [image]
+    page = next(itertools.islice(pages, number - 1, None), None)
+    if page is None:
+        raise ValueError("the file has no such page")
+    return page
+
+
+def _open_with_pillow(file: IO[bytes]) -> Image.Image:
+    file.seek(0)
     head = file.read(12)
     if not head:
         raise ValueError("it is empty; a stream that cannot seek can be read only once")

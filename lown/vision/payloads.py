@@ -11,6 +11,7 @@ from typing import IO, Any
 from urllib.parse import unquote_to_bytes
 
 from lown.paths import is_data_uri
+from lown.vision.pages import Page
 
 MAX_BYTES = 2**30
 _PIECE_BYTES = 2**20
@@ -21,7 +22,7 @@ _reading = threading.Lock()
 def unwrap(source: Any) -> Any:
     """Return the bytes of an image file that is held in memory, or a data set cell's path.
 
-    A path, a PIL image and an array are returned as they are.
+    A path, a page, a PIL image and an array are returned as they are.
     """
     if isinstance(source, Mapping):
         source = _dataset_cell(source)
@@ -36,6 +37,8 @@ def unwrap(source: Any) -> Any:
 
 def path_of(source: Any) -> str | os.PathLike | None:
     """Return the file that an image or a video is read from, or None if it is in memory."""
+    if isinstance(source, Page):
+        source = source.file
     if isinstance(source, str):
         return None if is_data_uri(source) else source
     if isinstance(source, Mapping) and source.get("bytes") is None:

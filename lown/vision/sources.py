@@ -6,17 +6,21 @@ and a file that has changed by the time it is read is an error.
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from PIL import Image
 
 from lown.digests import FileVersion
 from lown.vision import video
-from lown.vision.images import ImageSource, copy_image, image_size, read_image
+from lown.vision.images import ImageSource, copy_image, image_size, is_file, page_sizes, read_image
+from lown.vision.pages import Page
 from lown.vision.payloads import unwrap
 from lown.vision.sampling import MAX_FRAMES, FrameSampling, time_instruction
 
 Shrink = Callable[[Image.Image], Image.Image]
+TOO_MANY_IMAGES = f"a request takes at most {MAX_FRAMES} images, and each page of a file is one"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,13 @@ class HeldImage:
 
 
 @dataclass(frozen=True)
+class HeldPages:
+    """What a request gives as one image. The model sees each page as an image of its own."""
+
+    pages: list[HeldImage]
+
+
+@dataclass(frozen=True)
 class HeldVideo:
     """The frames that a model will see. `read` shrinks each at once, so few are whole in memory."""
 
@@ -36,27 +47,45 @@ class HeldVideo:
     time_text: str | None = None  # only a video file has times
 
 
-def hold_image(source: ImageSource) -> HeldImage:
+def hold_pages(source: ImageSource) -> HeldPages:
+    """Return all pages of a PDF or a TIFF. Any other image, and a `Page`, is one page."""
     image = unwrap(source)
-    if isinstance(image, bytes):
-        return HeldImage(image_size(image), lambda: read_image(image))
-    if not isinstance(image, (str, os.PathLike)):
+    file = image.file if isinstance(image, Page) else image
+    if not is_file(file):
         copy = copy_image(image)
-        return HeldImage(copy.size, lambda: read_image(copy))
-    version = FileVersion(image)
+        return HeldPages([HeldImage(copy.size, lambda: read_image(copy))])
+    version = None if isinstance(file, bytes) else FileVersion(file)
 
-    def read() -> Image.Image:
-        with version.unchanged() as path:
-            return read_image(path)
+    def read(number: int | None) -> Image.Image:
+        with version.unchanged() if version else nullcontext(file) as unchanged:
+            return read_image(Page(unchanged, number) if number else unchanged)
 
-    return HeldImage(image_size(image), read)
+    if isinstance(image, Page):
+        return HeldPages([HeldImage(image_size(image), partial(read, image.number))])
+    sizes = page_sizes(file, limit=MAX_FRAMES + 1)
+    if not sizes:
+        return HeldPages([HeldImage(image_size(file), partial(read, None))])
+    if len(sizes) > MAX_FRAMES:
+        raise ValueError(TOO_MANY_IMAGES)
+    numbered = enumerate(sizes, 1)
+    return HeldPages([HeldImage(size, partial(read, number)) for number, size in numbered])
+
+
+def hold_image(source: ImageSource) -> HeldImage:
+    """Return an image, or the first page of a file that has several."""
+    return hold_pages(source).pages[0]
 
 
 def hold_frames(sources: Sequence[ImageSource]) -> HeldVideo:
-    if not 1 <= len(sources) <= MAX_FRAMES:
-        raise ValueError(f"video must have from 1 to {MAX_FRAMES} frames, not {len(sources)}")
-    frames = [hold_image(source) for source in sources]
+    _check_frame_count(len(sources))  # before any is opened
+    frames = [page for source in sources for page in hold_pages(source).pages]
+    _check_frame_count(len(frames))
     return HeldVideo(len(frames), lambda shrink: [shrink(frame.read()) for frame in frames])
+
+
+def _check_frame_count(count: int) -> None:
+    if not 1 <= count <= MAX_FRAMES:
+        raise ValueError(f"video must have from 1 to {MAX_FRAMES} frames, not {count}")
 
 
 def hold_video_file(name: str | os.PathLike, sampling: FrameSampling) -> HeldVideo:
