@@ -14,7 +14,7 @@ from lown.decoding.policies import BASELINE
 from lown.decoding.settings import Settings, check_together, make_settings, warn_of_idle_options
 from lown.decoding.stops import TextStops
 from lown.engine.answer_text import shown_text
-from lown.engine.media import as_list, is_list, with_conversation
+from lown.engine.media import as_list, hold_images, is_list, with_conversation
 from lown.errors import PromptTooLongError, check_ids, collect_notices, notify
 from lown.models.loaded import LoadedModel
 from lown.request import IMAGE_OPTIONS, OPTIONS, VIDEO_FILE_OPTIONS, Request, checked_options
@@ -23,8 +23,8 @@ from lown.text.messages import Conversation, is_messages, parse_messages
 from lown.text.tokenizer import Tokenizer
 from lown.vision.encoder import ImageOptions, Visual
 from lown.vision.pruning import Pruning
-from lown.vision.sampling import MAX_FRAMES, FrameSampling
-from lown.vision.sources import HeldImage, hold_frames, hold_image, hold_video_file
+from lown.vision.sampling import FrameSampling
+from lown.vision.sources import hold_frames, hold_video_file
 from lown_kernels import backend_problem
 
 # Text this much longer than the limit in tokens is refused without being tokenised.
@@ -117,8 +117,12 @@ def _plan(loaded: LoadedModel, request: Request) -> Plan:
     if options["refresh_interval"] != OPTIONS["refresh_interval"].default and not options["cache"]:
         notify("refresh_interval has no effect without a cache")
     image_options = ImageOptions(*(options[name] for name in IMAGE_OPTIONS))
-    make_visuals = _images if request.video is None else _video
-    visuals = make_visuals(loaded, request, image_options)
+    if request.video is None:
+        _refuse_sampling_options(request)
+        images, prompt = hold_images(request, prompt)
+        visuals = tuple(loaded.vision.size_images(images, image_options))
+    else:
+        visuals = _video(loaded, request, image_options)
     settings = _settings(loaded, options, bool(visuals))
     prompt_ids = _prompt_ids(loaded, prompt, visuals, request.time_instruction)
     plan = Plan(
@@ -136,15 +140,6 @@ def _plan(loaded: LoadedModel, request: Request) -> Plan:
             f"limit of {loaded.prompt_limit}: shorten the text, or use fewer images or frames"
         )
     return plan
-
-
-def _images(loaded: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
-    images = as_list(request.images)
-    _refuse_sampling_options(request)
-    if len(images) > MAX_FRAMES:
-        raise ValueError(f"a request takes at most {MAX_FRAMES} images, not {len(images)}")
-    held = [image if isinstance(image, HeldImage) else hold_image(image) for image in images]
-    return tuple(loaded.vision.size_images(held, options))
 
 
 def _video(loaded: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:
@@ -225,6 +220,7 @@ def _prompt_ids(
     if (placeholders := ids.count(PLACEHOLDER)) != len(visuals):
         raise ValueError(
             f"the prompt has {placeholders} placeholders for {len(visuals)} images or videos"
+            " (each page of a file is an image)"
         )
     if loaded.family.check_prompt:
         loaded.family.check_prompt(ids, loaded.token_ids)

@@ -14,7 +14,7 @@ from lown.errors import INPUT_ERRORS, check_integer, collect_notices
 from lown.files.entries import Selection, read_entries
 from lown.request import Request
 from lown.vision import video
-from lown.vision.images import read_image
+from lown.vision.sources import hold_pages
 
 MAX_DEMO_SCENES = 20_000  # each is drawn at once, and takes 64 kB
 
@@ -115,7 +115,8 @@ def media_problem(sample: Sample) -> str | None:
             elif is_list(request.video):
                 request = replace(request, images=request.video)
             for image in as_list(request.images):
-                read_image(image)
+                for page in hold_pages(image).pages:
+                    page.read()
     except INPUT_ERRORS as error:
         return f"{sample.location}: {error}"
     return None

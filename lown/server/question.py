@@ -16,7 +16,7 @@ from lown.server.schema import SEEDS, Body
 from lown.text.messages import Media, Message
 from lown.text.tokenizer import Tokenizer
 from lown.vision.sampling import MAX_FRAMES
-from lown.vision.sources import HeldImage
+from lown.vision.sources import HeldPages
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def read_question(
 
 def plan_question(
     question: Question,
-    images: Sequence[HeldImage],
+    images: Sequence[HeldPages],
     video: Path | None,
     loaded: LoadedModel,
     config: ServerConfig,
