@@ -11,19 +11,25 @@ from lown.errors import INPUT_ERRORS, OutOfMemoryError
 from lown.server.errors import ApiError, bad_media
 from lown.text.messages import Media
 from lown.vision.animation import is_animation
-from lown.vision.images import opened_image
+from lown.vision.images import opened_image, page_sizes
 from lown.vision.payloads import decode_data_uri
+from lown.vision.sampling import MAX_FRAMES
 from lown.vision.video import frame_pixels
 
 # FFmpeg's formats that hold their own frames. Others, such as playlists, name further files.
 _VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf"
 
 
-def check_image(part: Media, download: bytes | None, max_pixels: int) -> tuple[bytes, int]:
-    """Return an image's bytes and its number of pixels, without decoding it."""
+def read_bytes(part: Media, download: bytes | None) -> bytes:
+    """Return the file that a part holds, or that was downloaded for it."""
     with naming_errors(part):
-        data = decode_data_uri(part.source) if download is None else download
-        return data, _checked_pixels(part, data, max_pixels)
+        return decode_data_uri(part.source) if download is None else download
+
+
+def check_image(part: Media, data: bytes, max_pixels: int) -> int:
+    """Return the number of pixels in an image, or in its largest page, without decoding it."""
+    with naming_errors(part):
+        return _checked_pixels(part, data, max_pixels, max_pages=MAX_FRAMES + 1)
 
 
 @contextmanager
@@ -41,8 +47,7 @@ def video_file() -> Iterator[Path]:
 
 def save_video(part: Media, download: bytes | None, path: Path, max_pixels: int) -> None:
     """Write a video to `path`, and check its format and the size of its frames."""
-    with naming_errors(part):
-        data = decode_data_uri(part.source) if download is None else download
+    data = read_bytes(part, download)
     try:
         path.write_bytes(data)
     except OSError as error:
@@ -70,14 +75,19 @@ def without_path(message: str, path: Path | None) -> str:
     return message.replace(str(path), "the video") if path else message
 
 
-def _checked_pixels(part: Media, source: bytes | Path, max_pixels: int) -> int:
+def _checked_pixels(
+    part: Media, source: bytes | Path, max_pixels: int, max_pages: int | None = None
+) -> int:
     try:
-        with opened_image(source) as (image, _):
-            num_pixels = image.width * image.height
+        sizes = page_sizes(source, max_pages)
+        if not sizes:
+            with opened_image(source) as (image, _):
+                sizes = [image.size]
     except ValueError as error:
         if isinstance(error.__cause__, Image.DecompressionBombError):
             raise _too_large(part, max_pixels) from None
         raise
+    num_pixels = max(width * height for width, height in sizes)
     if num_pixels > max_pixels:
         raise _too_large(part, max_pixels)
     return num_pixels

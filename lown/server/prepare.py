@@ -19,17 +19,26 @@ from lown.models.loaded import LoadedModel
 from lown.server import media
 from lown.server.config import ServerConfig
 from lown.server.downloads import download_media
-from lown.server.errors import api_error
+from lown.server.errors import api_error, bad_media
 from lown.server.question import Question, plan_question, read_question
 from lown.server.schema import Body, parse_body
 from lown.server.uploads import SMALL_BYTES, Charge
 from lown.text.messages import Media
-from lown.vision.sources import HeldImage, hold_image
+from lown.vision import pdf
+from lown.vision.sampling import MAX_FRAMES
+from lown.vision.sources import TOO_MANY_IMAGES, HeldImage, HeldPages, hold_pages
 
 # Each size of work has its own threads. Light work then never queues behind heavy work, and few
 # large pictures are in memory at once.
 _SPARE_CORES = max((os.cpu_count() or 1) - 1, 1)  # one is left to the engine
-THREADS = {"light": 4, "photo": min(_SPARE_CORES, 4), "huge": 1, "video": min(_SPARE_CORES, 2)}
+THREADS = {
+    "light": 4,
+    "photo": min(_SPARE_CORES, 4),
+    "huge": 1,
+    "video": min(_SPARE_CORES, 2),
+    # PDFium draws one page at a time, and other pictures should not wait for it.
+    "pdf": 1,
+}
 _MAX_LIGHT_PIXELS = 2**20
 _MAX_PHOTO_PIXELS = 2**24
 Value = TypeVar("Value")
@@ -77,18 +86,20 @@ class Preparation:
             if video:
                 max_pixels = self.config.max_image_pixels
                 await self.run("video", media.save_video, parts[0], downloads[0], video, max_pixels)
-                lanes = ["video"]
+                origins = [(parts[0], "video")]  # each visual's part and lane
             else:
-                lanes = []
+                origins = []
                 for part, download in zip(parts, downloads, strict=True):
-                    image, lane = await self.hold_image(part, download)
+                    image, lane = await self.hold_pages(part, download)
                     images.append(image)
-                    lanes.append(lane)
+                    origins += [(part, lane)] * len(image.pages)
+                    if len(origins) > MAX_FRAMES:
+                        raise bad_media(part, TOO_MANY_IMAGES)
             plan = await self._plan(question, images, video)
 
             # The new visuals hold only their tiles, so the files' bytes can be freed.
             visuals = []
-            for visual, part, lane in zip(plan.visuals, parts, lanes, strict=True):
+            for visual, (part, lane) in zip(plan.visuals, origins, strict=True):
                 with media.naming_errors(part, video):
                     tiles = await self.run(lane, visual.read_tiles)
                 visuals.append(replace(visual, read_tiles=partial(list, tiles)))
@@ -96,18 +107,26 @@ class Preparation:
         self.notices = [media.without_path(notice, video) for notice in notices]
         return replace(plan, visuals=tuple(visuals))
 
-    async def hold_image(self, part: Media, download: bytes | None) -> tuple[HeldImage, str]:
-        """Return an image whose size is known, and the lane that suits it."""
-        max_pixels = self.config.max_image_pixels
+    async def hold_pages(self, part: Media, download: bytes | None) -> tuple[HeldPages, str]:
+        """Return an image's pages, whose sizes are known, and the lane that suits them."""
         lane = _lane_for_bytes(len(download or part.source))
-        data, num_pixels = await self.run(lane, media.check_image, part, download, max_pixels)
-        if num_pixels > _MAX_LIGHT_PIXELS:
+        data = await self.run(lane, media.read_bytes, part, download)
+        if data.startswith(pdf.SIGNATURE):
+            lane = "pdf"
+        max_pixels = self.config.max_image_pixels
+        num_pixels = await self.run(lane, media.check_image, part, data, max_pixels)
+        if lane != "pdf" and num_pixels > _MAX_LIGHT_PIXELS:
             lane = "photo" if num_pixels <= _MAX_PHOTO_PIXELS else "huge"
         # Some formats must be decoded to learn which way is up.
         with media.naming_errors(part):
-            return await self.run(lane, hold_image, data), lane
+            return await self.run(lane, hold_pages, data), lane
 
-    async def _plan(self, question: Question, images: list[HeldImage], video: Path | None) -> Plan:
+    async def hold_image(self, part: Media, download: bytes | None) -> tuple[HeldImage, str]:
+        """Return what `hold_pages` does, but only the first page, as a preview shows it."""
+        image, lane = await self.hold_pages(part, download)
+        return image.pages[0], lane
+
+    async def _plan(self, question: Question, images: list[HeldPages], video: Path | None) -> Plan:
         arguments = (question, images, video, self.loaded, self.config)
         try:
             return await self.run("video" if video else "light", plan_question, *arguments)

@@ -6,12 +6,15 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
 
 from lown.demo import PROMPT
 from lown.server.config import MediaHost
+from lown.vision.images import read_image
+from tests.documents import pdf, tiff
 from tests.helpers import answer, demo_request, scene
 from tests.server.servers import data_uri, error_of, png, question
 
@@ -165,3 +168,37 @@ def test_a_video_never_leads_to_a_file_or_an_unnamed_host(server, host, tmp_path
         message = error_of(server.post(messages=about_video(url)), 400)["message"]
         assert cause in message and str(scratch) not in message
     assert host.seen == []
+
+
+def about_images(*files):
+    parts = [{"type": "image_url", "image_url": {"url": data_uri(file)}} for file in files]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": PROMPT}]}]
+
+
+@pytest.mark.parametrize("write", [tiff, pdf])
+def test_a_file_is_all_its_pages(server, demo, write):
+    files = [write(scene(0), scene(1)), png(scene(2))]
+    expected = demo.generate(PROMPT, files, gen_length=4)
+    reply = server.ask(messages=about_images(*files), max_tokens=4)
+    assert reply.choices[0].message.content == expected.text
+    assert reply.lown["visual_tokens"] == expected.cost.visual_tokens == 3 * 256
+
+
+@pytest.mark.parametrize("write", [tiff, pdf])
+def test_the_limits_hold_for_every_page(serve, monkeypatch, write):
+    small, dot = serve(max_image_pixels=100), Image.new("L", (2, 2))
+    large_last = write(dot, scene(0))
+    assert "100 pixels" in refusal(small, data_uri(large_last))
+    if write is tiff:
+        error = error_of(small.post(messages=about_video(data_uri(large_last))), 400)
+        assert "100 pixels" in error["message"]
+    monkeypatch.setattr("lown.server.prepare.MAX_FRAMES", 3)
+    error = error_of(small.post(messages=about_images(write(dot, dot), write(dot, dot))), 400)
+    assert "each page" in error["message"] and "content[1]" in error["param"]
+
+
+@pytest.mark.parametrize("write", [tiff, pdf])
+def test_the_preview_is_the_first_page(server, write):
+    content = write(scene(0), Image.new("RGB", (9, 9)))
+    reply = httpx.post(f"{server.url}/v1/playground/preview", json={"url": data_uri(content)})
+    assert read_image(reply.json()["url"]).tobytes() == read_image(content).tobytes()
