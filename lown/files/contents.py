@@ -9,6 +9,7 @@ from lown.engine.media import as_list, lift_untrusted_media
 from lown.paths import existing_file
 from lown.request import Request
 from lown.vision.images import copy_image
+from lown.vision.pages import Page
 from lown.vision.payloads import unwrap
 
 
@@ -26,6 +27,8 @@ def media_digest(request: Request) -> str | None:
 
 def _source_digest(source: Any) -> bytes:
     source = unwrap(source)
+    if isinstance(source, Page):
+        return hashlib.sha256(_source_digest(source.file) + b"%d" % source.number).digest()
     if isinstance(source, (str, os.PathLike)):
         return file_digest(existing_file(source))
     if isinstance(source, bytes):

@@ -1,29 +1,36 @@
 """The pictures and videos under a folder, or those that match a glob."""
 
+import itertools
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from lown.engine.media import media_paths
+from lown.errors import INPUT_ERRORS
 from lown.files.entry import Entry, fingerprint
+from lown.files.sidecars import owner_of_page_sidecar, sidecar_path
 from lown.files.walking import find_files, is_glob
 from lown.paths import expanded
 from lown.request import Request, applicable_defaults
+from lown.vision import pdf
+from lown.vision.images import page_sizes
+from lown.vision.pages import Page, page_name
 
 PICTURE_SUFFIXES = (
     *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2"),
-    *(".jpe", ".jpeg", ".jpg", ".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga"),
-    *(".tif", ".tiff", ".webp"),
+    *(".jpe", ".jpeg", ".jpg", ".jxl", ".pbm", ".pdf", ".pgm", ".png", ".pnm", ".ppm", ".qoi"),
+    *(".tga", ".tif", ".tiff", ".webp"),
 )
 VIDEO_SUFFIXES = (
     *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"),
     *(".ogv", ".webm", ".wmv"),
 )
-# A file with no suffix, as a download may be, is a picture if it has one of these formats.
+# A file with no suffix, as a download may be, is a picture if it is a PDF or one of these.
 _COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF")
 _SUFFIXES_SHOWN = 8
 
@@ -50,8 +57,10 @@ def is_media(path: Path) -> bool:
     if path.suffix or not os.path.isfile(path):  # noqa: PTH113 (Path's own raises on a long name)
         return has_media_suffix(path.name)
     try:
-        with Image.open(path, formats=_COMMON_FORMATS):
-            return True
+        with path.open("rb") as file:
+            if file.read(len(pdf.SIGNATURE)) != pdf.SIGNATURE:
+                Image.open(file, formats=_COMMON_FORMATS)
+        return True
     except Image.UnidentifiedImageError:
         return False
     except (OSError, ValueError, Image.DecompressionBombError):
@@ -69,7 +78,8 @@ def list_media(name: str | os.PathLike) -> Listing:
     path = expanded(name)
     folder, files = (path.parent, [path]) if path.is_file() else find_files(path)
     media = {file for file in files if is_media(file)}
-    sidecars = {file.with_suffix(".txt") for file in media}
+    sidecars = {sidecar_path(file) for file in media}
+    sidecars |= {file for file in files if owner_of_page_sidecar(file) in media}
     return Listing(
         folder,
         names=sorted(file.relative_to(folder).as_posix() for file in media),
@@ -78,16 +88,45 @@ def list_media(name: str | os.PathLike) -> Listing:
 
 
 def folder_entries(listing: Listing, defaults: Mapping[str, Any]) -> Iterator[Entry]:
-    """Yield a request for each picture and video."""
-    for line, name in enumerate(listing.names, 1):
+    """Yield a request for each picture and video, and for each page of a file that has pages."""
+    lines = itertools.count(1)
+    image_defaults = applicable_defaults(defaults, None)
+    for name in listing.names:
         path = listing.folder / name
         if has_video_suffix(name):
-            labels: dict[str, Any] = {"video": name}
             request = Request(**applicable_defaults(defaults, name), video=path)
+            yield _entry(name, next(lines), request, {"video": name})
+        elif num_pages := _count_pages(path):
+            for number in range(1, num_pages + 1):
+                request = Request(**image_defaults, images=[Page(path, number)])
+                labels = {"images": [name], "page": number}
+                yield _entry(page_name(name, number), next(lines), request, labels)
         else:
-            labels = {"images": [name]}
-            request = Request(**applicable_defaults(defaults, None), images=[path])
-        yield Entry(name, line, None, request, fingerprint=fingerprint(labels), labels=labels)
+            request = Request(**image_defaults, images=[path])
+            yield _entry(name, next(lines), request, {"images": [name]})
+
+
+def whole_file_entries(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Yield the one entry that each file of pages had in records that know no pages.
+
+    Such a record is about the first page alone. It is checked and kept, but answers nothing.
+    """
+    for entry in entries:
+        if entry.labels.get("page") == 1 and isinstance(entry.request, Request):
+            (name,) = entry.labels["images"]
+            request = replace(entry.request, images=media_paths(entry.request))
+            yield _entry(name, entry.line, request, {"images": [name]})
+
+
+def _entry(key: str, line: int, request: Request, labels: Mapping[str, Any]) -> Entry:
+    return Entry(key, line, None, request, fingerprint=fingerprint(labels), labels=labels)
+
+
+def _count_pages(path: Path) -> int:
+    try:
+        return len(page_sizes(path))
+    except INPUT_ERRORS:
+        return 0  # its request will say what is wrong
 
 
 def count_by_suffix(files: Collection[Path]) -> str:

@@ -1,16 +1,31 @@
 """`name.txt` beside each picture, as training tools expect. No text is ever overwritten."""
 
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lown.engine.media import media_paths
+from lown.engine.media import as_list, media_paths
 from lown.files.entry import Entry
 from lown.files.outputs import write_atomically
 from lown.paths import expanded
 from lown.request import Request
+from lown.vision.pages import Page
+
+_PAGE_SIDECAR = re.compile(r"(.+)\.page\d+\.txt")
+
+
+def sidecar_path(file: Path, page: int | None = None) -> Path:
+    """Return where a file's sidecar goes. A page's keeps the suffix, for a.tif beside a.pdf."""
+    return file.parent / (f"{file.name}.page{page}.txt" if page else f"{file.stem}.txt")
+
+
+def owner_of_page_sidecar(path: Path) -> Path | None:
+    """Return the file that this would be a page's sidecar of, or None if its name is not one's."""
+    match = _PAGE_SIDECAR.fullmatch(path.name)
+    return path.parent / match[1] if match else None
 
 
 class Sidecars:
@@ -60,9 +75,10 @@ class Sidecars:
         if len(files) != 1:
             self.errors[key] = f"--sidecar needs one file in each request, not {len(files)}"
             return
-        file = expanded(files[0])
+        pages = [image.number for image in as_list(request.images) if isinstance(image, Page)]
+        path = sidecar_path(expanded(files[0]), *pages)
         try:
-            self.paths[key] = Path(os.path.realpath(file.parent), f"{file.stem}.txt")
+            self.paths[key] = Path(os.path.realpath(path.parent), path.name)
         except ValueError as error:  # no file can have this name
             self.errors[key] = str(error)
 
