@@ -12,6 +12,7 @@ from typing import Any
 from lown.engine.media import as_list, media_paths
 from lown.files.entries import NoPromptError, Selection, read_entries
 from lown.files.entry import Entry
+from lown.files.folders import whole_file_entries
 from lown.files.outputs import check_outputs, write_csv
 from lown.files.ranks import Ranks
 from lown.files.records import Record
@@ -94,7 +95,7 @@ class FileRun:
         )
         readable = {
             str(entry.id): _query(entry)
-            for entry in self.entries
+            for entry in [*self.entries, *whole_file_entries(self.entries)]
             if isinstance(entry.request, Request)
         }
         with run.resumed(readable.get, lambda: self._check_gone(run.done, readable, ranks)):
