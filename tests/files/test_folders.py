@@ -12,6 +12,7 @@ from lown.demo import PROMPT
 from lown.files.folders import list_media
 from lown.files.outputs import write_atomically
 from lown.files.walking import find_files
+from tests.documents import THUMBNAIL, pdf, tiff
 from tests.files.helpers import read_csv
 from tests.helpers import answer, demo_request, read_jsonl, scene
 
@@ -133,6 +134,43 @@ def test_a_video_takes_only_the_options_for_videos(caption, photos, output):
     assert caption("--max-frames", 2, "--image-mode", "pad", "--steps", 1)[0] == 0
     (record,) = (record for record in read_jsonl(output) if "video" in record)
     assert record["id"] == record["video"] == "clip.mp4"
+
+
+def test_each_page_has_a_record_and_a_sidecar(caption, captions, photos, output):
+    (photos / "a.tif").write_bytes(tiff(scene(1), (scene(0), THUMBNAIL), scene(2)))
+    (photos / "a.pdf").write_bytes(pdf(scene(3), scene(0)))
+    (photos / "download").write_bytes(pdf(scene(0)))
+    (photos / "one.tif").write_bytes(tiff((scene(0), THUMBNAIL), scene(3)))
+    (photos / "cut.pdf").write_bytes(b"%PDF-1.4")
+    assert "3 of 3" in caption("--limit", 3, "--sidecar")[2]
+    status, _, err = caption("--sidecar")
+    assert status == 1 and "10 of 11" in err and "cut.pdf: the PDF is" in err and ".txt" not in err
+
+    records = {record["id"]: record for record in read_jsonl(output)}
+    pages = ["a.pdf#page=1", "a.pdf#page=2", "a.tif#page=1", "a.tif#page=2", "download#page=1"]
+    assert records.keys() == {*NAMES, *pages, "one.tif", "cut.pdf"}
+    assert len({records[page]["media"] for page in pages}) == len(pages)
+    texts = [records[key]["text"] for key in ("a.tif#page=1", "a.tif#page=2", "one.tif")]
+    assert texts == list(captions.values())[1:]
+    for page in pages:
+        assert (photos / f"{page.replace('#page=', '.page')}.txt").read_text() == records[page][
+            "text"
+        ]
+
+    (photos / "a.tif").write_bytes(tiff(scene(2), scene(1)))
+    assert "is about another image" in caption()[2]
+
+
+def test_records_that_know_no_pages_gain_them(caption, photos, output, monkeypatch):
+    (photos / "scan.tif").write_bytes(tiff(scene(0), scene(1)))
+    alone = ("--input", photos / "*.tif")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("lown.files.folders.page_sizes", lambda path: [])
+        caption(*alone)
+    status, _, err = caption(*alone)
+    assert status == 0 and "warning" not in err
+    ids = [record["id"] for record in read_jsonl(output)]
+    assert sorted(ids) == ["scan.tif", "scan.tif#page=1", "scan.tif#page=2"]
 
 
 def test_a_damaged_picture_is_reported_and_tried_again(caption, photos, output):
