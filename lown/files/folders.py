@@ -42,6 +42,7 @@ class Listing:
     folder: Path
     names: list[str]  # sorted, relative to the folder, and with forward slashes
     other_files: list[Path]  # those of other kinds, less the pictures' sidecars
+    unreadable: dict[Path, OSError]  # the folders whose files are not known
 
 
 def has_video_suffix(name: str) -> bool:
@@ -76,14 +77,21 @@ def is_file_group(name: str | os.PathLike) -> bool:
 def list_media(name: str | os.PathLike) -> Listing:
     """Return the pictures and videos of a folder, of a glob, or of one picture's name."""
     path = expanded(name)
-    folder, files = (path.parent, [path]) if path.is_file() else find_files(path)
+    unreadable: dict[Path, OSError] = {}
+    if path.is_file():
+        folder, files = path.parent, [path]
+    else:
+        folder, files = find_files(path, on_error=unreadable.__setitem__)
     media = {file for file in files if is_media(file)}
+    if unreadable and not media:
+        raise next(iter(unreadable.values()))
     sidecars = {sidecar_path(file) for file in media}
     sidecars |= {file for file in files if owner_of_page_sidecar(file) in media}
     return Listing(
         folder,
         names=sorted(file.relative_to(folder).as_posix() for file in media),
         other_files=[file for file in files if file not in media and file not in sidecars],
+        unreadable=unreadable,
     )
 
 
@@ -104,6 +112,10 @@ def folder_entries(listing: Listing, defaults: Mapping[str, Any]) -> Iterator[En
         else:
             request = Request(**image_defaults, images=[path])
             yield _entry(name, next(lines), request, {"images": [name]})
+    for path, error in listing.unreadable.items():
+        name = path.relative_to(listing.folder).as_posix()
+        problem = ValueError(f"the folder cannot be read ({error.strerror})")
+        yield Entry(name, next(lines), name, problem)
 
 
 def whole_file_entries(entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -4,31 +4,34 @@ import fnmatch
 import functools
 import glob
 import os
-import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lown.files.outputs import file_identity
 from lown.paths import expanded
 
-# File servers and Windows keep thumbnails and deleted files in these.
+# File servers and operating systems keep thumbnails and deleted files in these.
 _SYSTEM_FOLDERS = (
     *("@eadir", "#recycle", "#snapshot", "@recycle", "$recycle.bin", "system volume information"),
-    "__macosx",
+    *("__macosx", "lost+found"),
 )
 _ANY_DEPTH = "**"
+OnError = Callable[[Path, OSError], None]
 
 
 def is_glob(path: Path) -> bool:
     return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
-def find_files(name: str | os.PathLike) -> tuple[Path, list[Path]]:
-    """Return the folder at which a folder or a glob starts, and its files in sorted order."""
+def find_files(name: str | os.PathLike, on_error: OnError | None = None) -> tuple[Path, list[Path]]:
+    """Return the folder at which a folder or a glob starts, and its files in sorted order.
+
+    A folder that cannot be read is given to `on_error`. Without that, its error is raised.
+    """
     path = expanded(name)
     if not is_glob(path):
-        return path, _walk(path, [_ANY_DEPTH, "*"])
+        return path, _walk(path, [_ANY_DEPTH, "*"], on_error)
     root = Path()
     for part in path.parts[:-1]:
         if is_glob(root / part):  # a real folder may have brackets in its name
@@ -37,12 +40,12 @@ def find_files(name: str | os.PathLike) -> tuple[Path, list[Path]]:
     pattern = list(path.relative_to(root).parts)
     if pattern[-1] == _ANY_DEPTH:
         pattern.append("*")
-    return root, _walk(root, pattern)
+    return root, _walk(root, pattern, on_error)
 
 
-def _walk(root: Path, pattern: Sequence[str]) -> list[Path]:
+def _walk(root: Path, pattern: Sequence[str], on_error: OnError | None) -> list[Path]:
     """Return the files that match. A folder is visited once, however many links lead to it."""
-    list_folder = functools.cache(_list_folder)
+    list_folder = functools.cache(functools.partial(_list_folder, on_error=on_error))
     found = []
     visited = set()
     # Each item is a folder, and the index of the pattern's part that applies in it. Links go to
@@ -74,12 +77,15 @@ def _walk(root: Path, pattern: Sequence[str]) -> list[Path]:
     return sorted(found)
 
 
-def _list_folder(folder: Path) -> list[str]:
-    """Return the names in a folder. One that cannot be read gets a warning, and has none."""
+def _list_folder(folder: Path, on_error: OnError | None) -> list[str]:
     try:
         return sorted(os.listdir(folder))  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []  # a glob that starts here matches nothing
     except OSError as error:
-        warnings.warn(f"{folder}: the folder is skipped ({error.strerror})", stacklevel=2)
+        if on_error is None:
+            raise
+        on_error(folder, error)
         return []
 
 

@@ -94,7 +94,7 @@ def test_links_and_files_with_no_suffix(photos, tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["", "**", "**/*.*", "**/**/*"])
-def test_a_folder_and_a_glob_find_each_file_once(photos, monkeypatch, pattern):
+def test_a_folder_and_a_glob_find_each_file_once(photos, pattern):
     for name in ("@eaDir", "#recycle", "$RECYCLE.BIN", "lost+found"):
         (photos / name).mkdir()
         scene(0).save(photos / name / "0.png")
@@ -102,17 +102,25 @@ def test_a_folder_and_a_glob_find_each_file_once(photos, monkeypatch, pattern):
     (photos / "trip [1]" / "up").symlink_to("..")
     (photos / "trip [1]" / "deep" / "up").symlink_to("../..")
     (photos / "a link").symlink_to("trip [1]/deep")
+    assert list_media(photos / pattern).names == sorted([*NAMES, "camera.HIF"])
+
+
+def test_a_folder_that_cannot_be_read_is_a_failure(caption, photos, output, monkeypatch):
     real_listdir = os.listdir
 
     def listdir(folder):
-        if folder.name == "lost+found":
-            raise PermissionError(errno.EACCES, "Permission denied")
+        if Path(folder).name == "deep":
+            raise PermissionError(errno.EACCES, "Permission denied", str(folder))
         return real_listdir(folder)
 
-    monkeypatch.setattr(os, "listdir", listdir)
-    with pytest.warns(UserWarning, match=r"lost\+found: .*Permission denied") as warned:
-        assert list_media(photos / pattern).names == sorted([*NAMES, "camera.HIF"])
-    assert len(warned) == 1
+    with monkeypatch.context() as locked:
+        locked.setattr(os, "listdir", listdir)
+        status, _, err = caption("--sidecar")
+        assert status == 1 and "3 of 4" in err and "deep: the folder cannot be read (Perm" in err
+        with pytest.raises(PermissionError):
+            list_media(photos / "trip [1]" / "deep")
+    assert caption()[0] == 0
+    assert sorted(record["id"] for record in read_jsonl(output)) == NAMES
 
 
 def test_seeded_globs_match_as_the_standard_librarys_do(tmp_path):
