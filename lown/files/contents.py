@@ -33,5 +33,5 @@ def _source_digest(source: Any) -> bytes:
         return file_digest(existing_file(source))
     if isinstance(source, bytes):
         return hashlib.sha256(source).digest()
-    image = copy_image(source)
+    image = copy_image(source, use_profile=False)  # LittleCMS's versions may round differently
     return hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()

@@ -12,13 +12,14 @@ from typing import IO, Any, TypeGuard
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from lown.errors import OutOfMemoryError, is_out_of_memory
 from lown.paths import existing_file
 from lown.vision import depth, pdf, png
 from lown.vision.pages import TIFF_SIGNATURE, Page, page_name, tiff_pages
 from lown.vision.payloads import unwrap
+from lown.vision.profiles import transform_to_srgb
 
 MAX_PIXELS = 2**28  # 268 million: above a 200-megapixel photograph
 # A string is a path or a data URI, and a mapping is an image cell of the `datasets` library.
@@ -99,7 +100,7 @@ def read_image(source: ImageSource) -> Image.Image:
         return upright_rgb(image, name, may_reuse=image is not source)
 
 
-def copy_image(source: ImageSource) -> Image.Image:
+def copy_image(source: ImageSource, use_profile: bool = True) -> Image.Image:
     """Return an upright copy of an image, which no later change to the original reaches."""
     with opened_image(source) as (image, name), _lazy_decoding:
         try:
@@ -109,7 +110,7 @@ def copy_image(source: ImageSource) -> Image.Image:
                 "it was closed before its pixels were read: pass its path, or call load() inside "
                 "its `with` block"
             ) from error
-        return upright_rgb(image, name)
+        return upright_rgb(image, name, use_profile=use_profile)
 
 
 def bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
@@ -118,7 +119,9 @@ def bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
         yield top, image.crop((0, top, image.width, min(top + _BAND_ROWS, image.height)))
 
 
-def upright_rgb(image: Image.Image, name: object, may_reuse: bool = False) -> Image.Image:
+def upright_rgb(
+    image: Image.Image, name: object, may_reuse: bool = False, use_profile: bool = True
+) -> Image.Image:
     """Return the current frame of an opened image, as a viewer shows it.
 
     It is a copy, unless `may_reuse` says that nothing else uses the image's pixels.
@@ -127,8 +130,9 @@ def upright_rgb(image: Image.Image, name: object, may_reuse: bool = False) -> Im
     turn = _TURNS.get(_orientation(image))
     if image.mode[0] in "IF":
         image = _as_grey(image, name)
-    if image.has_transparency_data:
-        image = _on_white(image)
+    transform = transform_to_srgb(image, name) if use_profile else None
+    if transform or image.has_transparency_data:
+        image = _opaque_srgb(image, transform)
     elif may_reuse and image.mode == "RGB":
         image = image._new(image.im)  # the same pixels, without the file or its EXIF
     else:
@@ -280,11 +284,18 @@ def _from_memory(source: Any) -> Image.Image:
     return Image.fromarray(depth.from_array(pixels, _UNNAMED))
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def _opaque_srgb(image: Image.Image, transform: ImageCms.ImageCmsTransform | None) -> Image.Image:
+    """Return an image with its colours transformed, and laid on white."""
     opaque = Image.new("RGB", image.size)
     for top, band in bands(image):
+        rgba = band.convert("RGBA")
+        if transform:
+            alpha = rgba.getchannel("A")
+            stored = band if band.mode == "CMYK" else rgba.convert(transform.input_mode)
+            rgba = transform.apply(stored)
+            rgba.putalpha(alpha)
         white = Image.new("RGBA", band.size, "white")
-        opaque.paste(Image.alpha_composite(white, band.convert("RGBA")), (0, top))
+        opaque.paste(Image.alpha_composite(white, rgba), (0, top))
     return opaque
 
 

@@ -8,8 +8,10 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageCms, PngImagePlugin
 
+import lown
+from lown.files.contents import media_digest
 from lown.vision.images import image_size, read_image
 from tests.helpers import scene
 
@@ -76,6 +78,7 @@ def test_an_orientation_written_as_text(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["profile", "text", "international text", "text after the pixels"])
+@pytest.mark.filterwarnings("ignore:.*profile is damaged")
 def test_a_png_with_very_large_metadata(tmp_path, kind):
     path, large, notes = tmp_path / "a.png", "x" * 1_500_000, PngImagePlugin.PngInfo()
     if kind == "text":
@@ -105,6 +108,38 @@ def test_transparency_is_laid_on_white(tmp_path, mode):
     keyed = {"P": {"transparency": 0}, "RGB": {"transparency": (0, 0, 0)}}
     Image.new(mode, (3, 2)).save(tmp_path / "a.png", **keyed.get(mode, {}))
     check(tmp_path / "a.png", Image.new("RGB", (3, 2), "white"))
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+# The same profile with its red and blue primaries exchanged.
+SBGR = SRGB.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+def test_a_colour_profile_is_applied(tmp_path, mode, suffix):
+    path, stored = tmp_path / f"a.{suffix}", CLEAN.convert(mode)
+    expected = Image.merge("RGB", stored.convert("RGB").split()[::-1])
+    if mode == "RGBA":
+        stored.paste((0, 0, 0, 0), (0, 0, 64, 96))
+        expected.paste("white", (0, 0, 64, 96))
+    stored.save(path, icc_profile=SBGR)
+    check(path, expected, 0.5)
+    check(read_image(path), expected, 0.5)  # it is not applied a second time
+    with Image.open(path) as opened:
+        digests = {media_digest(lown.Request("", [image])) for image in (opened, stored)}
+    assert len(digests) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_profile_that_says_nothing_changes_nothing(tmp_path):
+    path = tmp_path / "a.png"
+    for image, profile in ((CLEAN, SRGB), (GREY, SBGR)):
+        image.save(path, icc_profile=profile)
+        check(path, image)
+    CLEAN.save(path, icc_profile=SBGR[:200])
+    with pytest.warns(UserWarning, match="profile is damaged"):
+        check(path, CLEAN)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tiff"])
