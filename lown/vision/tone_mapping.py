@@ -46,7 +46,8 @@ def _nits(signal: np.ndarray, transfer: int) -> np.ndarray:
 
 def _compress_highlights(light: np.ndarray) -> np.ndarray:
     """Return light below 1, by Reinhard's curve above the knee. One gain a pixel keeps its hue."""
-    brightest = functools.reduce(np.maximum, np.moveaxis(light, -1, 0), np.float32(_KNEE))
+    red, green, blue = np.moveaxis(light, -1, 0)
+    brightest = np.maximum(np.maximum(red, green), np.maximum(blue, _KNEE))
     excess = (brightest - _KNEE) / (1 - _KNEE)
     compressed = _KNEE + (1 - _KNEE) * excess / (1 + excess)
     return light * (compressed / brightest)[..., None]
