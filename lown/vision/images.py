@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from lown.errors import OutOfMemoryError, is_out_of_memory
+from lown.errors import OutOfMemoryError, is_out_of_memory, notify
 from lown.paths import existing_file
 from lown.vision import depth, pdf, png
 from lown.vision.pages import TIFF_SIGNATURE, Page, page_name, tiff_pages
@@ -37,6 +37,7 @@ ImageSource = (
     | Page
 )
 _UNNAMED = "the image"
+_ANIMATED = ("AVIF", "GIF", "PNG", "WEBP")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _JPEG_XL_SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _WHITE_IS_ZERO = 0  # a value of TIFF's PhotometricInterpretation
@@ -97,7 +98,10 @@ def _tiff_page_size(image: Any) -> tuple[int, int]:
 def read_image(source: ImageSource) -> Image.Image:
     """Return any ordinary image as upright, opaque, 8-bit RGB. A file of pages gives its first."""
     with opened_image(source) as (image, name):
-        return upright_rgb(image, name, may_reuse=image is not source)
+        is_from_file = image is not source
+        if is_from_file and image.format in _ANIMATED and getattr(image, "is_animated", False):
+            notify("an animation is read as its first frame: for all of them, give it as video")
+        return upright_rgb(image, name, may_reuse=is_from_file)
 
 
 def copy_image(source: ImageSource, use_profile: bool = True) -> Image.Image:

@@ -269,6 +269,7 @@ def test_bad_images_in_memory_get_a_short_error(source, message):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.filterwarnings("ignore:an animation")
 def test_ordinary_files(tmp_path, name, image, options, tolerance):
     image.save(tmp_path / name, **options)
     check(str(tmp_path / name), image, tolerance)

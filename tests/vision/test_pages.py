@@ -13,6 +13,7 @@ from PIL import Image
 import lown
 from lown.demo import PROMPT
 from lown.engine.planning import make_plan
+from lown.errors import collect_notices
 from lown.evaluation import Sample
 from lown.evaluation.samples import media_problem
 from lown.vision.sampling import FrameSampling
@@ -59,10 +60,11 @@ def test_a_thumbnail_alone_is_the_picture():
 
 
 @pytest.mark.parametrize("kind", ["MPO", "GIF", "PNG", "WEBP"])
-@pytest.mark.filterwarnings("ignore:.*animation")
 def test_other_files_of_several_images_have_no_pages(kind):
     SCENES[0].save(file := io.BytesIO(), kind, save_all=True, append_images=SCENES[1:])
-    assert pixels(read_pages(file)) == pixels([Image.open(file)])
+    with collect_notices() as notices:
+        assert pixels(read_pages(file)) == pixels([Image.open(file)])
+    assert ("first frame" in "".join(notices)) == (kind != "MPO")
 
 
 def test_a_pdfs_pages_are_drawn_in_order_on_any_thread():
