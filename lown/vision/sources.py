@@ -61,7 +61,10 @@ def hold_pages(source: ImageSource) -> HeldPages:
             return read_image(Page(unchanged, number) if number else unchanged)
 
     if isinstance(image, Page):
-        return HeldPages([HeldImage(image_size(image), partial(read, image.number))])
+        sizes = page_sizes(file, limit=image.number + 1)
+        if len(sizes) < image.number:
+            raise ValueError("the file no longer has this page")
+        return HeldPages([HeldImage(sizes[image.number - 1], partial(read, image.number))])
     sizes = page_sizes(file, limit=MAX_FRAMES + 1)
     if not sizes:
         return HeldPages([HeldImage(image_size(file), partial(read, None))])

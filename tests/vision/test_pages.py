@@ -16,6 +16,7 @@ from lown.engine.planning import make_plan
 from lown.errors import collect_notices
 from lown.evaluation import Sample
 from lown.evaluation.samples import media_problem
+from lown.vision.pages import Page
 from lown.vision.sampling import FrameSampling
 from lown.vision.sources import hold_frames, hold_pages, hold_video_file
 from tests.documents import THUMBNAIL, pdf, tiff
@@ -53,6 +54,14 @@ def test_seeded_tiffs_give_their_pages_upright_and_nothing_else(tmp_path):
         assert pixels(read_pages(rng.choice([path, path.read_bytes()]))) == pixels(expected)
         video = hold_video_file(path, FrameSampling(9, fps=1))
         assert pixels(video.read(lambda frame: frame)) == pixels(expected)
+
+
+@pytest.mark.parametrize("write", [tiff, pdf])
+def test_a_page_is_held_alone(write):
+    content = write(SCENES[0], DOT)
+    assert [read_pages(Page(content, number))[0].width for number in (1, 2)] == [128, 1]
+    with pytest.raises(ValueError, match="no longer has this page"):
+        hold_pages(Page(content, 3))
 
 
 def test_a_thumbnail_alone_is_the_picture():
