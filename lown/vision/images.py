@@ -12,11 +12,11 @@ from typing import IO, Any, TypeGuard
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from lown.errors import OutOfMemoryError, is_out_of_memory, notify
 from lown.paths import existing_file
-from lown.vision import depth, pdf, png
+from lown.vision import depth, pdf
 from lown.vision.pages import TIFF_SIGNATURE, Page, page_name, tiff_pages
 from lown.vision.payloads import unwrap
 from lown.vision.profiles import transform_to_srgb
@@ -53,8 +53,11 @@ _TURNS = {
 }
 _SIDEWAYS = (5, 6, 7, 8)
 _BAND_ROWS = 256
+_PNG_SIGNATURE_BYTES = 8
 # Pillow decodes an opened file at first use, and threads that share the image would share the file.
 _lazy_decoding = threading.Lock()
+# Pillow refuses a PNG with over 1 MiB in one note or profile, and image editors write more.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)
 
 
 def check_size(name: object, width: int, height: int) -> None:
@@ -68,9 +71,18 @@ def image_size(source: ImageSource) -> tuple[int, int]:
     """Return the upright (width, height), from the header where that is enough."""
     with opened_image(source) as (image, _):
         file = getattr(image, "fp", None)
-        if image.format == "TIFF" or (image.format == "PNG" and file and png.has_late_exif(file)):
+        if image.format == "TIFF" or (image.format == "PNG" and file and _has_late_chunks(file)):
             image.load()  # Pillow learns their orientation only as it decodes
         return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
+
+
+def _has_late_chunks(png: IO[bytes]) -> bool:
+    """Return whether anything follows a PNG's pixels, as ImageMagick's EXIF does."""
+    png.seek(_PNG_SIGNATURE_BYTES)
+    try:
+        return PngImagePlugin.ChunkStream(png).verify()[-1] != b"IDAT"
+    except (OSError, SyntaxError):
+        return True  # decoding tells whether the damage matters
 
 
 def page_sizes(file: str | os.PathLike | bytes, limit: int | None = None) -> list[tuple[int, int]]:
@@ -225,8 +237,6 @@ def _open_with_pillow(file: IO[bytes]) -> Image.Image:
     head = file.read(12)
     if not head:
         raise ValueError("it is empty; a stream that cannot seek can be read only once")
-    if head.startswith(png.SIGNATURE):
-        file = png.without_large_metadata(file)
     Image.init()
     try:
         # Opening EPS would run Ghostscript on the file.
