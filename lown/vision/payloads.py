@@ -1,12 +1,10 @@
 """How programs hold an image file: bytes, an open file, a data URI, a dataset cell."""
 
 import base64
-import binascii
 import os
 import reprlib
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import IO, Any
 from urllib.parse import unquote_to_bytes
 
@@ -52,16 +50,13 @@ def decode_data_uri(uri: str) -> bytes:
     header, _, body = uri.partition(",")
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(body)
-    with suppress(ValueError):  # nearly all are plain, and the mending below is slower
-        return base64.b64decode(body, validate=True)
-    content = unquote_to_bytes(body)
-    # Programs wrap the lines, leave out the padding, or use the alphabet that is meant for URLs.
-    letters = b"".join(content.split()).rstrip(b"=")
-    padding = b"=" * (-len(letters) % 4)
     try:
-        return base64.b64decode(letters + padding, altchars=b"-_", validate=True)
-    except binascii.Error:
-        raise ValueError(f"the data URI {reprlib.repr(uri)} is not valid base64") from None
+        return base64.b64decode(body.replace("\r", "").replace("\n", ""), validate=True)
+    except ValueError:
+        raise ValueError(
+            f"the data URI {reprlib.repr(uri)} is not valid base64: it needs the standard "
+            "alphabet, and its padding"
+        ) from None
 
 
 def _dataset_cell(cell: Mapping) -> Any:

@@ -203,7 +203,6 @@ def png_bytes():
         lambda content: {"bytes": content, "path": "only-a-label.png"},
         lambda content: "data:image/png;base64," + base64.b64encode(content).decode(),
         lambda content: "DATA:image/jpeg;base64," + base64.encodebytes(content).decode(),
-        lambda content: "data:;base64," + base64.urlsafe_b64encode(content).decode().rstrip("="),
         lambda content: "data:image/png," + "".join(f"%{byte:02x}" for byte in content),
     ],
 )
@@ -241,6 +240,7 @@ def test_a_pipe_can_be_read_once():
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 5 5\n", "not an image"),
         (png_bytes()[:200], "cut or damaged"),
         ("data:image/png;base64," + "*" * 10**5, "not valid base64"),
+        ("data:;base64," + base64.urlsafe_b64encode(png_bytes()).decode(), "not valid base64"),
         ({"bytes": "text"}, "an image in a dict"),
         ({"bytes": None, "path": None}, "an image in a dict"),
         (7, "expected a path, bytes"),
