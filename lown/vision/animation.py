@@ -43,4 +43,4 @@ def frames_at(path: Path, wanted: Collection[int]) -> Iterator[tuple[int, Image.
     with opened_image(path) as (image, name):
         for index, frame in enumerate(itertools.islice(each_frame(image), max(wanted) + 1)):
             if index in wanted:
-                yield index, upright_rgb(frame, name)
+                yield index, upright_rgb(frame, name, stack=path)

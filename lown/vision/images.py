@@ -1,23 +1,26 @@
 """Any ordinary image as upright, opaque, 8-bit RGB."""
 
+import functools
 import io
 import itertools
 import os
 import reprlib
 import struct
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from hashlib import sha256
 from typing import IO, Any, TypeGuard
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
+from lown.digests import file_digest
 from lown.errors import OutOfMemoryError, is_out_of_memory, notify
 from lown.paths import existing_file
 from lown.vision import depth, pdf
-from lown.vision.pages import TIFF_SIGNATURE, Page, page_name, tiff_pages
+from lown.vision.pages import TIFF_SIGNATURE, File, Page, each_frame, page_name, tiff_pages
 from lown.vision.payloads import unwrap
 from lown.vision.profiles import transform_to_srgb
 
@@ -85,7 +88,7 @@ def _has_late_chunks(png: IO[bytes]) -> bool:
         return True  # decoding tells whether the damage matters
 
 
-def page_sizes(file: str | os.PathLike | bytes, limit: int | None = None) -> list[tuple[int, int]]:
+def page_sizes(file: File, limit: int | None = None) -> list[tuple[int, int]]:
     """Return the upright sizes of the first `limit` pages, without decoding any.
 
     Only a PDF and a TIFF of several pages have pages. For any other file, the list is empty.
@@ -113,7 +116,8 @@ def read_image(source: ImageSource) -> Image.Image:
         is_from_file = image is not source
         if is_from_file and image.format in _ANIMATED and getattr(image, "is_animated", False):
             notify("an animation is read as its first frame: for all of them, give it as video")
-        return upright_rgb(image, name, may_reuse=is_from_file)
+        stack = source.file if isinstance(source, Page) else None
+        return upright_rgb(image, name, may_reuse=is_from_file, stack=stack)
 
 
 def copy_image(source: ImageSource, use_profile: bool = True) -> Image.Image:
@@ -136,16 +140,21 @@ def bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 
 
 def upright_rgb(
-    image: Image.Image, name: object, may_reuse: bool = False, use_profile: bool = True
+    image: Image.Image,
+    name: object,
+    may_reuse: bool = False,
+    use_profile: bool = True,
+    stack: File | None = None,
 ) -> Image.Image:
     """Return the current frame of an opened image, as a viewer shows it.
 
-    It is a copy, unless `may_reuse` says that nothing else uses the image's pixels.
+    It is a copy, unless `may_reuse` says that nothing else uses the image's pixels. If it is
+    a frame of the file `stack`, deep pixels get the scale that suits all of that file's frames.
     """
     image.load()
     turn = _TURNS.get(_orientation(image))
     if image.mode[0] in "IF":
-        image = _as_grey(image, name)
+        image = _as_grey(image, name, stack)
     transform = transform_to_srgb(image, name) if use_profile else None
     if transform or image.has_transparency_data:
         image = _opaque_srgb(image, transform)
@@ -174,13 +183,13 @@ def opened_image(source: ImageSource) -> Iterator[tuple[Image.Image, object]]:
         yield image, name
 
 
-def is_file(source: object) -> TypeGuard[str | os.PathLike | bytes]:
+def is_file(source: object) -> TypeGuard[File]:
     """Return whether an unwrapped image is a file's path or bytes, and not pixels or a page."""
     return isinstance(source, (str, os.PathLike, bytes))
 
 
 @contextmanager
-def _opened_file(source: str | os.PathLike | bytes | Page) -> Iterator[tuple[IO[bytes], object]]:
+def _opened_file(source: File | Page) -> Iterator[tuple[IO[bytes], object]]:
     file = source.file if isinstance(source, Page) else source
     found = file if isinstance(file, bytes) else existing_file(file)
     name = _UNNAMED if isinstance(found, bytes) else found
@@ -313,14 +322,37 @@ def _opaque_srgb(image: Image.Image, transform: ImageCms.ImageCmsTransform | Non
     return opaque
 
 
-def _as_grey(image: Image.Image, name: object) -> Image.Image:
+def _as_grey(image: Image.Image, name: object, stack: File | None) -> Image.Image:
     """Return a 16-bit, 32-bit or float image as 8-bit grey."""
-    pixels = np.asarray(image)
-    grey = Image.fromarray(depth.from_deep_image(pixels, name))
+    levels = _levels([image]) if stack is None else _levels_of_file(stack, image.mode)
+    white = depth.white_level(levels, name)
+    grey = Image.new("L", image.size)
+    for top, band in bands(image):
+        grey.paste(Image.fromarray(depth.to_eight_bits(np.asarray(band), white)), (0, top))
     tiff_tags = getattr(image, "tag_v2", {})
     # Pillow inverts such a TIFF only up to 8 bits.
     if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
         grey = ImageOps.invert(grey)
     if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(pixels != image.info["transparency"]))
+        grey.putalpha(Image.fromarray(np.asarray(image) != image.info["transparency"]))
     return grey
+
+
+def _levels(frames: Iterable[Image.Image]) -> depth.Levels:
+    return depth.measure(np.asarray(band) for frame in frames for _, band in bands(frame))
+
+
+def _levels_of_file(file: File, mode: str) -> depth.Levels:
+    """Return the levels of all a file's frames of one mode. They are decoded once for a file."""
+    digest = sha256(file).digest() if isinstance(file, bytes) else file_digest(existing_file(file))
+    known = _known_levels(digest)
+    if mode not in known:
+        with opened_image(file) as (image, _):
+            known[mode] = _levels(frame for frame in each_frame(image) if frame.mode == mode)
+    return known[mode]
+
+
+@functools.lru_cache(maxsize=256)
+def _known_levels(digest: bytes) -> dict[str, depth.Levels]:
+    """Return the place for a file's levels, by mode. Unlike the file, its digest is small."""
+    return {}

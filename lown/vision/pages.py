@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import ExifTags, Image, ImageSequence
 
+File = str | os.PathLike | bytes  # a file's path, or its content
 TIFF_SIGNATURE = re.compile(rb"II[*+]\0|MM\0[*+]")
 _MAX_TIFF_IMAGES = 2**16  # TIFF counts its pages in 16 bits
 # NewSubfileType's flags for a smaller copy and for a mask, and the older tag's value for the first.
@@ -19,7 +20,7 @@ _OLD_REDUCED = 2
 class Page:
     """One page of a PDF or a TIFF, which stands wherever an image may."""
 
-    file: str | os.PathLike | bytes
+    file: File
     number: int  # from 1
 
 

@@ -10,10 +10,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from PIL import Image
 
 from lown.digests import FileVersion
-from lown.vision import video
+from lown.vision import depth, video
 from lown.vision.images import ImageSource, copy_image, image_size, is_file, page_sizes, read_image
 from lown.vision.pages import Page
 from lown.vision.payloads import unwrap
@@ -81,6 +82,8 @@ def hold_image(source: ImageSource) -> HeldImage:
 
 def hold_frames(sources: Sequence[ImageSource]) -> HeldVideo:
     _check_frame_count(len(sources))  # before any is opened
+    if isinstance(sources, np.ndarray) and sources.dtype == np.uint16:
+        sources = list(depth.from_array(sources, "the video"))  # one scale for all its frames
     frames = [page for source in sources for page in hold_pages(source).pages]
     _check_frame_count(len(frames))
     return HeldVideo(len(frames), lambda shrink: [shrink(frame.read()) for frame in frames])

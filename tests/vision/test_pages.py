@@ -144,3 +144,30 @@ def test_pages_count_towards_the_limit_on_images(demo, monkeypatch, counts):
         monkeypatch.setattr(f"{module}.MAX_FRAMES", 3)
     with pytest.raises(ValueError, match="each page of a file is one"):
         demo.generate(PROMPT, [tiff(*[DOT] * count) for count in counts])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "peaks", "expected"),
+    [
+        (np.uint16, [4095, 4096], [64, 64]),
+        (np.uint16, [255, 4095, 0], [16, 255, 0]),
+        (np.uint16, [257, 1023], [64, 255]),
+        (np.int32, [255, 65535], [1, 255]),
+        (np.float32, [1, 200], [1, 200]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no 16-bit value")
+def test_a_deep_stack_has_one_scale(tmp_path, dtype, peaks, expected):
+    frames = np.array(peaks, dtype).reshape(-1, 1, 1, 1)
+    path = tmp_path / "stack.tif"
+    path.write_bytes(tiff(*(Image.fromarray(frame[..., 0]) for frame in frames)))
+    readings = [
+        read_pages(path),
+        read_pages(path.read_bytes()),
+        [read_pages(Page(path, number + 1))[0] for number in range(len(peaks))],
+        hold_video_file(path, FrameSampling(9, fps=1)).read(lambda frame: frame),
+    ]
+    if dtype is np.uint16:
+        readings.append(hold_frames(frames).read(lambda frame: frame))
+    for images in readings:
+        assert [image.getpixel((0, 0))[0] for image in images] == expected
