@@ -18,6 +18,8 @@ from lown.vision.video import frame_pixels
 
 # FFmpeg's formats that hold their own frames. Others, such as playlists, name further files.
 _VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf"
+# Reading an animation takes up to six copies of a frame, and two may be read at once.
+_MAX_ANIMATION_PIXELS = 2**24
 
 
 def read_bytes(part: Media, download: bytes | None) -> bytes:
@@ -54,7 +56,7 @@ def save_video(part: Media, download: bytes | None, path: Path, max_pixels: int)
         raise ApiError(503, f"the server cannot store the video ({error.strerror})") from None
     with naming_errors(part, path):
         if is_animation(path):
-            _checked_pixels(part, path, max_pixels)
+            _checked_pixels(part, path, min(max_pixels, _MAX_ANIMATION_PIXELS))
         elif frame_pixels(path, _VIDEO_FORMATS) > max_pixels:
             raise _too_large(part, max_pixels)
 

@@ -116,8 +116,26 @@ def read_image(source: ImageSource) -> Image.Image:
         is_from_file = image is not source
         if is_from_file and image.format in _ANIMATED and getattr(image, "is_animated", False):
             notify("an animation is read as its first frame: for all of them, give it as video")
+        if is_from_file and image.format in ("AVIF", "WEBP") and hasattr(image, "_decoder"):
+            return upright_rgb(_first_frame(image), name)
         stack = source.file if isinstance(source, Page) else None
         return upright_rgb(image, name, may_reuse=is_from_file, stack=stack)
+
+
+def _first_frame(image: Any) -> Image.Image:
+    """Return the first frame of an opened WebP or AVIF, which cannot be used afterwards.
+
+    Pillow's own `load` would hold four whole copies: two in the decoder, its output, and the image.
+    """
+    decoder = vars(image).pop("_decoder")
+    pixels = decoder.get_next() if image.format == "WEBP" else decoder.get_frame(0)
+    del decoder
+    if pixels is None:
+        raise EOFError("its first frame does not decode")
+    layout = getattr(image, "rawmode", image.mode)
+    frame = Image.frombuffer(image.mode, image.size, pixels[0], "raw", layout, 0, 1)
+    frame.info = image.info
+    return frame
 
 
 def copy_image(source: ImageSource, use_profile: bool = True) -> Image.Image:

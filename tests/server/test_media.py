@@ -202,3 +202,9 @@ def test_the_preview_is_the_first_page(server, write):
     content = write(scene(0), Image.new("RGB", (9, 9)))
     reply = httpx.post(f"{server.url}/v1/playground/preview", json={"url": data_uri(content)})
     assert read_image(reply.json()["url"]).tobytes() == read_image(content).tobytes()
+
+
+def test_an_animations_frames_have_a_lower_limit(server):
+    large = data_uri(png(Image.new("1", (4097, 4096))))
+    error = error_of(server.post(messages=about_video(large)), 400)
+    assert "16,777,216 pixels" in error["message"]

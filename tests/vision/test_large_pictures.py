@@ -1,10 +1,13 @@
 """A large picture is worked on in bands, which must give the pixels of working on it whole."""
 
 import io
+import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, features
 
 from lown.vision.images import read_image
 from lown.vision.tiling import Tiling
@@ -53,3 +56,31 @@ def test_only_a_files_pixels_are_used_without_a_copy():
     original = Image.new("RGB", (2, 2), "red")
     read_image(original).paste("blue", (0, 0, 2, 2))
     assert original.getpixel((0, 0)) == (255, 0, 0)
+
+
+def resident_bytes(field):
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux")
+def test_a_turned_transparent_webp_takes_three_copies_of_its_pixels():
+    side, exif, file = 4096, Image.Exif(), io.BytesIO()
+    exif[0x112] = 6
+    Image.new("RGBA", (side, side), 99).save(file, "WEBP", lossless=True, method=0, exif=exif)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident_bytes("VmRSS")
+    read_image(file)
+    assert resident_bytes("VmHWM") - before < 3.3 * 4 * side**2
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize("kind", ["WEBP", "AVIF"])
+def test_a_frame_taken_from_its_decoder_is_pillows_own(kind, mode):
+    if kind.lower() not in features.get_supported():
+        pytest.skip(f"this Pillow has no {kind}")
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x112] = 6
+    noise(np.random.default_rng(0), (31, 18), mode).save(file, kind, exif=exif)
+    image = read_image(file)
+    assert image.size == (18, 31) and image.tobytes() == read_image(Image.open(file)).tobytes()
