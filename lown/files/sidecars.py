@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lown.engine.media import as_list, media_paths
+from lown.files.drafts import drafting_in, remove_stray_drafts
 from lown.files.entry import Entry
 from lown.files.outputs import write_atomically
 from lown.paths import expanded
@@ -54,13 +55,16 @@ class Sidecars:
             if _is_taken(path):
                 is_same_size = path.is_file() and path.stat().st_size == len(content)
                 return is_same_size and path.read_bytes() == content
-            write_atomically(path, [content])
+            with drafting_in(path.parent):
+                write_atomically(path, [content])
         except OSError as error:
             self.errors[key] = str(error)
         return True
 
     def complete(self, texts: Mapping[str, str]) -> None:
-        """Write those that are still missing, and warn of those that hold other text."""
+        """Remove stray drafts, write those still missing, and warn of any that hold other text."""
+        for folder in {path.parent for path in self.paths.values()}:
+            remove_stray_drafts(folder)
         keys = [key for key in self.paths if key in texts]
         in_the_way = [self.paths[key] for key in keys if not self.write(key, texts[key])]
         if in_the_way:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lown.demo import PROMPT
+from lown.files.drafts import remove_stray_drafts
 from lown.files.folders import list_media
 from lown.files.outputs import write_atomically
 from lown.files.walking import find_files
@@ -279,6 +280,25 @@ def test_two_runs_may_write_one_sidecar(tmp_path):
 
     write_atomically(tmp_path / "a.txt", second_run_meanwhile())
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.txt": "a cat"}
+
+
+def test_a_killed_runs_draft_is_removed(caption, photos):
+    (photos / "trip [1]" / ".0123456789abcdef.lown").write_text("half a capt")
+    (photos / ".my notes.lown").touch()
+    assert caption("--sidecar", output=())[0] == 0
+    assert [path.name for path in photos.rglob("*.lown")] == [".my notes.lown"]
+
+
+def test_a_running_runs_draft_is_kept(caption, captions, photos, monkeypatch):
+    real_replace = Path.replace
+
+    def replace_after_another_run(draft, path):
+        remove_stray_drafts(draft.parent)
+        return real_replace(draft, path)
+
+    monkeypatch.setattr(Path, "replace", replace_after_another_run)
+    assert caption("--sidecar", output=())[0] == 0
+    assert sidecars(photos) == captions
 
 
 def test_an_output_replaces_only_its_own_kind(caption, photos, demo_copy, output, tmp_path):
