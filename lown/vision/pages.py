@@ -46,12 +46,20 @@ def tiff_pages(image: Any) -> Iterator[Image.Image]:
                 raise
         if _is_page(image.tag_v2):
             has_page = True
+            _forget_earlier_pages(image)
             yield image
     else:
         raise ValueError(f"a TIFF must hold fewer than {_MAX_TIFF_IMAGES:,} images")
     if not has_page:  # a thumbnail that was saved alone is the picture
         image.seek(0)
         yield image
+
+
+def _forget_earlier_pages(image: Any) -> None:
+    """Drop the colour profile and the palette that Pillow carries over from an earlier page."""
+    image.info["icc_profile"] = image.tag_v2.get(ExifTags.Base.InterColorProfile)
+    if image.mode not in ("P", "PA"):
+        image.palette = None
 
 
 def _is_page(tags: Any) -> bool:

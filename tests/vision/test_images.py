@@ -13,6 +13,8 @@ from PIL import Image, ImageCms, PngImagePlugin
 import lown
 from lown.files.contents import media_digest
 from lown.vision.images import image_size, read_image
+from lown.vision.pages import Page
+from tests.documents import tiff
 from tests.helpers import scene
 
 CLEAN = scene(3).crop((0, 0, 128, 96))
@@ -129,6 +131,10 @@ def test_a_colour_profile_is_applied(tmp_path, mode, suffix):
     with Image.open(path) as opened:
         digests = {media_digest(lown.Request("", [image])) for image in (opened, stored)}
     assert len(digests) == 1
+
+
+def test_a_pages_profile_is_its_own():
+    check(Page(tiff((CLEAN, {34675: SBGR}), CLEAN), 2), CLEAN)
 
 
 @pytest.mark.filterwarnings("error")

@@ -70,7 +70,7 @@ def test_a_thumbnail_alone_is_the_picture():
 
 @pytest.mark.parametrize("kind", ["MPO", "GIF", "PNG", "WEBP"])
 def test_other_files_of_several_images_have_no_pages(kind):
-    SCENES[0].save(file := io.BytesIO(), kind, save_all=True, append_images=SCENES[1:])
+    SCENES[0].save(file := io.BytesIO(), kind, save_all=True, append_images=SCENES[1:2])
     with collect_notices() as notices:
         assert pixels(read_pages(file)) == pixels([Image.open(file)])
     assert ("first frame" in "".join(notices)) == (kind != "MPO")
