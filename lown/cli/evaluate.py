@@ -10,19 +10,20 @@ from lown.cli import arguments, data
 from lown.cli.metric import add_metric_argument, read_metric
 from lown.cli.terminal import note, print_paragraph, printable
 from lown.evaluation import compare
-from lown.evaluation.figures import score_against_flops
+from lown.evaluation.figures import SCORE_TITLE, score_against_flops
 from lown.evaluation.report import render_report
 from lown.evaluation.samples import files_of
 from lown.evaluation.scoring import choose_metric
 from lown.evaluation.table import (
     LEGEND,
     comparison_cells,
+    is_comparison_header,
     left_out_line,
     markdown_table,
     peak_memory_line,
 )
 from lown.evaluation.variants import Variant
-from lown.files.outputs import check_outputs, write_csv, write_text
+from lown.files.outputs import check_outputs, csv_header, write_csv, write_text
 from lown.files.ranks import is_first_process
 
 
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     for label in policies:
         Variant.parse(label)
     samples = data.load_samples(args)
-    outputs = {".html": args.report, ".svg": args.figure, ".csv": args.csv}
+    outputs = [(args.report, _is_report), (args.figure, _is_figure), (args.csv, _is_table)]
     check_outputs(args.output, outputs, [args.data, *files_of(samples)])
     metric = read_metric(args.metric)
     choose_metric(samples, metric)
@@ -80,6 +81,9 @@ def run(args: argparse.Namespace) -> int:
         print(printable(markdown_table(cells)), end="\n\n")
         print_paragraph(LEGEND)
         print_paragraph(f"{peak_memory_line(comparison)} {left_out_line(comparison)}".strip())
+    for row, answers in zip(comparison.rows, comparison.answers, strict=True):
+        if num_cut := sum(answer.finish_reason == "length" for answer in answers):
+            note(f"Under {row.policy}, {num_cut} of {len(answers)} answers are cut at their limit.")
     if args.model == "demo":
         note(f"{demo.NOTICE} It shows the mechanism, not the paper's accuracy.")
     if args.csv:
@@ -89,3 +93,15 @@ def run(args: argparse.Namespace) -> int:
     if args.report:
         write_text(args.report, render_report(model, comparison))
     return 0
+
+
+def _is_report(opening: str) -> bool:
+    return opening.startswith("<!doctype html>") and "\n<title>lown: " in opening
+
+
+def _is_figure(opening: str) -> bool:
+    return opening.startswith("<svg ") and f"><title>{SCORE_TITLE}</title>" in opening
+
+
+def _is_table(opening: str) -> bool:
+    return is_comparison_header(csv_header(opening))

@@ -11,6 +11,7 @@ import lown
 from lown import demo
 from lown.cli import arguments, data
 from lown.cli.terminal import LiveAnswer, cost_line, note, print_answer, printable, spans
+from lown.decoding.lengths import fixed_length_cause
 from lown.decoding.result import Result
 from lown.engine.planning import check_options
 from lown.errors import check_number
@@ -132,7 +133,14 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> int:
         print(json.dumps(result.to_dict()))
     else:
         _print_result(model, result)
+    if result.finish_reason == "length" and options.get("stop") != []:
+        note(f"The answer is cut at its limit of tokens: {_how_to_lengthen(options)}.")
     return 0
+
+
+def _how_to_lengthen(options: dict[str, Any]) -> str:
+    is_fixed = fixed_length_cause(check_options(lown.Request("", **options)))
+    return "raise --gen-length" if is_fixed else "raise --max-tokens"
 
 
 def _print_result(model: Model, result: Result) -> None:
@@ -165,6 +173,11 @@ def _answer_many(
         return 0
     total = len(file_run.entries)
     note(f"{total - len(errors)} of {total} requests are answered in {args.output or 'sidecars'}")
+    if file_run.num_cut and options.get("stop") != []:
+        note(
+            f"{file_run.num_cut} of the answers are cut at their limit of tokens, and have the "
+            f"finish_reason 'length': {_how_to_lengthen(options)}"
+        )
     if errors:
         note(f"lown: error: {len(errors)} failed:")
         for error in errors[:_ERRORS_SHOWN]:

@@ -15,7 +15,7 @@ from lown.evaluation.harness.presets import PRESETS
 from lown.evaluation.harness.reproduction import Reproduction
 from lown.evaluation.table import markdown_table
 from lown.files import records
-from lown.files.outputs import write_text
+from lown.files.outputs import check_outputs, write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +68,9 @@ def run(args: argparse.Namespace) -> int:
         include_path=args.include_path,
         preset=args.preset,
     )
+    summary_path = args.output / "summary.json"
+    if args.output.is_dir():
+        check_outputs(None, [(summary_path, _is_summary)], [])
     outcomes = reproduction.run(benchmarks, args.stage, folders)
     print(printable(markdown_table(table_cells(outcomes))))
     note("The published figures are the paper's, for LLaDA-V on whole benchmarks.")
@@ -78,5 +81,9 @@ def run(args: argparse.Namespace) -> int:
         "versions": records.versions(),
         "rows": [asdict(outcome) for outcome in outcomes],
     }
-    write_text(args.output / "summary.json", json.dumps(summary, indent=1, default=str))
+    write_text(summary_path, json.dumps(summary, indent=1, default=str))
     return 0
+
+
+def _is_summary(opening: str) -> bool:
+    return opening.startswith('{\n "format_version": ') and '"load_options": ' in opening

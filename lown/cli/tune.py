@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     for label in args.policies or ():
         Variant.parse(label)
     samples = data.load_samples(args)
-    check_outputs(args.output, {}, [args.data, *files_of(samples)])
+    check_outputs(args.output, [], [args.data, *files_of(samples)])
     check_sample_count(samples)
     metric = read_metric(args.metric)
     choose_metric(samples, metric)

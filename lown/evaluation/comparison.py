@@ -217,23 +217,15 @@ def _total(answers: Sequence[Answer], name: str) -> float:
 
 
 def _relative_time(answers: Sequence[Answer], baseline: Sequence[Answer]) -> float | None:
-    known = [answer.conditions for answer in (*answers, *baseline) if answer.conditions]
-    if any(conditions != known[0] for conditions in known):
+    if any(answer.conditions != baseline[0].conditions for answer in (*answers, *baseline)):
         return None
     return _total(answers, "seconds") / _total(baseline, "seconds")
 
 
 def _warn_about_other_timings(answers: Sequence[Answer], now: Conditions) -> None:
-    known = [answer.conditions for answer in answers if answer.conditions]
-    if changes := differences(known, now):
+    if changes := differences((answer.conditions or {} for answer in answers), now):
         warnings.warn(
             f"some answers were timed under other conditions ({'; '.join(changes)}), and a row "
             "that would mix unlike times gets none: use another output file to time them anew",
-            stacklevel=4,
-        )
-    elif 0 < len(known) < len(answers):
-        warnings.warn(
-            "some records do not say with which backend and batch size they were timed, so the "
-            "time column may divide unlike things",
             stacklevel=4,
         )

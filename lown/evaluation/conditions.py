@@ -31,7 +31,7 @@ def timing_conditions(model: Model, budget: Budget) -> dict[str, Any]:
 def differences(stored: Iterable[Conditions], now: Conditions) -> list[str]:
     """Return each difference once, as in "batch_size was 8, now 1"."""
     found = {
-        f"{name} was {conditions.get(name)}, now {value}"
+        f"{name} was {conditions.get(name, 'unknown')}, now {value}"
         for conditions in stored
         for name, value in now.items()
         if conditions.get(name) != value

@@ -7,6 +7,7 @@ from html import escape
 from lown.evaluation.comparison import Comparison
 from lown.evaluation.measurements import ImageDependence
 
+SCORE_TITLE = "Executed FLOPs and score of each setting"
 _ACCENT = "#c2410c"
 _MUTED = "#475569"
 _GRID = "#e2e8f0"
@@ -76,7 +77,7 @@ def score_against_flops(comparison: Comparison) -> str:
     for index, panel in enumerate(panels):
         body += _draw_panel(panel, labels_width + _PANEL_WIDTH * index, colours)
     height = _HEADING_HEIGHT + _ROW_HEIGHT * len(rows) + 24
-    return _svg(width, height, "Executed FLOPs and score of each setting", body)
+    return _svg(width, height, SCORE_TITLE, body)
 
 
 def _shortened(label: str) -> str:

@@ -25,7 +25,7 @@ from lown.files.entry import fingerprint
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.files.resuming import Query, ResumableRun
-from lown.files.settings import model_settings
+from lown.files.settings import deciding_options, model_settings
 from lown.model import Model
 from lown.progress import Progress
 from lown.request import OPTIONS, Request, changed_options
@@ -35,13 +35,11 @@ NO_IMAGES = (
     "so these figures say nothing about LOWN. Name the data's column of pictures with "
     "--column image=NAME."
 )
-# Earlier releases left a row's choices out of its question.
-_ADVICE_ON_CHOICES = ", or --column choices= if it was written without the choices"
 
 
 @dataclass(frozen=True)
 class Answer:
-    """What a comparison keeps of one record. Older records lack the fields that have defaults."""
+    """What a comparison keeps of one record."""
 
     text: str | None
     tokens: list[int]
@@ -52,6 +50,7 @@ class Answer:
     conditions: Conditions | None = None  # under which it was timed
     peak_memory_bytes: int | None = None  # its process's peak up to then
     sample_seed: int | None = None  # None if its setting names a seed of its own
+    finish_reason: str | None = None
 
     @classmethod
     def from_record(cls, record: Record) -> "Answer":
@@ -63,10 +62,11 @@ class Answer:
             full_positions=[position for step in full_steps for position in step["positions"]],
             cost=record["cost"],
             fingerprint=record["fingerprint"],
-            media=record.get("media"),
-            conditions=record.get("conditions"),
-            peak_memory_bytes=record.get("peak_memory_bytes"),
+            media=record["media"],
+            conditions=record["conditions"],
+            peak_memory_bytes=record["peak_memory_bytes"],
             sample_seed=None if names_a_seed else record["options"].get("seed"),
+            finish_reason=record["finish_reason"],
         )
 
 
@@ -145,10 +145,11 @@ class Run:
         """Return the answers to the samples at `indices`. Equal requests share one record."""
         requests = {index: self._request(index, variant) for index in indices}
         keys = {
-            index: f"{self.samples[index].id}/{fingerprint(options_of(request))}"
+            index: f"{self.samples[index].id}/{fingerprint(_key_options(request, variant))}"
             for index, request in requests.items()
         }
-        if todo := [index for index in indices if keys[index] not in self._run.done]:
+        needs_answer = functools.partial(self._run.needs_answer, load_model=lambda: self.model)
+        if todo := [index for index in indices if needs_answer(keys[index], requests[index])]:
             mine = self._run.own_share(todo)
             self._decode(variant, [(self.samples[i], keys[i], requests[i]) for i in mine])
             self._run.merge()
@@ -198,7 +199,7 @@ class Run:
             return {
                 "metric": self.metric.name,
                 "score": self.metric.score_for_record(samples[place], result.text or ""),
-                "options": options_of(requests[place]),
+                "options": options_of(requests[place]) | _key_options(requests[place], variant),
                 "conditions": self.conditions,
                 "peak_memory_bytes": peak_memory_bytes(self.model.device),
             }
@@ -221,6 +222,16 @@ def options_of(request: Request) -> dict[str, Any]:
     return changed_options({name: getattr(request, name) for name in OPTIONS})
 
 
+def _key_options(request: Request, variant: Variant) -> dict[str, Any]:
+    """Return the options that tell one of a sample's records from the others."""
+    options = deciding_options(options_of(request))
+    if request.policy != "lown":
+        del options["accept"]
+    if "max_tokens" in variant.options:  # two settings may differ in it alone
+        options["max_tokens"] = request.max_tokens
+    return options
+
+
 def _query(
     sample: Sample,
     key: str | None = None,
@@ -229,13 +240,14 @@ def _query(
 ) -> Query:
     """Return a sample's query under one setting or, with no more arguments, as it was given."""
     asked = request or sample.request
+    hashed = _what_it_asks(sample)
     return Query(
         id=key or sample.id,
         name=sample.location,
-        fingerprint=_sample_fingerprint(sample),
+        fingerprint=fingerprint(hashed),
         make_request=lambda: asked,
         labels=labels or {},
-        further_advice=_ADVICE_ON_CHOICES if sample.choices else "",
+        hashed=hashed,
     )
 
 
@@ -244,13 +256,13 @@ def _sample_id_in(key: str) -> str:
     return key.rpartition("/")[0]
 
 
-def _sample_fingerprint(sample: Sample) -> str:
+def _what_it_asks(sample: Sample) -> list[Any]:
     request = sample.request
     lifted = lift_media(request)
     # A picture inside a message has no stable text. The record's digest of its media covers it.
     holds_media = lifted.images is not request.images or lifted.video is not request.video
     prompt = lifted.prompt if holds_media else request.prompt
-    return fingerprint([sample.fingerprint, prompt, options_of(request)])
+    return [sample.fingerprint, prompt, deciding_options(options_of(request))]
 
 
 def _located(sample: Sample, variant: Variant, error: Exception) -> ValueError:

@@ -8,6 +8,7 @@ LEGEND = (
     "Executed FLOPs and time are shares of what the baseline spent on the same samples. FULL and "
     "TEXT-ONLY are the forwards with and without the image, for an average sample."
 )
+_LAST_COLUMNS = ["of baseline (95% interval)", "executed FLOPs", "time", "FULL", "TEXT-ONLY"]
 
 
 def comparison_cells(comparison: Comparison) -> list[list[str]]:
@@ -15,8 +16,13 @@ def comparison_cells(comparison: Comparison) -> list[list[str]]:
     header = ["setting", comparison.metric]
     if any(row.grammar is not None for row in comparison.rows):
         header.append("grammar")
-    header += ["of baseline (95% interval)", "executed FLOPs", "time", "FULL", "TEXT-ONLY"]
-    return [header, *map(_row_cells, comparison.rows)]
+    return [header + _LAST_COLUMNS, *map(_row_cells, comparison.rows)]
+
+
+def is_comparison_header(header: Sequence[str]) -> bool:
+    """Return whether these are the columns of `comparison_cells`, under any metric."""
+    after_metric = [name for name in header[2:] if name != "grammar"]
+    return header[0] == "setting" and after_metric == _LAST_COLUMNS
 
 
 def _row_cells(row: Row) -> list[str]:

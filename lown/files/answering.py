@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,19 +12,19 @@ from typing import Any
 from lown.engine.media import as_list, media_paths
 from lown.files.entries import NoPromptError, Selection, read_entries
 from lown.files.entry import Entry
-from lown.files.folders import whole_file_entries
-from lown.files.outputs import check_outputs, write_csv
+from lown.files.migrations import OLDER_CSV_HEADERS, whole_file_entries
+from lown.files.outputs import check_outputs, csv_header, write_csv
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.files.resuming import Query, ResumableRun, Stored
-from lown.files.settings import model_settings
+from lown.files.settings import deciding_options, model_settings
 from lown.files.sidecars import Sidecars
 from lown.model import Model
 from lown.progress import Progress
 from lown.request import Request, changed_options
 
-_CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "seconds")
-_CSV_HEADER = ["id", "text", "error", *_CSV_COSTS, "images", "video", "metadata"]
+_CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "executed_flops", "seconds")
+_CSV_HEADER = ["id", "text", "error", "finish_reason", *_CSV_COSTS, "images", "video", "metadata"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +32,13 @@ class _Answer:
     """What the CSV and the sidecars need of a finished record."""
 
     text: str | None
+    finish_reason: str | None
     costs: list[float | None]
 
     @classmethod
     def from_record(cls, record: Record) -> "_Answer":
-        return cls(record["text"], [record["cost"].get(name) for name in _CSV_COSTS])
+        costs = [record["cost"][name] for name in _CSV_COSTS]
+        return cls(record["text"], record["finish_reason"], costs)
 
 
 class FileRun:
@@ -61,10 +63,12 @@ class FileRun:
         sidecar: bool = False,
         selection: Selection | None = None,
     ) -> None:
-        check_outputs(output, {".csv": csv}, [source])  # before a long read, and again after it
+        tables = [(csv, _is_table_of_answers)]
+        check_outputs(output, tables, [source])  # before a long read, and again after it
         self.entries = list(read_entries(source, defaults, selection=selection))
         if all(isinstance(entry.request, NoPromptError) for entry in self.entries):
             raise ValueError(f"{source}: {self.entries[0].request}")
+        self.num_cut = 0  # of the answers, once `answer` has returned
         self._source = source
         self._output = output
         self._defaults = defaults
@@ -80,7 +84,7 @@ class FileRun:
         files += self._sidecars.paths.values() if self._sidecars else ()
         for entry in self.entries:
             files += media_paths(entry.request) if isinstance(entry.request, Request) else ()
-        check_outputs(output, {".csv": csv}, files)
+        check_outputs(output, tables, files)
         if self._sidecars and output is None:
             self._skip_captioned(self._sidecars)
 
@@ -98,12 +102,20 @@ class FileRun:
             for entry in [*self.entries, *whole_file_entries(self.entries)]
             if isinstance(entry.request, Request)
         }
-        with run.resumed(readable.get, lambda: self._check_gone(run.done, readable, ranks)):
-            own_errors = self._answer_the_rest(run, model, budget, ranks)
+        todo: list[int] = []
+
+        def check() -> None:
+            self._check_gone(run.done, readable, ranks)
+            todo.extend(self._unanswered(run, model))
+
+        with run.resumed(readable.get, check):
+            own_errors = self._answer_the_rest(run, todo, model, budget, ranks)
         errors = dict(pair for share in ranks.gather(own_errors) for pair in share)
         if not ranks.is_first:
             return []
 
+        answers = [run.done.get(str(entry.id)) for entry in self.entries]
+        self.num_cut = sum(answer.is_cut for answer in answers if answer)
         if self._sidecars:
             self._sidecars.complete({key: done.answer.text or "" for key, done in run.done.items()})
             for index, entry in enumerate(self.entries):
@@ -122,7 +134,7 @@ class FileRun:
     def _settings(self, model: Model) -> dict[str, Any]:
         options = dict(self._defaults)
         prompt = {"prompt": options.pop("prompt")} if "prompt" in options else {}
-        return model_settings(model) | changed_options(options) | prompt
+        return model_settings(model) | deciding_options(changed_options(options)) | prompt
 
     def _check_gone(
         self, done: Mapping[str, object], asked: Mapping[str, object], ranks: Ranks
@@ -144,15 +156,21 @@ class FileRun:
                 stacklevel=2,
             )
 
+    def _unanswered(self, run: ResumableRun[_Answer], model: Model) -> Iterator[int]:
+        for index, entry in enumerate(self.entries):
+            is_bad = isinstance(entry.request, ValueError)
+            if is_bad or run.needs_answer(str(entry.id), _request_of(entry), lambda: model):
+                yield index
+
     def _answer_the_rest(
-        self, run: ResumableRun[_Answer], model: Model, budget: Mapping[str, Any], ranks: Ranks
+        self,
+        run: ResumableRun[_Answer],
+        todo: Sequence[int],
+        model: Model,
+        budget: Mapping[str, Any],
+        ranks: Ranks,
     ) -> list[tuple[int, str]]:
         """Answer this process's share. Return each error with the index of its entry."""
-        todo = [
-            index
-            for index, entry in enumerate(self.entries)
-            if isinstance(entry.request, ValueError) or str(entry.id) not in run.done
-        ]
         mine = run.own_share(todo)
         queries = [_query(self.entries[index]) for index in mine]
         skipped = (len(self.entries) - len(todo)) // ranks.size
@@ -162,20 +180,23 @@ class FileRun:
             if isinstance(outcome, Exception):
                 errors.append((mine[place], queries[place].error_text(outcome)))
             elif self._sidecars:
-                self._sidecars.write(str(queries[place].id), outcome.text or "")
+                key = str(queries[place].id)
+                earlier_text = run.done[key].answer.text if key in run.done else None
+                self._sidecars.write(key, outcome.text or "", in_place_of=earlier_text)
         return errors
 
     def _csv_rows(
         self, done: Mapping[str, Stored[_Answer]], errors: Mapping[int, str]
     ) -> Iterator[list[object]]:
-        no_answer = _Answer(None, [None] * len(_CSV_COSTS))
+        no_answer = _Answer(None, None, [None] * len(_CSV_COSTS))
         for index, entry in enumerate(self.entries):
             # A request whose sidecar failed has both an answer and an error.
             stored = done.get(str(entry.id)) if isinstance(entry.request, Request) else None
             answer = stored.answer if stored else no_answer
             files = [_files_cell(entry.labels.get(name)) for name in ("images", "video")]
             metadata = _json_cell(entry.labels.get("metadata"))
-            yield [entry.id, answer.text, errors.get(index), *answer.costs, *files, metadata]
+            outcome = [answer.text, errors.get(index), answer.finish_reason]
+            yield [entry.id, *outcome, *answer.costs, *files, metadata]
 
 
 def answer_file(
@@ -189,6 +210,10 @@ def answer_file(
     """Return the number of requests and, on the first process, the errors of those that failed."""
     run = FileRun(source, output, defaults)
     return len(run.entries), run.answer(model, budget, ranks)
+
+
+def _is_table_of_answers(opening: str) -> bool:
+    return csv_header(opening) in (_CSV_HEADER, *OLDER_CSV_HEADERS)
 
 
 def _query(entry: Entry) -> Query:

@@ -3,14 +3,13 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from lown.engine.media import media_paths
 from lown.errors import INPUT_ERRORS
 from lown.files.entry import Entry, fingerprint
 from lown.files.sidecars import owner_of_page_sidecar, sidecar_path
@@ -116,18 +115,6 @@ def folder_entries(listing: Listing, defaults: Mapping[str, Any]) -> Iterator[En
         name = path.relative_to(listing.folder).as_posix()
         problem = ValueError(f"the folder cannot be read ({error.strerror})")
         yield Entry(name, next(lines), name, problem)
-
-
-def whole_file_entries(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Yield the one entry that each file of pages had in records that know no pages.
-
-    Such a record is about the first page alone. It is checked and kept, but answers nothing.
-    """
-    for entry in entries:
-        if entry.labels.get("page") == 1 and isinstance(entry.request, Request):
-            (name,) = entry.labels["images"]
-            request = replace(entry.request, images=media_paths(entry.request))
-            yield _entry(name, entry.line, request, {"images": [name]})
 
 
 def _entry(key: str, line: int, request: Request, labels: Mapping[str, Any]) -> Entry:

@@ -1,6 +1,7 @@
 """A record file that is appended to as results come, and that survives a crash or a full disk."""
 
 import glob
+import itertools
 import json
 import mmap
 import os
@@ -23,15 +24,20 @@ Kept = TypeVar("Kept")
 class Journal(Generic[Kept]):
     """The first process appends to the file. Each other appends to its shard, `FILE.rankN`.
 
-    `done` maps the id of each finished record, as text, to what `keep` takes from it. `keep` may
-    refuse a record by raising. A pipe or a device is written to, but holds nothing to resume.
+    `done` holds the key and the value that `keep` makes of each finished record, and a later record
+    replaces an earlier one. `keep` may refuse a record by raising.
+
+    A pipe or a device is written to, but holds nothing to resume.
     """
 
-    def __init__(self, path: Path, ranks: Ranks, keep: Callable[[Record], Kept]) -> None:
+    def __init__(
+        self, path: Path, ranks: Ranks, keep: Callable[[Record], tuple[str, Kept]]
+    ) -> None:
         self.done: dict[str, Kept] = {}
         self._path = path
         self._ranks = ranks
         self._keep = keep
+        self._num_answer_records = 0  # when `done` was last read, on the first process
         self._stream: BinaryIO | None = None
         self._own = path if ranks.is_first else path.with_name(f"{path.name}.rank{ranks.rank}")
 
@@ -43,15 +49,17 @@ class Journal(Generic[Kept]):
         """
         if self._path.exists() and not self._path.is_file():
             with self._streaming():
+                check()
                 yield
             return
         with self._locked():
             shards, others = self._read_all()
             self._ranks.run_on_all(check)
             self._absorb(shards, [record for record in others if "error" not in record])
-            self._ranks.run_on_first(self._compact)
+            self._ranks.run_on_first(lambda: self._compact(keeps_errors=False))
             yield
             self.merge()
+            self._ranks.run_on_first(self._drop_replaced)
 
     def append(self, record: Mapping[str, Any]) -> None:
         line = records.encode(record)
@@ -63,7 +71,7 @@ class Journal(Generic[Kept]):
             self._stream.write(line)
             self._stream.flush()
         if "error" not in record:
-            self.done[str(record["id"])] = self._keep(json.loads(line))
+            self.done.update([self._keep(json.loads(line))])
 
     def merge(self) -> None:
         """Bring every process's records into the file, and `done` up to date. All must call it."""
@@ -82,11 +90,14 @@ class Journal(Generic[Kept]):
         gathered = ranks.gather(
             [record for shard in sent for record in records.read_records(shard)]
         )
-        others = list(_distinct(record for of_one in gathered for record in of_one))
+        distinct = {_identity(record): record for of_one in gathered for record in of_one}
+        others = list(distinct.values())
 
         def read_done() -> dict[str, Kept]:
-            answers = _answers([self._stored(), others])
-            return {str(record["id"]): self._keep(record) for record in answers}
+            every_record = itertools.chain(self._stored(), others)
+            kept = [self._keep(record) for record in every_record if "error" not in record]
+            self._num_answer_records = len(kept)
+            return dict(kept)
 
         self.done = ranks.run_on_first(read_done)
         return shards, others
@@ -108,13 +119,25 @@ class Journal(Generic[Kept]):
             shard.unlink(missing_ok=True)
         self._ranks.wait_for_all()  # nobody starts a new shard until the old ones are gone
 
-    def _compact(self) -> None:
-        """Rewrite the file without any errors and damaged lines, if there is room for a copy."""
-        size = sum(len(records.encode(record)) for record in _answers([self._stored()]))
-        if not self._path.is_file() or size == self._path.stat().st_size:
+    def _drop_replaced(self) -> None:
+        if self._num_answer_records > len(self.done):
+            self._compact(keeps_errors=True)
+
+    def _compact(self, keeps_errors: bool) -> None:
+        """Rewrite the file without damaged lines and replaced answers, if there is room."""
+        if not self._path.is_file():
             return
+        last_of_each = {
+            _identity(record): (index, len(records.encode(record)))
+            for index, record in enumerate(self._stored())
+            if keeps_errors or "error" not in record
+        }
+        sizes = dict(last_of_each.values())  # of the records that stay, by their index
+        if sum(sizes.values()) == self._path.stat().st_size:
+            return
+        staying = (record for index, record in enumerate(self._stored()) if index in sizes)
         try:
-            write_atomically(self._path.resolve(), map(records.encode, _answers([self._stored()])))
+            write_atomically(self._path.resolve(), map(records.encode, staying))
         except OSError as error:
             warnings.warn(
                 f"the earlier errors and damaged lines stay among the records for now: {error}",
@@ -157,20 +180,10 @@ class Journal(Generic[Kept]):
             Path(lock.lock_file).unlink(missing_ok=True)
 
 
-def _answers(sources: Iterable[Iterable[Record]]) -> Iterator[Record]:
-    """Yield the first record for each id that is not an error."""
-    return _distinct(record for source in sources for record in source if "error" not in record)
-
-
-def _distinct(all_records: Iterable[Record]) -> Iterator[Record]:
-    """Yield each record once. Errors also differ by their line, since two rows may share an id."""
-    seen = set()
-    for record in all_records:
-        has_failed = "error" in record
-        key = (has_failed, str(record["id"]), record.get("line") if has_failed else None)
-        if key not in seen:
-            seen.add(key)
-            yield record
+def _identity(record: Record) -> tuple:
+    """Return what a record is the outcome of. Two rows that fail may share an id."""
+    has_failed = "error" in record
+    return has_failed, str(record["id"]), record.get("line") if has_failed else None
 
 
 def _mend_last_line(path: Path) -> None:

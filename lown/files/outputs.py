@@ -2,36 +2,38 @@
 
 import codecs
 import csv
+import io
 import itertools
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lown.files.records import RECORD_OPENING
+from lown.files.drafts import drafting_in
 from lown.paths import expanded
 
-# How each kind of file that lown writes in one go begins, by its usual suffix.
-_OPENINGS = {".csv": codecs.BOM_UTF8 + b'"', ".html": b"<!doctype html>", ".svg": b"<svg "}
+# Tells from a file's opening text whether it is an earlier output of one kind.
+IsOwn = Callable[[str], bool]
+_OPENING_CHARACTERS = 4096
 
 
 def check_outputs(
     records: Path | None,
-    others: Mapping[str, Path | None],
+    others: Sequence[tuple[Path | None, IsOwn]],
     inputs: Iterable[str | os.PathLike | None],
 ) -> None:
     """Refuse, before the work, an output that could not be written or would destroy a file.
 
     Args:
         records: the file that is appended to. It is checked further when it is opened.
-        others: the files that will be replaced, each under the suffix of its kind.
+        others: the files that will be written whole. Each may replace only its own kind.
         inputs: the files and folders that are read.
     """
-    input_paths = [expanded(name) for name in inputs if name]
-    taken = set(map(file_identity, input_paths))
-    for path in filter(None, [records, *others.values()]):
+    taken = {file_identity(expanded(name)) for name in inputs if name}
+    for path in filter(None, [records, *(other for other, _ in others)]):
         if path.is_dir():
             raise OSError(f"{path}: a folder, not a file")
         if file_identity(path) in taken:
@@ -41,26 +43,26 @@ def check_outputs(
         if not path.parent.is_dir():
             raise OSError(f"{path}: its folder does not exist")
         taken.add(file_identity(path))
-    for suffix, other in others.items():
-        if other and other.is_file() and not _may_replace(other, suffix, input_paths):
+    for other, is_own in others:
+        if other and other.exists() and not os.access(other, os.W_OK):
+            raise OSError(f"{other}: the file is read-only")
+        if other and other.is_file() and not _may_replace(other, is_own):
             raise ValueError(
                 f"{other}: this file holds something else, which would be overwritten: delete it, "
                 "or choose another name"
             )
 
 
-def _may_replace(path: Path, suffix: str, inputs: Iterable[Path]) -> bool:
-    """Return whether a file is empty, an earlier output, or by its suffix meant to be one."""
-    with path.open("rb") as file:
-        head = file.read(100)
-    if not head or head.startswith(_OPENINGS[suffix]):
-        return True
-    real_path = path.resolve()
-    if real_path.suffix.lower() != suffix or head.startswith(RECORD_OPENING):
-        return False
-    # A table in the input's folder, such as metadata.csv, is a part of the data.
-    folders_above = set(map(file_identity, real_path.parents))
-    return folders_above.isdisjoint(map(file_identity, inputs))
+def _may_replace(path: Path, is_own: IsOwn) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        opening = file.read(_OPENING_CHARACTERS)
+    return not opening or is_own(opening)
+
+
+def csv_header(opening: str) -> list[str]:
+    """Return the names in a table's first line, also after a spreadsheet has saved it again."""
+    first_line = opening.partition("\n")[0]
+    return [name.strip('"') for name in re.split("[,;\t]", first_line)]
 
 
 def file_identity(path: Path) -> object:
@@ -84,8 +86,7 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with naming_failures(path):
-        path.write_text(text, encoding="utf-8", errors="replace")
+    _write_whole(path, [text.encode(errors="replace")])
 
 
 def write_csv(path: Path, header: list[str], rows: Iterable[Iterable[object]]) -> None:
@@ -97,13 +98,21 @@ def write_csv(path: Path, header: list[str], rows: Iterable[Iterable[object]]) -
         )
         return f"'{cell}" if risky else cell
 
-    with (
-        naming_failures(path),
-        path.open("w", newline="", encoding="utf-8-sig", errors="replace") as file,
-    ):
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
-            [*map(safe, row)] for row in itertools.chain([header], rows)
-        )
+    def encoded(row: Iterable[object]) -> bytes:
+        line = io.StringIO()
+        csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(map(safe, row))
+        return line.getvalue().encode(errors="replace")
+
+    _write_whole(path, itertools.chain([codecs.BOM_UTF8, encoded(header)], map(encoded, rows)))
+
+
+def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write a file that the user named, which may be a link, a pipe or a device."""
+    if path.exists() and not path.is_file():
+        with naming_failures(path), path.open("wb") as stream:
+            stream.writelines(pieces)
+    else:
+        write_atomically(path.resolve() if path.is_symlink() else path, pieces)
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
@@ -111,7 +120,7 @@ def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
     # The name is unique, so runs can share a folder, and short, since `path` may be at the limit.
     draft = path.with_name(f".{uuid.uuid4().hex[:16]}.lown")
     try:
-        with naming_failures(path):
+        with naming_failures(path), drafting_in(path.parent):
             with draft.open("xb") as file:
                 file.writelines(pieces)
                 file.flush()

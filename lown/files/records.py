@@ -8,7 +8,7 @@ from typing import Any
 
 from lown_kernels import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Record = dict[str, Any]
 RECORD_OPENING = b'{"format_version": '
 _REQUIRED_FIELDS = {"format_version", "kind", "id", "settings"}
@@ -53,7 +53,7 @@ def _decode(path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
                 f"{path}, line {number}: not one of lown's records; the file was left as it is, so "
                 "choose another"
             )
-        if record["format_version"] != FORMAT_VERSION:
+        if record["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"{path}, line {number}: format version {record['format_version']!r} needs a newer "
                 "lown"
@@ -67,3 +67,9 @@ def read_records(path: Path) -> Iterator[Record]:
         pieces = iter(lambda: file.readline(_LONGEST_RECORD), b"")
         # Split at carriage returns too, or a file with those alone would pass for one cut line.
         yield from _decode(path, (line for piece in pieces for line in piece.splitlines(True)))
+
+
+def answer_length(record: Record) -> int:
+    """Return the answer's tokens less any suffix, which follows the last position written."""
+    positions = (step["positions"][-1] for step in record["trace"])
+    return min(len(record["tokens"]), 1 + max(positions, default=-1))

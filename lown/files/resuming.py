@@ -7,7 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,12 +17,13 @@ from lown.errors import INPUT_ERRORS
 from lown.files import records
 from lown.files.contents import media_digest
 from lown.files.journal import Journal
+from lown.files.migrations import Format1, Upgrader
 from lown.files.ranks import Ranks
 from lown.files.records import Record
 from lown.files.settings import refuse_other_settings
 from lown.model import Model
 from lown.progress import Progress
-from lown.request import Request
+from lown.request import Request, changed_options, lengths_of
 
 Kept = TypeVar("Kept")
 Item = TypeVar("Item")
@@ -38,8 +39,8 @@ class Query:
     fingerprint: str  # a hash of what it asks, apart from the content of its media
     make_request: Callable[[], Request]  # called only when needed; if it raises, the query fails
     labels: Mapping[str, Any] = field(default_factory=dict)  # further fields of its record
-    older_fingerprint: str | None = None  # what an earlier release stored for it, if that differs
-    further_advice: str = ""  # ends the refusal of a record whose fingerprint differs
+    # What `fingerprint` is a hash of, if that is a list that ends with the run's options.
+    hashed: Sequence[Any] = ()
 
     @property
     def name_with_id(self) -> str:
@@ -57,7 +58,11 @@ class Stored(Generic[Kept]):
     """What stays in memory of a finished record."""
 
     fingerprint: str
-    media: str | None  # a digest of its images or video. Older records have none
+    media: str | None  # a digest of its images or video
+    max_tokens: int | None  # as its request gave it
+    length: int  # of the answer, in tokens
+    is_cut: bool
+    older: Format1 | None
     answer: Kept
 
 
@@ -89,6 +94,7 @@ class ResumableRun(Generic[Kept]):
         self._is_split = is_split
         stamp = {"kind": kind, "settings": settings, "versions": records.versions()}
         self._stamp = json.loads(json.dumps(stamp))  # as it will be read back
+        self._upgrader = Upgrader(self._path, settings)
 
     @property
     def done(self) -> Mapping[str, Stored[Kept]]:
@@ -119,6 +125,28 @@ class ResumableRun(Generic[Kept]):
             stack.enter_context(self._journal.opened(check_all))
             yield
 
+    def needs_answer(self, key: str, request: Request, load_model: Callable[[], Model]) -> bool:
+        """Return whether a request has no answer, or one that a higher `max_tokens` may change.
+
+        `load_model` is called only if the answer depends on the model's own length.
+        """
+        stored = self.done.get(key)
+        if stored is None:
+            return True
+        if stored.max_tokens == request.max_tokens:
+            return False
+        model_length = request.gen_length or load_model().parts.gen_length
+        then = lengths_of(replace(request, max_tokens=stored.max_tokens), model_length)
+        now = lengths_of(request, model_length)
+        if now.gen_length < then.gen_length or now.max_tokens < stored.length:
+            raise ValueError(
+                f"{self._path} was written with a higher max_tokens than {now.max_tokens}: raise "
+                "it, or use another output file"
+            )
+        # A model fits its answer to the response, so one that started shorter may have said less.
+        started_shorter = then.gen_length < now.gen_length
+        return started_shorter or (stored.is_cut and stored.length < now.max_tokens)
+
     def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
         """Return the part of some work that falls to this process."""
         return items if self._is_split else items[self._ranks.rank :: self._ranks.size]
@@ -138,7 +166,7 @@ class ResumableRun(Generic[Kept]):
             describe: gives further fields for the record of an answer, from its index and result.
         """
         with progress, closing(self._outcomes(queries, load_model, budget)) as outcomes:
-            for index, media, outcome in progress.track(outcomes):
+            for index, about_request, outcome in progress.track(outcomes):
                 query = queries[index]
                 record = {"id": query.id, **query.labels}
                 if isinstance(outcome, Exception):
@@ -146,7 +174,7 @@ class ResumableRun(Generic[Kept]):
                 else:
                     record |= outcome.to_dict()
                     record |= describe(index, outcome) if describe else {}
-                record |= {"fingerprint": query.fingerprint, "media": media}
+                record |= {"fingerprint": query.fingerprint, **about_request}
                 self._journal.append(record | self._stamp)
                 yield index, outcome
 
@@ -156,24 +184,25 @@ class ResumableRun(Generic[Kept]):
 
     def _outcomes(
         self, queries: Sequence[Query], load_model: Callable[[], Model], budget: Mapping[str, Any]
-    ) -> Generator[tuple[int, str | None, Outcome], None, None]:
-        """Yield each query's index, the digest of its media, and its outcome, as it ends."""
-        handed_over: list[tuple[int, str | None]] = []
-        failed: deque[tuple[int, None, Exception]] = deque()
+    ) -> Generator[tuple[int, Record, Outcome], None, None]:
+        """Yield each query's index, its record's fields about the request, and its outcome."""
+        handed_over: list[tuple[int, Record]] = []
+        failed: deque[tuple[int, Record, Exception]] = deque()
 
         def make_requests() -> Iterator[Request]:
             for index, query in enumerate(queries):
                 try:
                     request = query.make_request()
                 except INPUT_ERRORS as error:
-                    failed.append((index, None, error))
+                    failed.append((index, {"media": None}, error))
                     continue
                 # The digest is taken as the request is handed over, so both see the same files.
                 media = None
                 if self._path is not None:
                     with suppress(*INPUT_ERRORS):  # the engine refuses it for the same cause
                         media = media_digest(request)
-                handed_over.append((index, media))
+                max_tokens = changed_options({"max_tokens": request.max_tokens}).get("max_tokens")
+                handed_over.append((index, {"media": media, "max_tokens": max_tokens}))
                 yield request
 
         requests = make_requests()
@@ -190,12 +219,21 @@ class ResumableRun(Generic[Kept]):
                         yield failed.popleft()
         yield from failed
 
-    def _read_record(self, record: Record) -> Stored[Kept]:
+    def _read_record(self, record: Record) -> tuple[str, Stored[Kept]]:
+        record, older = self._upgrader.upgrade(record)
         if self._path is not None:
             stored = {"kind": record["kind"], **record["settings"]}
             now = {"kind": self._stamp["kind"], **self._stamp["settings"]}
             refuse_other_settings(self._path, stored, now)
-        return Stored(record["fingerprint"], record.get("media"), self._keep(record))
+        return str(record["id"]), Stored(
+            fingerprint=record["fingerprint"],
+            media=record["media"],
+            max_tokens=record["max_tokens"],
+            length=records.answer_length(record),
+            is_cut=record["finish_reason"] == "length",
+            older=older,
+            answer=self._keep(record),
+        )
 
     def _refuse_changed_queries(self, query_for: Callable[[str], Query | None]) -> None:
         media_now: dict[str | int, str | None] = {}  # several records may answer one query
@@ -203,11 +241,8 @@ class ResumableRun(Generic[Kept]):
             stored, query = self.done[key], query_for(key)
             if query is None:
                 continue
-            if stored.fingerprint not in (query.fingerprint, query.older_fingerprint):
-                raise ValueError(
-                    f"{self._path} was written with other data or settings ({query.name} has "
-                    f"changed): use another output file{query.further_advice}"
-                )
+            if stored.fingerprint != query.fingerprint:
+                self._refuse_other_fingerprint(stored, query)
             if stored.media is None:
                 continue
             if query.id not in media_now:
@@ -218,6 +253,17 @@ class ResumableRun(Generic[Kept]):
                     "video than the one given now: use another output file, or delete that record "
                     "to have it answered again"
                 )
+
+    def _refuse_other_fingerprint(self, stored: Stored[Kept], query: Query) -> None:
+        advice = None
+        if stored.older and query.hashed:
+            if stored.older.has_fingerprint(stored.fingerprint, query.hashed):
+                return
+            advice = stored.older.advice(stored.fingerprint, query.hashed)
+        raise ValueError(
+            f"{self._path} was written with other data or settings ({query.name} has changed): "
+            f"{advice or 'use another output file'}"
+        )
 
     def _media_now(self, query: Query) -> str | None:
         try:

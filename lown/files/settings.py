@@ -4,19 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lown.decoding.settings import DEFAULT_ACCEPT
 from lown.devices import dtype_name
 from lown.model import Model
-from lown.models.identity import older_weights_digest
 from lown.models.options import LOAD_OPTIONS
 from lown.paths import expanded
 
-# Older records lack these, and are taken on trust.
-_NEWER_SETTINGS = ("weights", "digest")
 # These only say where the model is found and how it is read, which its digest tells better. The
 # setting "adapter" is itself a digest.
 _COVERED_BY_DIGEST = {
     "model",
-    "weights",
     *(name for name, option in LOAD_OPTIONS.items() if option.role == "checkpoint"),
 } - {"adapter"}
 
@@ -34,7 +31,6 @@ def model_settings(model: Model) -> dict[str, Any]:
         "quantize": model.quantize,
         "adapter": model.adapter,
         "image_tokenizer": model.image_tokenizer,
-        "weights": older_weights_digest(folder) if is_folder else None,
         "digest": model.parts.digest,
     }
     # Those are as the loader settled them. The other options are there only if they were given.
@@ -42,13 +38,21 @@ def model_settings(model: Model) -> dict[str, Any]:
     return settings | {name: value for name, value in given.items() if name not in settings}
 
 
+def deciding_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's options as it stores them, so that it can tell a change when it resumes.
+
+    `accept` is always spelled out. `max_tokens` is left out, since it may be raised.
+    """
+    deciding = {name: value for name, value in options.items() if name != "max_tokens"}
+    return deciding | {"accept": options.get("accept") or DEFAULT_ACCEPT}
+
+
 def refuse_other_settings(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Raise if a record of `path` with the settings `stored` would not belong to this run."""
     has_digests = bool(stored.get("digest") and now.get("digest"))
     is_same_model = has_digests and stored["digest"] == now["digest"]
     for name in {**now, **stored}:
-        is_unknown = name in _NEWER_SETTINGS and name not in stored
-        if name == "digest" or is_unknown or (is_same_model and name in _COVERED_BY_DIGEST):
+        if name == "digest" or (is_same_model and name in _COVERED_BY_DIGEST):
             continue
         if stored.get(name) != now.get(name):
             raise ValueError(

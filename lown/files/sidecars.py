@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lown.engine.media import as_list, media_paths
-from lown.files.drafts import drafting_in, remove_stray_drafts
+from lown.files.drafts import remove_stray_drafts
 from lown.files.entry import Entry
 from lown.files.outputs import write_atomically
 from lown.paths import expanded
@@ -46,17 +46,18 @@ class Sidecars:
     def exists(self, key: str) -> bool:
         return key in self.paths and _is_taken(self.paths[key])
 
-    def write(self, key: str, text: str) -> bool:
-        """Write an entry's sidecar if it can be. Return false if other text is in the way."""
+    def write(self, key: str, text: str, in_place_of: str | None = None) -> bool:
+        """Write an entry's sidecar if it can be. Return false if other text is in the way.
+
+        `in_place_of` is the entry's own earlier answer, which is not in the way.
+        """
         if key in self.errors:
             return True
-        path, content = self.paths[key], text.encode(errors="replace")
+        path = self.paths[key]
         try:
-            if _is_taken(path):
-                is_same_size = path.is_file() and path.stat().st_size == len(content)
-                return is_same_size and path.read_bytes() == content
-            with drafting_in(path.parent):
-                write_atomically(path, [content])
+            if _is_taken(path) and not (in_place_of and _holds(path, in_place_of)):
+                return _holds(path, text)
+            write_atomically(path, [text.encode(errors="replace")])
         except OSError as error:
             self.errors[key] = str(error)
         return True
@@ -105,3 +106,9 @@ def _is_taken(path: Path) -> bool:
     if not os.path.lexists(path):
         return False
     return path.is_symlink() or not path.is_file() or path.stat().st_size > 0
+
+
+def _holds(path: Path, text: str) -> bool:
+    content = text.encode(errors="replace")
+    is_same_size = path.is_file() and path.stat().st_size == len(content)
+    return is_same_size and path.read_bytes() == content

@@ -80,19 +80,3 @@ def _samples(header: Mapping[str, Any]) -> Iterator[tuple[int, int]]:
         last_sample = max(end - _SAMPLE_BYTES, start)
         for offset in (*range(start, end, _STRIDE_BYTES), last_sample):
             yield offset, min(_SAMPLE_BYTES, end - offset)
-
-
-def older_weights_digest(folder: Path) -> str:
-    """Return the setting "weights" of older records, which samples a folder's safetensors.
-
-    Stored records hold this value, so the way it is computed must never change.
-    """
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("[!.]*.safetensors")):
-        size = path.stat().st_size
-        stride = min(max(size // 256, 4096), 2**22)
-        with path.open("rb") as file:
-            for offset in range(0, size, stride):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]

@@ -78,8 +78,7 @@ def fit_lengths(body: Body, config: ServerConfig, model_length: int, num_prefill
     elif steps is None:
         steps = _servers_steps(options, gen_length, usual_length)
 
-    stop = [] if has_no_end else None
-    cause = fixed_length_cause({**options, "stop": stop, "schedule": schedule})
+    cause = fixed_length_cause(options | {"stop": [] if has_no_end else None, "schedule": schedule})
     if cause and max_tokens > gen_length:
         max_tokens = gen_length
         if asked_tokens:

@@ -11,7 +11,6 @@ import lown
 from lown.demo import PROMPT
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question
-from lown.files.entry import fingerprint
 from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
 from tests.checkpoints import write_tiny
 from tests.evaluation.stand_ins import ask_plugin
@@ -28,15 +27,44 @@ def ask(documents, gen_kwargs, repeats=1, task="scenes", prompt=PROMPT, **model_
     return ask_plugin(model, questions, gen_kwargs, task, repeats)
 
 
-@pytest.mark.parametrize("release", ["49acc08", "677a586"])
-def test_records_of_both_releases_resume_whole(tmp_path, release):
+@pytest.mark.parametrize("release", ["49acc08", "677a586", "1da96d3"])
+def test_records_of_each_release_resume_whole_under_the_papers_rule(tmp_path, release):
     stored = STORED / f"lmms-eval.{release}.jsonl"
     records = shutil.copy(stored, tmp_path)
-    gen_kwargs = {"max_new_tokens": 8, "temperature": 1, "top_p": 0.9}
-    picture = Image.open(STORED / "scene.png")
-    answers = ask([[picture]], gen_kwargs, prompt="What?", records=records, steps=2)
+    asked = (
+        [[Image.open(STORED / "scene.png")]],
+        {"max_new_tokens": 8, "temperature": 1, "top_p": 0.9},
+    )
+    with pytest.raises(ValueError, match="accept=all in Python or in lmms-eval's --model_args"):
+        ask(*asked, prompt="What?", records=records, steps=2)
+    answers = ask(*asked, prompt="What?", records=records, steps=2, accept="all")
     assert answers == [record["text"] for record in read_jsonl(stored)]
     assert Path(records).read_bytes() == stored.read_bytes()
+
+
+def test_older_records_of_the_papers_preset_resume_as_they_are(tmp_path):
+    stored = STORED / "lmms-eval-paper.1da96d3.jsonl"
+    records = shutil.copy(stored, tmp_path)
+    arguments = {"prompt": "What?", "records": records, "task": "gqa", "policy": "lown"}
+    for as_reproduce_does in ({}, {"accept": "all"}):
+        ask(
+            [[Image.open(STORED / "scene.png")]],
+            {},
+            preset="paper",
+            **arguments,
+            **as_reproduce_does,
+        )
+        assert Path(records).read_bytes() == stored.read_bytes()
+
+
+def test_a_higher_ceiling_redoes_the_answers_that_were_cut(tmp_path):
+    arguments = {"records": tmp_path / "records.jsonl"}
+    (cut,) = ask([[scene(0)]], {"max_new_tokens": 4}, max_tokens=6, **arguments)
+    assert len(cut.split()) == 6
+    assert ask([[scene(0)]], {"max_new_tokens": 4}, max_tokens=99, **arguments) == ask(
+        [[scene(0)]], {}
+    )
+    assert len(read_jsonl(arguments["records"])) == 1
 
 
 def test_a_device_that_chooses_another_dtype_may_judge_but_not_add_answers(tmp_path):
@@ -80,11 +108,13 @@ def test_a_tasks_settings_are_honoured_or_named_once(capsys):
     assert notes.count("repetition_penalty=1.2, skip_special_tokens=False") == 1
 
 
-def test_a_tasks_top_p_applies_when_it_samples():
+def test_a_tasks_top_p_applies_when_it_samples(tmp_path):
+    gen_kwargs = {"max_new_tokens": 2, "temperature": 1, "top_p": 0.9}
+    ask([[]], gen_kwargs, records=tmp_path / "records.jsonl")
+    with pytest.raises(ValueError, match="has changed"):
+        ask([[]], gen_kwargs | {"top_p": 0.5}, records=tmp_path / "records.jsonl")
     sampled = Question.read("Why?", {"temperature": 1, "top_p": 0.9}, None, {})
     assert sampled.options == {"temperature": 1.0, "top_p": 0.9}
-    assert sampled.older_fingerprint == fingerprint(["Why?", {"temperature": 1.0}])
-    assert sampled.fingerprint != fingerprint(["Why?", {"temperature": 1.0, "top_p": 0.5}])
     greedy = Question.read("Why?", {"top_k": 1}, None, {})
     assert "top_k" not in greedy.options and greedy.ignored == ("top_k=1",)
 

@@ -8,7 +8,7 @@ import pytest
 
 import lown
 from lown.demo import PROMPT
-from lown.evaluation import Sample, compare, demo_samples
+from lown.evaluation import Sample, compare
 from tests.helpers import read_jsonl, scene, write_jsonl, write_requests
 
 EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 2)
@@ -80,17 +80,6 @@ def test_unlike_times_are_not_divided(cli, tmp_path, change, message):
     assert status == 0 and message in err
     assert earlier["relative_time"] > 0 and later["relative_time"] is None
     assert "| - " in cli(*flags, "--policy", "routing")[1]
-
-
-def test_records_that_do_not_say_how_they_were_timed_get_a_warning(demo, tmp_path):
-    output = tmp_path / "records.jsonl"
-    samples = demo_samples(1, steps=2)
-    compare(demo, samples, ["baseline"], output=output)
-    (record,) = read_jsonl(output)
-    del record["conditions"]
-    write_jsonl(output, [record])
-    with pytest.warns(UserWarning, match="may divide unlike things"):
-        compare(demo, samples, ["lown"], output=output)
 
 
 def test_the_peak_memory_is_that_of_the_run_that_decoded(cli, tmp_path):

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 
 from lown.evaluation import compare, demo_samples
 from lown.files.records import read_records
@@ -21,7 +19,6 @@ from tests.helpers import (
     write_jsonl,
     write_requests,
 )
-from tests.models.editing import rewrite
 
 
 def command(folder, *extra):
@@ -50,7 +47,7 @@ def test_bad_requests_get_records_and_are_tried_again(cli, demo, tmp_path):
         and "1.png" in records[1]["error"]
         and "line 5" in records[4]["error"]
     )
-    assert all(record["format_version"] == 1 for record in records.values())
+    assert all(record["format_version"] == 2 for record in records.values())
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 6
 
     (tmp_path / "away.png").rename(tmp_path / "1.png")
@@ -116,7 +113,7 @@ def test_a_rerun_refuses_to_mix(cli, tmp_path):
     assert cli(*command(tmp_path, "--batch-size", 1, "--policy", "lown"))[0] == 0
     assert output.read_bytes() == before
     refused("policy was 'unset', now 'baseline'", "--policy", "baseline")
-    output.write_bytes(before.replace(b'"format_version": 1', b'"format_version": 2'))
+    output.write_bytes(before.replace(b'"format_version": 2', b'"format_version": 3'))
     refused("newer lown")
     output.write_text("my notes")
     refused("not one of lown's records")
@@ -128,66 +125,6 @@ def test_a_full_disk(cli, tmp_path):
     (tmp_path / "answers.jsonl").symlink_to("/dev/full")
     status, _, err = cli(*command(tmp_path))
     assert status == 2 and "answers.jsonl: cannot be written (No space left" in err
-
-
-def test_records_of_both_releases_open_and_resume_whole(cli, tmp_path, monkeypatch):
-    """The releases wrote these files themselves, with these commands."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    demo = ("--model", "demo", "--device", "cpu")
-    sampled = (*demo, "--steps", 2, "--gen-length", 8, "--temperature", 0.5)
-    commands = {
-        "answers": ("generate", *demo, "--steps", 8, "--input", "requests.jsonl"),
-        "evaluation": ("evaluate", *demo, "--steps", 2, "--limit", 1),
-        "folder.677a586": ("generate", "What?", *sampled, "--input", "*.png"),
-    }
-    for release in ("49acc08", "677a586"):
-        commands[f"answers.{release}"] = ("generate", *sampled, "--input", "pictures.csv")
-        commands[f"evaluation.{release}"] = ("evaluate", *sampled, "--data", "data.jsonl")
-    for name, arguments in commands.items():
-        output = Path(f"{name}.jsonl")
-        assert cli(*arguments, "--output", output)[0] == 0, name
-        assert output.read_bytes() == (STORED / output).read_bytes(), name
-
-
-@pytest.mark.filterwarnings("ignore:the data's field")
-def test_records_written_without_the_choices_name_the_way_to_resume(cli, tmp_path, monkeypatch):
-    """The release that wrote these records did not read a column of choices."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    output = Path("choices.677a586.jsonl")
-    flags = ("--model", "demo", "--device", "cpu", "--steps", 2, "--gen-length", 8)
-    flags += ("--temperature", 0.5)
-    rerun = ("evaluate", *flags, "--data", "choices.jsonl", "--output", output)
-    status, _, err = cli(*rerun)
-    assert status == 2 and "--column choices=" in err
-    assert cli(*rerun, "--column", "choices=")[0] == 0
-    assert output.read_bytes() == (STORED / output).read_bytes()
-
-
-def test_a_record_from_before_the_digests_resumes(cli, demo_copy, tmp_path):
-    write_requests(tmp_path, 1)
-    cli(*command(tmp_path, "--model", demo_copy))
-    (record,) = read_jsonl(tmp_path / "answers.jsonl")
-    for name in ("media", "images"):
-        del record[name]
-    for name in ("digest", "weights", "adapter", "quantize", "image_tokenizer"):
-        del record["settings"][name]
-    write_jsonl(tmp_path / "answers.jsonl", [record])
-    write_requests(tmp_path, 2)
-    assert cli(*command(tmp_path, "--model", demo_copy))[0] == 0
-    old, new = read_jsonl(tmp_path / "answers.jsonl")
-    assert old == record and new["id"] == 1
-
-
-def test_an_older_record_still_tells_further_training(cli, demo_copy, tmp_path):
-    write_requests(tmp_path, 1)
-    cli(*command(tmp_path, "--model", demo_copy))
-    (record,) = read_jsonl(tmp_path / "answers.jsonl")
-    del record["settings"]["digest"]
-    write_jsonl(tmp_path / "answers.jsonl", [record])
-    assert cli(*command(tmp_path, "--model", demo_copy))[0] == 0
-    rewrite(demo_copy, tensors={"model.mm_projector.2.bias": torch.ones(64)})
-    status, _, err = cli(*command(tmp_path, "--model", demo_copy))
-    assert status == 2 and "weights was" in err
 
 
 @pytest.mark.parametrize(

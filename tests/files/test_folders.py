@@ -311,7 +311,8 @@ def test_an_output_replaces_only_its_own_kind(caption, photos, demo_copy, output
         source = tmp_path / "typo.jsonl" if path.suffix == ".png" else photos
         status, _, err = caption("--csv", path, "--input", source)
         assert status == 2 and "would be overwritten" in err and path.read_bytes() == before
-    (tmp_path / "saved again.csv").write_text("id;text")
+    header = (tmp_path / "table.txt").read_text("utf-8-sig").splitlines()[0]
+    (tmp_path / "saved again.csv").write_text(header.replace('"', "").replace(",", ";"))
     for name in ("table.txt", "saved again.csv"):
         assert caption("--csv", tmp_path / name)[0] == 0
 

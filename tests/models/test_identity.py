@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 
 import lown
 from lown.demo import CHECKPOINT
+from lown.files.migrations import weights_digest
 from lown.models import identity
-from lown.models.identity import model_digest, older_weights_digest
+from lown.models.identity import model_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from tests.models.editing import edit_json
 
@@ -124,4 +125,4 @@ def test_the_samples_of_a_large_file_cover_every_tensor(demo_copy, monkeypatch):
 
 def test_the_digest_in_older_records_is_still_computed(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(bytes(range(251)) * 9000)
-    assert older_weights_digest(tmp_path) == "d8810332c6a97e9f"
+    assert weights_digest(tmp_path) == "d8810332c6a97e9f"

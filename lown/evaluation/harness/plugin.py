@@ -18,9 +18,11 @@ from lown.errors import INPUT_ERRORS, check_choice, check_integer, one_line
 from lown.evaluation.harness.output import NOTE_OPENING
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question, read_options
+from lown.files.entry import fingerprint
 from lown.files.ranks import Ranks
 from lown.files.records import Record, read_records
 from lown.files.resuming import Query, ResumableRun, Stored
+from lown.files.settings import deciding_options
 from lown.models.identity import model_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from lown.progress import Progress
@@ -92,7 +94,7 @@ class LownModel(lmms):
         run = ResumableRun(self._records, "lmms-eval", settings, _keep, ranks, is_split=True)
         # The think switch changes no picture, so stored answers are checked with no model.
         with run.resumed(lambda key: self._query(samples[key]) if key in samples else None):
-            todo = [sample for key, sample in samples.items() if key not in run.done]
+            todo = [sample for sample in samples.values() if self._needs_answer(run, sample)]
             think_switch = None
             if any(sample.key not in kept_errors for sample in todo):
                 self._refuse_other_model(settings["digest"], run.done)
@@ -170,7 +172,13 @@ class LownModel(lmms):
             except INPUT_ERRORS as error:  # judging may run on a machine that lacks the model
                 _note(f"stored answers cannot be checked against the model: {one_line(error)}")
         model = {"model": self._name, "digest": digest}
-        return {**model, "preset": self._preset, **loading, **self._options}
+        shared = deciding_options(self._options)
+        del shared["accept"]  # a preset may set it, so each fingerprint holds it
+        return {**model, "preset": self._preset, **loading, **shared}
+
+    def _needs_answer(self, run: ResumableRun[_Answer], sample: _Sample) -> bool:
+        request = lown.Request("", **sample.question.options)
+        return run.needs_answer(sample.key, request, lambda: self._model)
 
     def _refuse_other_model(self, digest: str | None, done: Mapping[str, Stored[_Answer]]) -> None:
         """Load the model, and check what could not be told before."""
@@ -193,13 +201,14 @@ class LownModel(lmms):
                 raise ValueError(kept_error)
             return question.request(self._visuals(sample), think_switch)
 
+        hashed = [question.context, deciding_options(question.options)]
         return Query(
             id=sample.key,
             name=sample.key,
-            fingerprint=question.fingerprint,
+            fingerprint=fingerprint(hashed),
             make_request=make_request,
             labels={"task": sample.task, "doc_id": sample.doc_id, "options": question.options},
-            older_fingerprint=question.older_fingerprint,
+            hashed=hashed,
         )
 
     def _answer(

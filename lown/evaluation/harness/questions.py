@@ -10,7 +10,6 @@ from lown.engine.planning import check_options
 from lown.errors import check_choice
 from lown.evaluation.harness.presets import Preset
 from lown.files.conversations import interleave_media
-from lown.files.entry import fingerprint
 from lown.files.folders import VIDEO_SUFFIXES
 from lown.request import OPTIONS, Request, check_option_name, read_option
 
@@ -108,16 +107,6 @@ class Question:
         check_options(Request("", **final))  # a bad option is the run's error, and no sample's
         until = [] if preset and preset.trims_as_llada_v else _stop_strings(gen_kwargs)
         return cls(context, final, preset, tuple(until), tuple(ignored))
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint([self.context, self.options])
-
-    @property
-    def older_fingerprint(self) -> str:
-        """The first release's fingerprint, which left out a task's top_p and top_k."""
-        older = {name: value for name, value in self.options.items() if name not in _SAMPLING}
-        return fingerprint([self.context, older])
 
     def repeated(self, copy: int) -> "Question":
         """Return a copy with a seed of its own. Where no seed is given, each copy draws one."""
