@@ -38,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--api-key", help="require this key for /v1 and /metrics (default: $LOWN_API_KEY)"
     )
     group.add_argument(
+        "--no-auth",
+        action="store_true",
+        help="start with no key beyond loopback, where anyone who can reach the server can use it",
+    )
+    group.add_argument(
         "--allow-media-host",
         action="append",
         metavar="HOST[:PORT]",
@@ -83,10 +88,10 @@ def run(args: argparse.Namespace) -> int:
     with listening.bind(args.host, port) as bound:
         url = listening.url_of(bound)
         config = replace(config, is_loopback=listening.is_loopback(bound))
-        if config.api_key is None and not config.is_loopback:
-            note(
-                f"lown: warning: listening on {url} with no API key, so anyone who can reach it "
-                "can use it: set --api-key or LOWN_API_KEY"
+        if config.api_key is None and not config.is_loopback and not args.no_auth:
+            raise ValueError(
+                f"anyone who can reach {args.host or 'this machine'} could use the server: set "
+                "LOWN_API_KEY or --api-key, or give --no-auth to serve with no key"
             )
         app = make_app(lown.load(args.model, **arguments.load_options(args)), config)
         ready = f"Serving {args.model} at {url} (the playground) and {url}/v1 (the API)"
@@ -104,6 +109,10 @@ def _config(args: argparse.Namespace) -> ServerConfig:
     api_key = args.api_key
     if api_key is None:
         api_key = os.environ.get("LOWN_API_KEY") or None
+    if api_key is not None and args.no_auth:
+        raise ValueError(
+            "--no-auth contradicts the key in --api-key or LOWN_API_KEY: give only one"
+        )
     return ServerConfig(
         defaults=arguments.request_options(args),
         budget=Budget(**arguments.budget_options(args)),

@@ -131,16 +131,16 @@ def test_a_port_in_use_is_refused_before_the_model_loads(cli, no_loading):
     assert status == 2 and "choose another --host or --port" in err
 
 
-def test_a_warning_beyond_loopback_without_a_key(cli, no_loading):
-    def warns(*flags):
+def test_beyond_loopback_it_starts_only_with_a_key_or_no_auth(cli, no_loading):
+    def outcome(*flags):
         # The model never loads, so the socket never listens.
-        _, _, err = cli("serve", "--model", "demo", "--port", 0, *flags)
-        assert "would load now" in err
-        return "no API key" in err
+        return cli("serve", "--model", "demo", "--port", 0, *flags)[2]
 
-    assert warns("--host", "0.0.0.0")
-    assert not warns("--host", "0.0.0.0", "--api-key", "k")
-    assert not warns()
+    for host in ("0.0.0.0", ""):
+        assert "--no-auth" in outcome("--host", host)
+    for flags in (("--api-key", "k"), ("--no-auth",), ("--host", "127.0.0.1")):
+        assert "would load now" in outcome("--host", "0.0.0.0", *flags)
+    assert "give only one" in outcome("--api-key", "k", "--no-auth")
 
 
 def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
