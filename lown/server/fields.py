@@ -34,7 +34,19 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "response_format": (_PLAIN_TEXT,),
     "text.format": (_PLAIN_TEXT,),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "json_schema"), ()),
+    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "structural_tag"), ()),
+    **dict.fromkeys(("regex", "ebnf", "choice", "format"), ()),
+    # Other servers' limits on which tokens may be written, and on where an answer ends.
+    **dict.fromkeys(("bad_words", "bad_words_ids", "bad_token_ids", "allowed_token_ids"), ()),
+    **dict.fromkeys(("banned_strings", "banned_tokens", "custom_token_bans"), ()),
+    **dict.fromkeys(("logits_processors", "custom_logit_processor"), ()),
+    **dict.fromkeys(("stop_token_ids", "stop_regex"), ()),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "echo"), (False,)),
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("repeat_penalty", "length_penalty", "typical_p", "best_of"), (1,)),
+    "use_beam_search": (False,),
+    # Other servers' ways to change the prompt or the weights.
+    **dict.fromkeys(("chat_template", "documents", "lora_path"), ()),
 }
 # These need a server that stores things. They are refused unless they are empty or false.
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
@@ -54,7 +66,7 @@ _IGNORED: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
     "stream_options.include_obfuscation": (False,),
     # Other servers' fields that would pass for typos of ours.
-    **dict.fromkeys(("top_a", "min_tokens", "mode", "models", "trace_id"), ()),
+    **dict.fromkeys(("top_a", "mode", "models", "trace_id"), ()),
 }
 # These label a request for its sender, and never change an answer.
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
@@ -79,6 +91,8 @@ def known_fields(body: Mapping[str, Any], known: Collection[str]) -> dict[str, A
             kept[name] = value
         elif name == "stream_options.include_usage":
             kept["stream_options"] = {"include_usage": value}
+        elif name in ("min_tokens", "min_new_tokens") and given.get("ignore_eos") is True:
+            continue  # load testers send both, and no answer is then short
         elif name not in _LABELS:
             _refuse_or_ignore(name[:100], value, known, given)
     return kept
@@ -101,7 +115,8 @@ def _refuse_or_ignore(
         # An empty `web_search_options` is how a client turns the search on.
         is_off = is_empty(value) and name != "web_search_options"
         if not is_off and value not in _REFUSED[name]:
-            raise _unsupported(name, "leave it out")
+            is_stop = name.startswith("stop_")
+            raise _unsupported(name, "use stop, which takes strings" if is_stop else "leave it out")
     elif name in _STATEFUL:
         if value:
             raise _unsupported(name, "it stores nothing, so send the whole conversation each time")

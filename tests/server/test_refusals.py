@@ -35,6 +35,12 @@ def saying(content):
 BAD_FIELDS = [
     ({"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
     ({"guided_choice": ["a"]}, "guided_choice"),
+    ({"bad_words": ["red"]}, "bad_words"),
+    ({"regex": "a+"}, "regex"),
+    ({"allowed_token_ids": [9]}, "allowed_token_ids"),
+    ({"stop_token_ids": [9]}, "stop_token_ids: use stop"),
+    ({"min_tokens": 20}, "min_tokens"),
+    ({"include_stop_str_in_output": True}, "include_stop_str_in_output"),
     ({"maxTokens": 3}, "did you mean 'max_tokens'"),
     ({"max_new_tokens": 3}, "did you mean 'max_tokens'"),
     ({f"field{index}": 1 for index in range(300)}, "over 256 fields"),
@@ -101,6 +107,7 @@ def test_a_prompt_that_is_too_long_has_the_code_that_clients_act_on(server):
 def test_neutral_values_are_accepted(server):
     neutral = {"tools": [], "logprobs": False, "frequency_penalty": 0.0, "logit_bias": None}
     neutral |= {"response_format": {"type": "text"}, "user": "someone", "top_p": 1, "stop": None}
+    neutral |= {"bad_words": [], "stop_token_ids": [], "min_tokens": 4, "ignore_eos": True}
     replies = [server.post(max_tokens=4, **fields).json() for fields in ({}, neutral)]
     assert replies[0]["choices"] == replies[1]["choices"] and "warnings" not in replies[1]
 
