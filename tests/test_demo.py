@@ -1,6 +1,8 @@
 import random
 from statistics import fmean
 
+import pytest
+
 import lown
 from lown import demo as demo_files
 from lown.demo import scenes, train
@@ -52,3 +54,11 @@ def test_training_is_seeded_and_writes_the_bundled_format(tmp_path):
     for name in ("config.json", "tokenizer_config.json"):
         assert (tmp_path / "one" / name).read_text() == (demo_files.CHECKPOINT / name).read_text()
     assert len(lown.load(tmp_path / "one", "cpu").generate("What?", stop=[]).tokens) == 48
+
+
+def test_training_spares_a_folder_that_holds_another_model(tmp_path, monkeypatch, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr("sys.argv", ["train", str(tmp_path), "--scenes=1"])
+    with pytest.raises(SystemExit):
+        train.main()
+    assert "would be overwritten" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lown.demo import export, scenes
+from lown.demo import CHECKPOINT, export, scenes
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.llada_v import LLADA_V
 from lown.vision.siglip import SiglipEncoder, TowerConfig, normalise
@@ -181,6 +181,13 @@ def train(folder: Path, seed: int, tower_steps: int, language_steps: int, scene_
     export.save(folder, transformer, vision, tokenizer)
 
 
+def _holds_another_model(folder: Path) -> bool:
+    config = folder / "config.json"
+    if config.exists():
+        return config.read_bytes() != (CHECKPOINT / config.name).read_bytes()
+    return any(folder.glob("*.safetensors")) or any(folder.glob("tokenizer*"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -189,6 +196,8 @@ def main() -> None:
     parser.add_argument("--language-steps", type=int, default=10000)
     parser.add_argument("--scenes", type=int, default=20000)
     args = parser.parse_args()
+    if _holds_another_model(args.folder):
+        parser.error(f"{args.folder} holds another model, which would be overwritten")
     torch.set_num_threads(1)  # sums then run in one order, whatever the core count
     train(args.folder, args.seed, args.tower_steps, args.language_steps, args.scenes)
 
