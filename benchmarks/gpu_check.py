@@ -44,7 +44,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
     few_tests = ["tests/gpu/test_ops.py"] if rehearse else []
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:benchmark", "-m", "gpu", *workers]
-    few_ops = ["--ops", "select_top"] if rehearse else []
+    few_ops = ["--op", "select_top"] if rehearse else []
 
     def benchmark(name: str, *arguments: str) -> list[str]:
         return ["-m", f"benchmarks.{name}", *arguments]
@@ -59,7 +59,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
         Stage("The eight-bit products", 25, benchmark("products", *checked, *few_rows)),
         Stage("The tower, and a batch of mixed lengths", 35, benchmark("mixed", *timed)),
         Stage("Without each fast path", 20, benchmark("steps", *timed, "--without-each")),
-        Stage("Each op of the kernels", 20, benchmark("kernels", stored, *few_ops)),
+        Stage("Each op of the kernels", 20, ["-m", "lown_kernels.bench", "--quick", *few_ops]),
         Stage("Pruning", 10, benchmark("pruning", *timed)),
     ]
 
