@@ -36,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--processes", type=int, default=1, help="decode through torchrun, one process a GPU"
     )
+    parser.add_argument(
+        "--allow-errors", action="store_true", help="score a sample that fails as an empty answer"
+    )
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--include-path", type=Path, help="a folder of your own lmms-eval tasks")
     for task in paper.CAPTION_TASKS:
@@ -67,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
         limit=None if args.limit is None else check_integer("--limit", args.limit, 1),
         include_path=args.include_path,
         preset=args.preset,
+        allow_errors=args.allow_errors,
     )
     summary_path = args.output / "summary.json"
     if args.output.is_dir():

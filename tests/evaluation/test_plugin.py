@@ -1,6 +1,8 @@
 """The plugin in this process, on requests shaped as those of lmms-eval's own tasks."""
 
+import re
 import shutil
+import sys
 import weakref
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from PIL import Image
 
 import lown
 from lown.demo import PROMPT
+from lown.evaluation.harness.output import last_error
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question
 from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
@@ -85,9 +88,31 @@ def test_clean_frees_the_model():
     assert loaded() is None
 
 
-def test_a_sample_that_fails_gets_an_empty_answer_and_is_counted(tmp_path, capsys, demo_copy):
+def test_samples_that_fail_fail_the_run_and_the_others_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    documents = [[scene(0)] * 70, [scene(0)], [scene(1), "clip.mp4"], [scene(1)]]
+    with pytest.raises(ValueError, match="2 samples failed") as raised:
+        ask(documents, {"max_new_tokens": 4})
+    records = Path(re.search(r"records=(\S+)", str(raised.value))[1])
+    kept = [record for record in read_jsonl(records) if "error" not in record]
+    documents[0] = documents[2] = [scene(2)]
+    assert all(ask(documents, {"max_new_tokens": 4}, records=records))
+    assert len(kept) == 2 and read_jsonl(records)[:2] == kept
+    ask(documents[:1], {"max_new_tokens": 4})
+    assert list(tmp_path.glob("lown-*")) == [records.parent]
+
+
+def test_the_harnesss_command_exits_with_an_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lmms_eval.__main__", plugin)
+    with pytest.raises(SystemExit) as raised:
+        ask([[scene(0)] * 70], {})
+    assert last_error(raised.value.code).startswith("1 sample failed")
+
+
+def test_with_allow_errors_a_sample_that_fails_gets_an_empty_answer(tmp_path, capsys, demo_copy):
     documents = [[scene(0)], [scene(0)] * 70, [scene(1), "clip.mp4"], [scene(1)]]
     arguments = {"records": tmp_path / "records.jsonl", "pretrained": demo_copy, "batch_size": 2}
+    arguments["allow_errors"] = "true"
     for retry_errors in (True, True, False):
         if not retry_errors:
             (demo_copy / "model.safetensors").unlink()

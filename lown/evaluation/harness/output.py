@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 NOTE_OPENING = "lown: note: "
+ERROR_OPENING = "lown: error: "
 
 
 def notes(log: str) -> list[str]:
@@ -22,7 +23,9 @@ def read_results(folder: Path) -> dict[str, Any] | None:
 
 def last_error(log: str) -> str | None:
     plain = re.sub(r"\x1b\[[0-9;]*m", "", log)
-    errors = re.findall(r"(?:\| ERROR +\|.*? - |^\w*Error: )(.*)", plain, re.MULTILINE)
+    errors = re.findall(
+        rf"(?:\| ERROR +\|.*? - |^\w*Error: |{ERROR_OPENING})(.*)", plain, re.MULTILINE
+    )
     return errors[-1][:500] if errors else None
 
 

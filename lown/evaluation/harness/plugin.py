@@ -1,13 +1,15 @@
 """`--model lown` for lmms-eval."""
 
 import functools
+import shutil
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lmms_eval.api.model import lmms
 
@@ -15,7 +17,7 @@ import lown
 from lown.checkpoints.opening import adapter_digest
 from lown.devices import choose_device
 from lown.errors import INPUT_ERRORS, check_choice, check_integer, one_line
-from lown.evaluation.harness.output import NOTE_OPENING
+from lown.evaluation.harness.output import ERROR_OPENING, NOTE_OPENING
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question, read_options
 from lown.files.entry import fingerprint
@@ -27,6 +29,8 @@ from lown.models.identity import model_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from lown.progress import Progress
 from lown.text.readers import read_flag
+
+_HARNESS_COMMAND = "lmms_eval.__main__"
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,9 @@ class LownModel(lmms):
     """Takes `lown.load`'s options and `Request`'s, a `preset`, and a `records` file.
 
     Answers already in `records` are not decoded again, and if all are there the model is never
-    loaded: a second run only judges. A sample that fails gets an empty answer and an error record,
-    and a later run tries it again unless `retry_errors` is false.
+    loaded: a second run only judges. A sample that fails gets an error record. The others finish,
+    and then the run fails, unless `allow_errors` lets it score as an empty answer. A later run
+    tries it again unless `retry_errors` is false.
     """
 
     def __init__(
@@ -65,6 +70,7 @@ class LownModel(lmms):
         batch_size: int | str = 1,
         device: str | None = None,
         retry_errors: bool | str = True,
+        allow_errors: bool | str = False,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -72,6 +78,7 @@ class LownModel(lmms):
         self._name = str(pretrained)
         self._records = None if str(records) in ("None", "") else str(records)
         self._retry_errors = read_flag(str(retry_errors))
+        self._allow_errors = read_flag(str(allow_errors))
         self._preset = None if str(preset) == "None" else check_choice("preset", preset, PRESETS)
         self._batch_size = check_integer(
             "batch_size", int(batch_size) if str(batch_size).isdigit() else batch_size, 1
@@ -89,9 +96,29 @@ class LownModel(lmms):
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         keys, samples = self._samples(requests)
         ranks = Ranks()
+        # With no file of the user's, the finished answers must still outlive a run that fails.
+        spare_folder = None if self._records else Path(tempfile.mkdtemp(prefix="lown-"))
+        path = self._records or Path(spare_folder or "", "records.jsonl")
+        answers, errors = self._answer_all(samples, path, ranks)
+        if errors and not self._allow_errors:
+            _fail(
+                f"{_count(errors)} failed, first {errors[0]}. The other answers are kept: with "
+                f"records={ranks.broadcast(path)} in --model_args, the next run tries only these "
+                "again. To score them as empty answers, add allow_errors=true"
+            )
+        if errors and ranks.is_first:
+            _note(f"{_count(errors)} failed and got an empty answer, first {errors[0]}")
+        if spare_folder:
+            shutil.rmtree(spare_folder)
+        return [answers.get(key, "") for key in keys]
+
+    def _answer_all(
+        self, samples: Mapping[str, _Sample], path: str | Path, ranks: Ranks
+    ) -> tuple[dict[str, str], list[str]]:
+        """Return this process's answers by their keys, and the errors of all processes."""
         kept_errors = {} if self._retry_errors else _stored_errors(self._records)
         settings = self._settings()
-        run = ResumableRun(self._records, "lmms-eval", settings, _keep, ranks, is_split=True)
+        run = ResumableRun(path, "lmms-eval", settings, _keep, ranks, is_split=True)
         # The think switch changes no picture, so stored answers are checked with no model.
         with run.resumed(lambda key: self._query(samples[key]) if key in samples else None):
             todo = [sample for sample in samples.values() if self._needs_answer(run, sample)]
@@ -102,15 +129,12 @@ class LownModel(lmms):
             queries = [self._query(each, think_switch, kept_errors.get(each.key)) for each in todo]
             errors = self._answer(run, queries, shows_progress=ranks.is_first)
 
-        errors = [error for share in ranks.gather(errors) for error in share]
-        if errors and ranks.is_first:
-            failed = "1 sample" if len(errors) == 1 else f"{len(errors)} samples"
-            _note(f"{failed} failed and got an empty answer, first {errors[0]}")
+        shares = ranks.broadcast(ranks.gather(errors))
         answers = {
             key: samples[key].question.answer(run.done[key].answer.text or "")
             for key in samples.keys() & run.done.keys()
         }
-        return [answers.get(key, "") for key in keys]
+        return answers, [error for share in shares for error in share]
 
     def clean(self) -> None:
         """Free the model. The harness calls this before it starts a local judge."""
@@ -242,6 +266,18 @@ def _keep(record: Record) -> _Answer:
 def _stored_errors(path: str | None) -> dict[str, str]:
     stored = read_records(Path(path)) if path and Path(path).is_file() else ()
     return {record["id"]: record["error"] for record in stored if "error" in record}
+
+
+def _count(errors: Sequence[str]) -> str:
+    return "1 sample" if len(errors) == 1 else f"{len(errors)} samples"
+
+
+def _fail(message: str) -> NoReturn:
+    """End the run. The harness's command would log an ordinary error, and then exit with 0."""
+    main_module = getattr(sys.modules["__main__"].__spec__, "name", None)
+    if main_module == _HARNESS_COMMAND or _HARNESS_COMMAND in sys.modules:
+        raise SystemExit(f"{ERROR_OPENING}{message}")
+    raise ValueError(message)
 
 
 def _note(message: str) -> None:

@@ -40,6 +40,7 @@ class Reproduction:
     limit: int | None = None
     include_path: Path | None = None
     preset: str = "paper"
+    allow_errors: bool = False
 
     def run(
         self, benchmarks: Sequence[Benchmark], stage: str, image_folders: Mapping[str, Path]
@@ -111,6 +112,7 @@ class Reproduction:
             "policy": policy,
             "records": self._records(task, policy),
             "retry_errors": not judge,  # so that scoring needs no model
+            "allow_errors": self.allow_errors,
             **self.load_options,
         }
         if policy == "lown":
