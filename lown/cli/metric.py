@@ -1,11 +1,10 @@
 """The flag --metric, which names a built-in metric or a Python function."""
 
 import argparse
-import importlib
-import importlib.util
+import pkgutil
+import runpy
 import sys
 from pathlib import Path
-from types import ModuleType
 
 from lown.evaluation.metrics import MetricFunction
 from lown.evaluation.scoring import METRIC_NAMES
@@ -26,28 +25,17 @@ def read_metric(given: str | None) -> str | MetricFunction | None:
         return given
     source, _, name = given.rpartition(":")
     try:
-        module = _import_file(source) if source.endswith(".py") else _import_module(source)
+        if source.endswith(".py"):
+            path = existing_file(source).resolve()
+            sys.path.append(str(path.parent))  # it may import its neighbours
+            function = runpy.run_path(str(path)).get(name)
+        else:
+            sys.path.append(str(Path.cwd()))  # an installed command does not search this folder
+            function = pkgutil.resolve_name(given)
     except Exception as error:  # the user's code may raise anything
         raise ValueError(
-            f"--metric {given}: {source} cannot be imported ({type(error).__name__}: {error})"
+            f"--metric {given} cannot be imported ({type(error).__name__}: {error})"
         ) from error
-    function = getattr(module, name, None)
     if not callable(function):
         raise ValueError(f"--metric {given}: {source} has no function named {name!r}")
     return function
-
-
-def _import_file(name: str) -> ModuleType:
-    path = existing_file(name).resolve()
-    spec = importlib.util.spec_from_file_location("lown_user_metric", path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module  # a dataclass in it looks its own module up
-    sys.path.append(str(path.parent))  # it may import its neighbours
-    spec.loader.exec_module(module)
-    return module
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))  # an installed command does not search the current folder
-    return importlib.import_module(name)

@@ -80,7 +80,7 @@ def test_a_faulty_function_is_named_and_loses_no_answer(demo, tmp_path, metric, 
 def test_the_command_line_takes_a_function_from_a_file_or_a_module(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     file = tmp_path / "mine.py"
-    file.write_text("def quarter(text, reference):\n    return 0.25\n")
+    file.write_text("SHARE = 0.25\ndef quarter(text, reference):\n    return SHARE\n")
     flags = (*EVALUATE, "--limit", 1, "--policy", "baseline", "--metric")
     printed = json.loads(cli(*flags, f"{file}:quarter")[1])
     assert (printed["metric"], printed["rows"][0]["score"]) == ("quarter", 0.25)
