@@ -34,6 +34,7 @@ class Row:
     text_forwards: float
     resolved_policy: str  # with a matched probability filled in
     grammar_interval: tuple[float, float] | None = None  # as a share of the baseline's grammar
+    unpicked: int | None = None  # for the metric choice, the answers that pick none, or several
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ class _Scorer:
             grammar = fmean(grammars)
             _, grammar_interval = share_of_baseline(grammars, _grammars(baseline), self._seed)
         baseline_flops = max(_total(baseline, "executed_flops"), 1)
+        texts = [answer.text or "" for answer in answers]
         return Row(
             policy=variant.label,
             score=fmean(scores),
@@ -192,6 +194,7 @@ class _Scorer:
             text_forwards=_total(answers, "text_forwards") / len(answers),
             resolved_policy=variant.policy,
             grammar_interval=grammar_interval,
+            unpicked=self._metric.count_unpicked(self._samples, texts),
         )
 
     def _scores(self, answers: Sequence[Answer]) -> list[float]:

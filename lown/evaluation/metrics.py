@@ -2,6 +2,7 @@
 
 import functools
 import math
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ MetricFunction = Callable[[str, str], float]  # given the text and then the refe
 
 def normalised(text: str) -> str:
     """Return the text in lower case, with single spaces and no final full stop."""
-    return " ".join(text.casefold().split()).removesuffix(".").strip()
+    composed = unicodedata.normalize("NFC", text)  # a Mac may save é as two characters
+    return " ".join(composed.casefold().split()).removesuffix(".").strip()
 
 
 def _number(text: str) -> float | None:

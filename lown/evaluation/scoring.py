@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lown.errors import check_choice
-from lown.evaluation.choice import choice_score
+from lown.evaluation.choice import choice_score, choices_of, has_choices, picked_letter
 from lown.evaluation.metrics import METRICS, MetricFunction, load_chrf
 from lown.evaluation.samples import Sample
 
@@ -37,8 +37,20 @@ class Metric:
             assert sample.scene is not None
             return sample.scene.fact_score(text)
         if self.name == "choice":
-            return max(choice_score(text, reference, sample.choices) for reference in references)
+            choices = choices_of(sample)
+            return max(choice_score(text, reference, choices) for reference in references)
         return max(METRICS[self.name](text, reference) for reference in references)
+
+    def count_unpicked(self, samples: Sequence[Sample], texts: Sequence[str]) -> int | None:
+        """Return how many texts pick none of their choices, or several, if the metric is choice."""
+        if self.own_function is not None or self.name != "choice":
+            return None
+        count = 0
+        for sample, text in zip(samples, texts, strict=True):
+            choices = choices_of(sample)
+            is_open = not all(has_choices(answer, choices) for answer in sample.answers)
+            count += not is_open and picked_letter(text, choices) is None
+        return count
 
     def score_for_record(self, sample: Sample, text: str) -> float | None:
         """Return the score, or None if it needs the baseline or the user's code, which may fail."""
@@ -80,7 +92,7 @@ def choose_metric(samples: Sequence[Sample], asked: str | MetricFunction | None)
     if callable(asked):
         return Metric(getattr(asked, "__name__", type(asked).__name__), asked)
     if asked is None:
-        if any(sample.choices for sample in samples):
+        if any(sample.choices or (sample.answers and choices_of(sample)) for sample in samples):
             return Metric("choice")
         if not unanswered:
             return Metric("exact")

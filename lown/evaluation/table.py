@@ -16,12 +16,14 @@ def comparison_cells(comparison: Comparison) -> list[list[str]]:
     header = ["setting", comparison.metric]
     if any(row.grammar is not None for row in comparison.rows):
         header.append("grammar")
+    if any(row.unpicked is not None for row in comparison.rows):
+        header.append("picked none")
     return [header + _LAST_COLUMNS, *map(_row_cells, comparison.rows)]
 
 
 def is_comparison_header(header: Sequence[str]) -> bool:
     """Return whether these are the columns of `comparison_cells`, under any metric."""
-    after_metric = [name for name in header[2:] if name != "grammar"]
+    after_metric = [name for name in header[2:] if name not in ("grammar", "picked none")]
     return header[0] == "setting" and after_metric == _LAST_COLUMNS
 
 
@@ -35,6 +37,8 @@ def _row_cells(row: Row) -> list[str]:
     cells = [setting, f"{row.score:.3f}"]
     if row.grammar is not None:
         cells.append(f"{row.grammar:.3f}")
+    if row.unpicked is not None:
+        cells.append(str(row.unpicked))
     return [
         *cells,
         share,

@@ -7,6 +7,7 @@ import pytest
 import lown
 from lown.evaluation import Sample, compare, demo_samples, metrics
 from lown.evaluation.scoring import choose_metric, score
+from lown.evaluation.table import comparison_cells
 from lown.evaluation.variants import Variant
 from tests.helpers import demo_request, read_jsonl, write_requests
 
@@ -91,6 +92,10 @@ def test_the_command_line_takes_a_function_from_a_file_or_a_module(cli, tmp_path
     assert "there is no answer" in cli(*flags, "anls")[2]
 
 
+def test_an_accent_counts_alike_however_it_is_stored():
+    assert score("exact", Sample(0, None, "cafe\u0301"), "Caf\u00e9.") == 1
+
+
 def test_a_setting_may_hold_a_list():
     options = Variant.parse("lown,draft=9,2,7,cache=prefix").options
     assert options == {"draft": [9, 2, 7], "cache": "prefix"}
@@ -111,6 +116,70 @@ def test_choice_reads_the_letter_that_a_text_picks(letter, texts):
         samples = {each: Sample(0, None, each, choices=("the cat", "a dog", "5")) for each in "ABC"}
         picked = [each for each, sample in samples.items() if score("choice", sample, text)]
         assert picked == ([letter] if letter else []), text
+
+
+PICKING = [
+    *("{0}", "({0})", "**{0}**", "{0}: {text}", "{0}. {text}", "It is {text}.", "I think {0} fits"),
+    *("The answer is {0} since it is round.", "Option {0} matches the picture.", "Answer: {0}"),
+    *("{0} matches the picture.", "{0}\nExplanation: {1} is wrong.", "It is not {1}, but {0}."),
+    *("The answer is {0}, and {1} is wrong.", "{1} is wrong. {0} is right.", "I choose {0}."),
+    *("答案是{0}", "选项{0}正确", "图中是{text}。"),
+    *("答案：{0}。", "我选{0}，不是{1}", "（{wide}）"),  # noqa: RUF001
+    *("正解は{0}です", "答えは{wide}です。", "{0}が正しい。{1}は違う。", "これは{text}です"),
+]
+PICKING_NONE = [
+    *("The answer is {0} and {1}", "{0} or {1}", "The answer is not {0}.", "{0} bird flies."),
+    *("答案是{0}和{1}", "正解は{0}と{1}です", "{0}. x\n{1}. y"),
+]
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ("25 °C", "30 °C", "35 °C", "40 °C"),
+        ("Vitamin C", "Vitamin A", "Vitamin D", "Vitamin B"),
+        ("cat", "black cat", "a dog", "box", "cup", "pen", "hat", "car", "bus", "egg"),
+        ("猫", "黑猫", "维生素A", "犬"),
+    ],
+)
+def test_choice_reads_every_letter_alike(choices):
+    letters = "ABCDEFGHIJ"[: len(choices)]
+    samples = {each: Sample(0, None, each, choices=choices) for each in letters}
+    for index, letter in enumerate(letters):
+        wide = chr(ord(letter) + 0xFEE0)
+        for form in PICKING + PICKING_NONE:
+            text = form.format(letter, letters[index - 1], text=choices[index].lower(), wide=wide)
+            picked = [each for each in letters if score("choice", samples[each], text)]
+            assert picked == ([letter] if form in PICKING else []), text
+
+
+def test_a_stray_capital_gives_way_to_a_choices_text():
+    assert score("choice", Sample(0, None, "A", choices=("25", "30", "35")), "It is 25 °C.") == 1
+    vitamins = Sample(0, None, "B", choices=("Vitamin C", "Vitamin A"))
+    assert score("choice", vitamins, "It is vitamin A.") == 1
+
+
+@pytest.mark.parametrize(
+    "question", ["What?\nA. ball\nB. box\nPick one.", "What? (A) ball (B) box"]
+)
+def test_choices_may_stand_in_the_question(question):
+    for prompt in (question, [{"role": "user", "content": question}]):
+        sample = Sample(0, lown.Request(prompt), "B")
+        assert choose_metric([sample], None).name == "choice"
+        assert [score("choice", sample, text) for text in ("B: box", "A box.", "ball")] == [1, 1, 0]
+    assert choose_metric([Sample(0, lown.Request("Which vitamin?"), "B")], None).name == "exact"
+
+
+def test_the_table_counts_the_answers_that_pick_no_choice(demo):
+    request = demo_request(steps=2)
+    (caption,) = texts(compare(demo, [Sample(0, request)], ["baseline"]).answers[0])
+    samples = [
+        Sample(0, request, "A", choices=("x-ray", "yacht")),
+        Sample(1, request, "A", choices=("x-ray", caption)),
+        Sample(2, request, "an open question's answer"),
+    ]
+    header, row = comparison_cells(compare(demo, samples, ["baseline"]))
+    assert row[header.index("picked none")] == "1"
 
 
 def test_choice_is_the_default_with_choices_and_needs_none():
