@@ -8,6 +8,7 @@ from lown.cli.arguments import request_options
 from lown.cli.terminal import note
 from lown.errors import collect_notices
 from lown.evaluation import Sample, demo_samples, read_samples
+from lown.files.choices import ANSWER_FORMS
 from lown.files.entries import Selection
 
 INPUT_FORMS = (
@@ -47,7 +48,17 @@ def add_data_arguments(parser: argparse.ArgumentParser, demo_scenes: int = 100) 
     parser.set_defaults(demo_scenes=demo_scenes)
     group = parser.add_argument_group("data")
     group.add_argument("--data", help=f"{INPUT_FORMS} (default for demo: unseen scenes)")
-    group.add_argument("--prompt", help="the question, for the samples that have none")
+    group.add_argument(
+        "--prompt",
+        help='the question, for the samples that have none; or "{question} Answer briefly.", to '
+        "add to their own",
+    )
+    group.add_argument(
+        "--answer-as",
+        choices=ANSWER_FORMS,
+        help="how an answer names its choice, where that is not clear; an index counts from 0, "
+        "and a number from 1",
+    )
     add_selection_arguments(group, f"all, or {demo_scenes} scenes")
     parser.add_argument(
         "--seed",
@@ -73,12 +84,13 @@ def load_samples(args: argparse.Namespace) -> list[Sample]:
                 split=selection.split,
                 subset=selection.subset,
                 columns=selection.columns,
+                answer_as=args.answer_as,
                 **options,
             )
     if args.model != "demo":
         raise ValueError("give --data: only the demo model has scenes of its own")
-    if args.prompt is not None or selection.needs_rows:
-        raise ValueError("--prompt, --split, --subset and --column need --data")
+    if args.prompt is not None or args.answer_as or selection.needs_rows:
+        raise ValueError("--prompt, --split, --subset, --column and --answer-as need --data")
     return demo_samples(selection.limit or args.demo_scenes, args.data_seed, **options)
 
 

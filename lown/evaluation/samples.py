@@ -74,6 +74,7 @@ def read_samples(
     split: str | None = None,
     subset: str | None = None,
     columns: Mapping[str, str] | None = None,
+    answer_as: str | None = None,
     **options: Any,
 ) -> list[Sample]:
     """Return the first `limit` samples of a data file, a data set or a folder. A bad row raises.
@@ -81,11 +82,12 @@ def read_samples(
     Args:
         split, subset: which part of a data set's folder or hub id to read.
         columns: the column that holds each of our fields, as in {"prompt": "query"}.
+        answer_as: whether an answer is a choice's "letter", "text", "index" or "number" from 1.
         options: fields of `Request`, the prompt among them, for the rows that lack their own.
     """
-    selection = Selection(limit, split, subset, columns or {})
+    selection = Selection(limit, split, subset, columns or {}, answer_as)
     samples = []
-    for entry in read_entries(path, options, is_data_set=True, selection=selection):
+    for entry in read_entries(path, options, is_scored=True, selection=selection):
         if isinstance(entry.request, ValueError):
             raise ValueError(f"{entry.origin}: {entry.request}")
         samples.append(

@@ -7,47 +7,53 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 LETTERS = string.ascii_uppercase
+# How an answer may name a choice. An index counts from 0, and a number from 1.
+ANSWER_FORMS = ("letter", "text", "index", "number")
 # The families were tuned on LLaVA's data, which ends its multiple-choice questions with this.
 _INSTRUCTION = "Answer with the option's letter from the given choices directly."
 
 
-def read_choices(given: Any) -> tuple[str, ...] | None:
-    """Return the choices in a list, or in a mapping by letter. Any other value gives None.
+class ClassName(str):
+    """The name of a data set's class. The second class may be named "2", so it is no index."""
+
+
+def read_choices(given: Any) -> tuple[str, ...]:
+    """Return the choices in a list, or in a mapping by letter.
 
     A letter that has no choice keeps its place, with empty text.
     """
-    if isinstance(given, Mapping):
-        by_letter = {str(letter).upper(): choice for letter, choice in given.items()}
-        if not by_letter.keys() <= set(LETTERS):
-            return None
-        given = [by_letter.get(letter) for letter in LETTERS]
+    if isinstance(given, Mapping) and {letter.upper() for letter in given} <= set(LETTERS):
+        given = [given.get(letter, given.get(letter.lower())) for letter in LETTERS]
     if not isinstance(given, list) or any(isinstance(each, (list, Mapping)) for each in given):
-        return None
-    texts = [cell_text(choice) for choice in given]
+        raise ValueError(
+            f"the choices must be a list of texts, not {reprlib.repr(given)}; to leave them out, "
+            "give --column choices="
+        )
+    texts = ["" if is_missing(choice) else str(choice).strip() for choice in given]
     while texts and not texts[-1]:
         texts.pop()
     if len(texts) > len(LETTERS):
         raise ValueError(f"a question has at most {len(LETTERS)} choices, not {len(texts)}")
-    labels = [
-        re.match(rf"\(?{letter}[.):]\s+", text)
-        for letter, text in zip(LETTERS, texts, strict=False)
-    ]
-    if all(labels):
-        texts = [label.string[label.end() :] for label in labels if label]
-    return tuple(texts)
+    bare = [_without_label(text, letter) for text, letter in zip(texts, LETTERS, strict=False)]
+    are_labelled = all(short != text for short, text in zip(bare, texts, strict=True) if text)
+    return tuple(bare if are_labelled else texts)
 
 
-def cell_text(value: object) -> str:
-    """Return a choice or a hint as text. Data that passed through pandas has "nan" for none."""
-    text = "" if value is None else str(value).strip()
-    return "" if text == "nan" else text
+def is_missing(value: object) -> bool:
+    """Return whether a cell is null, or is the NaN that a data frame has in its place."""
+    return value is None or value != value
+
+
+def _without_label(text: str, label: str) -> str:
+    """Return "cat" for "A. cat" or "(A) cat", if the label is A."""
+    return re.sub(rf"^\(?{label}[.):]\s+", "", text)
 
 
 def with_choices(question: str, choices: Sequence[str], hint: str) -> str:
-    """Return the question between its hint and its choices, unless it already lists them."""
+    """Return the question between its hint and its choices, unless it already has them."""
     lettered = [pair for pair in zip(LETTERS, choices, strict=False) if pair[1]]
     if all(_lists(question, letter, choice) for letter, choice in lettered):
-        return question
+        return question if hint in question else f"{hint}\n{question}"
     lines = [hint, question, *(f"{letter}. {choice}" for letter, choice in lettered), _INSTRUCTION]
     return "\n".join(filter(None, lines))
 
@@ -56,39 +62,38 @@ def _lists(question: str, letter: str, choice: str) -> bool:
     return any(f"{letter}{mark}{choice}" in question for mark in (". ", ") ", ": ", ".", ")", ":"))
 
 
-class AnswerLetters:
-    """Turns one file's answers into letters. An answer may also be a choice's text or index."""
+def answer_letters(answer: Any, choices: Sequence[str], answer_as: str | None) -> str:
+    """Return the letter of the choice that an answer names, or those of several equal choices.
 
-    def __init__(self) -> None:
-        # Whether the file's answers in digits are indices. It is None until a row has shown it.
-        self._are_indices: bool | None = None
+    Without `answer_as`, every form that fits must lead to the same choice.
+    """
+    text = str(answer).strip()
+    digits = text.removesuffix(".0")  # spreadsheets write 2 as 2.0
+    found = dict.fromkeys(ANSWER_FORMS, "")
+    for index, (letter, choice) in enumerate(zip(LETTERS, choices, strict=False)):
+        number = str(index + 1)
+        is_numbered = isinstance(answer, ClassName) or _without_label(choice, number) != choice
+        fits = {
+            "letter": text.strip("().").upper() == letter,
+            "text": choice.removesuffix(".0") in (digits, _without_label(digits, letter)),
+            "index": digits == str(index),
+            "number": digits == number and (is_numbered or answer_as == "number"),
+        }
+        for form in ANSWER_FORMS:
+            if choice and fits[form] and answer_as in (None, form):
+                found[form] += letter
 
-    def letter(self, answer: Any, choices: Sequence[str]) -> str:
-        text = str(answer).strip()
-        letters = LETTERS[: len(choices)]
-        bare = text.strip("().")
-        if len(bare) == 1 and bare in letters:
-            return bare
-        by_text = letters[choices.index(text)] if text and text in choices else None
-        digits = text.removesuffix(".0")  # spreadsheets write 2 as 2.0
-        is_index = digits.isdecimal() and len(digits) < 3 and int(digits) < len(choices)
-        by_index = letters[int(digits)] if is_index else None
-
-        if by_text and by_index and by_text != by_index:
-            are_indices = self._are_indices
-            if are_indices is None and isinstance(answer, str):
-                raise ValueError(
-                    f"the answer {text} may be the text of choice {by_text}, or the index of "
-                    f"choice {by_index}: give the answers as letters"
-                )
-            return by_text if are_indices is False else by_index
-        if by_text != by_index:
-            self._are_indices = by_index is not None
-        if found := by_text or by_index:
-            return found
-        if len(bare) == 1 and bare.upper() in letters:
-            return bare.upper()
+    readings = {form: letters for form, letters in found.items() if letters}
+    if len(set(readings.values())) > 1:
+        meanings = [f"the {form} of choice {letters}" for form, letters in readings.items()]
         raise ValueError(
-            f"the answer {reprlib.repr(answer)} is not the letter, the text or the index from 0 of "
-            f"one of the {len(choices)} choices; to leave the choices out, give --column choices="
+            f"the answer {reprlib.repr(text)} may be {' or '.join(meanings)}: give --answer-as "
+            f"{' or '.join(readings)}"
         )
+    if not readings:
+        raise ValueError(
+            f"the answer {reprlib.repr(text)} is not the {answer_as or 'letter, text or index'} of "
+            f"any of the choices {reprlib.repr(list(choices))}. If the answers are withheld, give "
+            "--column answer=. If they count from 1, give --answer-as number"
+        )
+    return next(iter(readings.values()))

@@ -2,8 +2,8 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 from lown.text.messages import Media, is_messages, parse_messages
 
@@ -11,7 +11,7 @@ _LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
 _MEDIA_MARK = re.compile("<image>|<video>")
 
 
-def is_stored_conversation(prompt: object) -> bool:
+def is_stored_conversation(prompt: object) -> TypeGuard[Sequence[Any]]:
     """Return whether a prompt is in LLaVA's form, or is messages that end with the answer."""
     if not is_messages(prompt) or not isinstance(prompt[-1], Mapping):
         return False
@@ -43,6 +43,25 @@ def split_conversation(
             kind = "video" if has_video else "image"
             message["content"] = interleave_media(_MEDIA_MARK.split(text), kind)
     return messages, answer
+
+
+def edit_question(prompt: Any, edit: Callable[[str], str]) -> Any:
+    """Return the prompt with its question edited. In messages, that is the last one's last text."""
+    if isinstance(prompt, str):
+        return edit(prompt)
+    last = prompt[-1] if is_messages(prompt) else None
+    content = last.get("content") if isinstance(last, Mapping) else None
+    if not isinstance(content, (str, list)) or prompt[-1].get("role") != "user":
+        raise ValueError("the question must be text, or messages that end with the user's")
+    if isinstance(content, str):
+        return [*prompt[:-1], {**prompt[-1], "content": edit(content)}]
+
+    parts = list(content)
+    read_parts = parse_messages(prompt[-1:]).messages[0].parts
+    texts = [(index, part) for index, part in enumerate(read_parts) if isinstance(part, str)]
+    index, question = texts[-1] if texts else (len(parts), "")
+    parts[index : index + 1] = [edit(question)]
+    return [*prompt[:-1], {**prompt[-1], "content": parts}]
 
 
 def interleave_media(texts: Sequence[str], kind: str) -> list[Any]:

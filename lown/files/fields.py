@@ -1,176 +1,139 @@
-"""The values of one row of a request or data file, in the forms that a request takes."""
+"""The values of one row's fields, in the forms that a request takes."""
 
-import ast
 import re
+import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lown.engine.media import as_list
-from lown.files.choices import AnswerLetters, cell_text, read_choices, with_choices
-from lown.files.columns import Columns
-from lown.files.conversations import is_stored_conversation, split_conversation
+from lown.files.choices import answer_letters, is_missing, read_choices, with_choices
+from lown.files.conversations import edit_question, is_stored_conversation, split_conversation
 from lown.files.folders import has_video_suffix
-from lown.request import NEWER_OPTIONS, OPTIONS, read_option, reader_of
+from lown.request import OPTIONS, read_option, reader_of
 from lown.text import readers
 
+QUESTION_MARK = "{question}"  # in the prompt for all rows, it stands for each row's own
+_SPACES_COUNT = ("stop", "suffix")  # a space or a newline alone is a value
+_FREE_TEXT = ("prompt", "answer", "answers", "metadata")
 _NUMERIC = (readers.WHOLE_NUMBER, readers.NUMBER)
+_SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]""")
+_SPELLED_TEXTS = re.compile(r"""\[\s*['"]""")
 # How JPEG, PNG, GIF, WebP, BMP and TIFF files start in base64. A file's name would have a dot.
 _BASE64_PICTURE = re.compile(r"(/9j/|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{60}")
 
 
-@dataclass
-class RowContent:
-    """What a row asks, and what counts as right."""
+def without_padding(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a CSV row's fields less the blank ones, and with no spaces around a name."""
+    kept = {}
+    for name, value in fields.items():
+        if name in _SPACES_COUNT or not isinstance(value, str):
+            kept[name] = value
+        elif value.strip():
+            kept[name] = value if name in _FREE_TEXT else value.strip()
+    return kept
 
-    options: dict[str, Any]  # fields of `Request`, with paths as the row spells them
-    answers: tuple[str, ...]
-    choices: tuple[str, ...]
 
-
-class FieldReader:
-    """Reads the fields of one file's rows.
-
-    Args:
-        columns: where a column that turns out not to be ours is reported.
-        default_prompt: the question for a row that has choices, but no question of its own.
-        needs_answers: the rows will be scored, so each answer must name one of the choices.
-        has_own_columns: any column may have an option's name by chance.
-    """
-
-    def __init__(
-        self, columns: Columns, default_prompt: Any, needs_answers: bool, has_own_columns: bool
-    ) -> None:
-        self._columns = columns
-        self._default_prompt = default_prompt
-        self._needs_answers = needs_answers
-        self._reads_answers = needs_answers or not has_own_columns
-        self._doubtful_options = OPTIONS if has_own_columns else NEWER_OPTIONS * needs_answers
-        self._letters = AnswerLetters()
-        self._pictures_by_index: dict[str, Any] = {}
-
-    def read(self, fields: dict[str, Any], is_text: bool, index: object) -> RowContent:
-        """Return a row's content. `index` is the value of its column of that name, if any."""
-        options: dict[str, Any] = {}
-        for name, value in fields.items():
-            if name in OPTIONS:
-                self._add_option(options, name, value, is_text)
-            elif name == "images":
-                options[name] = self._pictures(_listed(value) if is_text else value, index)
-            elif name in ("video", "file") or name.startswith("stored "):
-                _add_media(options, name, _listed(value) if is_text else value)
-
-        answer = fields.get("answer")
-        if is_text and answer is not None:
-            answer = _listed(answer)
-        if (prompt := fields.get("prompt")) is not None:
-            turns = readers.text_or_list(prompt) if is_text else prompt
-            if is_stored_conversation(turns):
-                num_images = len(as_list(options.get("images")))
-                prompt, last_turn = split_conversation(turns, num_images, "video" in options)
-                answer = last_turn if answer is None else answer
-            options["prompt"] = prompt
-
-        choices = self._add_choices(options, fields, is_text)
-        answers = _answers_in(answer) if self._reads_answers else []
-        if choices and self._needs_answers:
-            answers = [self._letters.letter(each, choices) for each in answers]
-        return RowContent(options, tuple(map(str, answers)), choices)
-
-    def _add_option(self, options: dict[str, Any], name: str, value: Any, is_text: bool) -> None:
+def read_options(fields: Mapping[str, Any], is_text: bool) -> dict[str, Any]:
+    """Return the decoding options that a row sets."""
+    options = {}
+    for name, value in fields.items():
+        if name not in OPTIONS:
+            continue
         try:
             # Data frames write 16 as 16.0, in JSON too.
             if is_text or (reader_of(name) in _NUMERIC and isinstance(value, (str, float))):
                 value = read_option(name, str(value))
-            if name in self._doubtful_options:
-                OPTIONS[name].check(name, value)
+            OPTIONS[name].check(name, value)
         except ValueError as error:
-            if name not in self._doubtful_options:
-                raise
-            self._columns.report_unused(name, f", since it is not lown's option: {error}")
+            raise ValueError(f"{error}. If it is no option, give --column {name}=") from None
+        options[name] = value
+    return options
+
+
+def read_media(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row's `images` and `video`, with paths as the row spells them."""
+    media = {}
+    for field in ("images", "file", "video"):
+        if field not in fields:
+            continue
+        value = _listed(fields[field])
+        name = value.get("path") if isinstance(value, dict) else value
+        names_video = "video" not in fields and isinstance(name, str) and has_video_suffix(name)
+        if field != "video" and not names_video:
+            is_list = isinstance(value, list)
+            media["images"] = list(map(_as_data_uri, value)) if is_list else _as_data_uri(value)
+        elif isinstance(value, dict) and value.get("bytes") is not None:
+            raise ValueError("a video inside a data set is not read: save it, and name that file")
         else:
-            options[name] = value
-
-    def _pictures(self, given: Any, index: object) -> Any:
-        """Return a row's images, with data URIs for the bare base64 of VLMEvalKit's tables."""
-        if isinstance(given, list):
-            pictures: Any = [_as_data_uri(each) for each in given]
-        elif self._pictures_by_index and (earlier := _index_text(given)).isdecimal():
-            # To save room, those tables give a picture once, and then the index of its row.
-            if earlier not in self._pictures_by_index:
-                raise ValueError(f"the image is that of index {earlier}, which no earlier row has")
-            return self._pictures_by_index[earlier]
-        else:
-            pictures = _as_data_uri(given)
-        if index is not None and pictures != given:
-            self._pictures_by_index[_index_text(index)] = pictures
-        return pictures
-
-    def _add_choices(
-        self, options: dict[str, Any], fields: Mapping[str, Any], is_text: bool
-    ) -> tuple[str, ...]:
-        """Lay a row's choices out in its question, and return them."""
-        choices: tuple[str, ...] | None = ()
-        if (given := fields.get("choices")) is not None:
-            choices = read_choices(_listed(given) if isinstance(given, str) else given)
-            if choices is None:
-                self._columns.report_unused("choices", ", since it is not a list of texts")
-        question = options.get("prompt", self._default_prompt)
-        if choices and isinstance(question, str):
-            options["prompt"] = with_choices(question, choices, cell_text(fields.get("hint")))
-        elif "hint" in fields and cell_text(fields["hint"]):
-            self._columns.report_unused("hint", " in a row that has no choices")
-        return choices or ()
+            media["video"] = value
+    return media
 
 
-def _listed(text: str) -> Any:
-    """Return the list that a cell spells in JSON, or as pandas writes one, or else its text."""
-    if not text.startswith("["):
-        return text
-    value = readers.text_or_list(text)
-    if not isinstance(value, str) or not text.startswith(("['", '["')):
+def read_question(
+    fields: Mapping[str, Any], media: Mapping[str, Any], shared_prompt: Any
+) -> tuple[Any, tuple[str, ...], str | None]:
+    """Return a row's prompt, its choices, and the answer that its conversation ends with.
+
+    The prompt is None if the row adds nothing to `shared_prompt`.
+    """
+    prompt, last_turn = fields.get("prompt"), None
+    if isinstance(prompt, str) and _SPELLED_MESSAGES.match(prompt):
+        prompt = _listed(prompt)
+    if is_stored_conversation(prompt):
+        num_images = len(as_list(media.get("images")))
+        prompt, last_turn = split_conversation(prompt, num_images, "video" in media)
+    if is_template(shared_prompt):
+        prompt = edit_question(prompt, partial(shared_prompt.replace, QUESTION_MARK))
+
+    choices = read_choices(_listed(fields["choices"])) if fields.get("choices") else ()
+    if choices:
+        hint = str(fields.get("hint", "")).strip()
+        question = shared_prompt if prompt is None else prompt
+        prompt = edit_question(question, partial(with_choices, choices=choices, hint=hint))
+    return prompt, choices, last_turn
+
+
+def is_template(prompt: object) -> bool:
+    return isinstance(prompt, str) and QUESTION_MARK in prompt
+
+
+def read_answers(
+    fields: Mapping[str, Any],
+    last_turn: str | None,
+    choices: tuple[str, ...],
+    answer_as: str | None,
+) -> tuple[str, ...]:
+    """Return a row's right answers, which are letters if it has choices."""
+    given = fields.get("answers", fields.get("answer"))
+    if isinstance(given, dict):
+        given = given.get("answer", given)
+    # Under the singular name, a text such as [2014, 2016] is one answer.
+    if isinstance(given, str) and ("answers" in fields or _SPELLED_TEXTS.match(given)):
+        given = _listed(given)
+    if given is None:
+        given = last_turn
+    # VQAv2 has an object for each answer.
+    answers = [each.get("answer") if isinstance(each, dict) else each for each in as_list(given)]
+    if any(is_missing(each) or isinstance(each, (list, dict, bytes)) for each in answers):
+        raise ValueError("answer must be text, a number, or a list of them")
+    answers = [each for each in answers if each != ""]
+    if choices:
+        return tuple("".join(answer_letters(each, choices, answer_as) for each in answers))
+    return tuple(map(str, answers))
+
+
+def _listed(value: Any) -> Any:
+    """Return the list that a text in square brackets spells, and any other value as it is."""
+    if not isinstance(value, str) or not (value.startswith("[") and value.rstrip().endswith("]")):
         return value
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text
-
-
-def _index_text(value: object) -> str:
-    """Return a row's index as text. Spreadsheets write 4 as 4.0."""
-    return str(value).removesuffix(".0") if isinstance(value, (str, int, float)) else ""
+    listed = readers.text_or_list(value.rstrip())
+    if isinstance(listed, str):
+        raise ValueError(f"{reprlib.repr(value)} cannot be read as a list: write it in JSON")
+    return listed
 
 
 def _as_data_uri(image: Any) -> Any:
+    """Return a data URI for the bare base64 of VLMEvalKit's tables."""
     is_base64 = isinstance(image, str) and "." not in image and _BASE64_PICTURE.match(image)
     return f"data:;base64,{image}" if is_base64 else image
-
-
-def _add_media(options: dict[str, Any], field: str, value: Any) -> None:
-    """Add a value that may be an image or a video."""
-    name = value.get("path") if isinstance(value, dict) else value
-    if field != "video" and not (isinstance(name, str) and has_video_suffix(name)):
-        earlier = options.get("images")
-        options["images"] = value if earlier is None else [*as_list(earlier), *as_list(value)]
-    elif isinstance(value, dict) and value.get("bytes") is not None:
-        raise ValueError("a video inside a data set is not read: save it as a file, and name that")
-    else:
-        options["video"] = value
-
-
-def _answers_in(given: Any) -> list[Any]:
-    """Return a row's right answers. VQAv2 has an object for each, with the text in `answer`."""
-    if isinstance(given, str):
-        return [given] if given else []
-    if isinstance(given, dict):
-        given = given.get("answer", given)
-    answers = []
-    for answer in as_list(given):
-        if isinstance(answer, dict):
-            answer = answer.get("answer")
-        is_nan = answer != answer
-        if is_nan or not isinstance(answer, (str, int, float)):
-            raise ValueError("answer must be text, a number, or a list of them")
-        if answer != "":
-            answers.append(answer)
-    return answers

@@ -1,9 +1,16 @@
 """Reading an option's value from text: a CSV cell, a flag, a model argument."""
 
+import ast
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+_QUOTED = "|".join(rf"{quote}[^{quote}\\]*(?:\\.[^{quote}\\]*)*{quote}" for quote in "'\"")
+# pandas writes a list as ['a', 'b'], and an array as ['a' 'b'].
+_QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED})(?:[,\s]+(?:{_QUOTED}))*\s*\]")
 
 
 @dataclass(frozen=True)
@@ -31,11 +38,16 @@ def _token_ids(text: str) -> list[int]:
 
 
 def text_or_list(text: str) -> Any:
-    """Return the JSON list that the text spells, or else the text itself."""
-    try:
-        return json.loads(text) if text.startswith("[") else text
-    except (ValueError, RecursionError):
+    """Return the list that the text spells, in JSON or as pandas does, or else the text itself."""
+    if not text.startswith("["):
         return text
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if _QUOTED_LIST.fullmatch(text):
+        with suppress(ValueError, SyntaxError):
+            # Item by item, since Python would join two that have no comma between them.
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+    return text
 
 
 TEXT = Reader(str, "text")

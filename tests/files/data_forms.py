@@ -23,8 +23,8 @@ def write_tsv(path, rows):
     return path
 
 
-def write_tar(path, files):
-    with tarfile.open(path, "w") as tar:
+def write_tar(path, files, mode="w"):
+    with tarfile.open(path, mode) as tar:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)

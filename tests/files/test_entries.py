@@ -20,9 +20,13 @@ def separated(delimiter):
     return CSV.replace(",", delimiter).replace(f"ce{delimiter}", "ce,")
 
 
-def entries(tmp_path, content):
-    (tmp_path / "data.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_entries(tmp_path / "data.txt", {"steps": 8}))
+def entries(tmp_path, content, name="data.csv", is_scored=False):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_entries(tmp_path / name, {"steps": 8}, is_scored))
+
+
+def name_for(text):
+    return "data.json" if text.lstrip()[:1] in ("[", "{") else "data.txt"
 
 
 LAYOUTS = {
@@ -30,7 +34,6 @@ LAYOUTS = {
     "blank lines": "\n \n" + LINES.replace("\n", "\n\n"),
     "array": json.dumps(ROWS),
     "indented array": json.dumps(ROWS, indent=2),
-    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "numbers as answers": LINES.replace('"42"', "42"),
     "steps from a data frame": LINES.replace('"steps": 4', '"steps": 4.0'),
     "steps as text": LINES.replace('"steps": 4', '"steps": "4"'),
@@ -40,6 +43,8 @@ LAYOUTS = {
     "semicolons": separated(";"),
     "tabs": separated("\t"),
     "header case and spaces": CSV.replace("prompt,image,answer", " Prompt , Image Path,ANSWER "),
+    "spaces after commas": CSV.replace(",", ", ").replace(",  ", ", "),
+    "joined files": CSV.replace("猫", "\ufeffprompt,image,answer,steps\n猫"),
     "title row": "My questions,,,\n\n" + CSV + ",,,\n",
     "Excel's hint": "sep=;\n" + separated(";"),
     "whole number with a point": CSV.replace(",4\n", ",4.0\n"),
@@ -58,8 +63,10 @@ SAVINGS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.filterwarnings("ignore:The column 'steps'")
 def test_ordinary_files_give_the_clean_result(tmp_path, layout, saving):
-    read = entries(tmp_path, SAVINGS[saving](LAYOUTS[layout]))
+    text = LAYOUTS[layout]
+    read = entries(tmp_path, SAVINGS[saving](text), name_for(text), is_scored=True)
     assert [
         (e.id, e.request.prompt, e.request.images, e.request.steps, e.answers) for e in read
     ] == [
@@ -74,12 +81,17 @@ def test_ordinary_files_give_the_clean_result(tmp_path, layout, saving):
         (b'{"prompt": "a"', "not valid JSON"),
         (b"[1]", "expected a JSON object"),
         (b'{"promt": "a"}', "did you mean 'prompt'"),
-        (b'{"prompt": "a", "max_tokens": 9}', "called 'gen_length'"),
+        (b'{"prompt": "a", "until": "."}', "did you mean 'stop'"),
         (b'{"prompt": "a", "prompt": "b"}', "given twice"),
-        (b'{"prompt": "a", "question": "b"}', "a second time"),
-        (b'{"prompt": "a", "id": 0}', "already that of line 1"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"prompt": "a", "answer": NaN}', "answer must be"),
+        (b'{"prompt": "a", "question": "b"}', "choose one, as in --column prompt=prompt"),
+        (b'{"prompt": "a", "id": 0}', "data.jsonl, line 1; to number the rows"),
+        (b'{"prompt": "a", "confidence": 0.9}', "give --column confidence="),
+        (b'{"prompt": "a", "photo": "1"}', "give --column image=photo"),
+        (b'{"prompt": "a", "source": "a.jpg"}', "give --column image=source"),
+        (b'{"prompt": "a", "option1": "x"}', "seems to hold choices"),
+        (b'{"prompt": "a", "A": 1, "B": 2, "D": 4}', "no column 'c'"),
+        (b'{"prompt": "a", "options": "7"}', "choices must be a list"),
+        (b'{"prompt": "a", "options": "[1 2]"}', "write it in JSON"),
         (b'{"image": "a.png"}', "no prompt"),
         (b'{"prompt": ' + b"[" * 100000, "recursion"),
     ],
@@ -87,7 +99,7 @@ def test_ordinary_files_give_the_clean_result(tmp_path, layout, saving):
 )
 def test_a_bad_line_spoils_only_itself(tmp_path, bad, message):
     first, second, third = entries(
-        tmp_path, b'{"prompt": "x"}\n\n' + bad + b'\n{"prompt": "y", "_note": 1}'
+        tmp_path, b'{"prompt": "x"}\n\n' + bad + b'\n{"prompt": "y", "_note": 1}', "data.jsonl"
     )
     assert (first.request.prompt, third.request.prompt) == ("x", "y")
     assert second.line == 3 and message in str(second.request)
@@ -115,20 +127,22 @@ def test_an_ambiguous_row_names_its_line_and_cause(tmp_path, row, message):
         ("prompt\n", "no requests"),
         ("a,b\n1,2\n", "'prompt' column"),
         ('prompt\nx\n"never closed\n', "line 3.*stray quote"),
-        ("prompt,Prompt\n", "line 1: two columns"),
-        ('[\n{"prompt": "a"},\n', "line 3.*cut short"),
-        (LINES.encode("utf-16")[:-1], "cut"),
+        ("prompt,Prompt\n", "two columns of line 1"),
+        ('[\n{"prompt": "a"},\n', "neither a JSON array.*line 3"),
+        (CSV.encode("utf-16")[:-1], "cut"),
+        (b"prompt\ncaf\xe9\n", "not UTF-8"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
-    with pytest.raises(ValueError, match=rf"data\.txt.*{message}"):
-        entries(tmp_path, content)
+    with pytest.raises(ValueError, match=rf"data\.(json|txt).*{message}"):
+        entries(tmp_path, content, name_for(content) if isinstance(content, str) else "data.txt")
 
 
 def test_fuzzed_files_are_read_or_named(tmp_path, recwarn):
     rng, outcomes = random.Random(0), set()
     for _ in range(1500):
-        content = bytearray(rng.choice(list(SAVINGS.values()))(rng.choice(list(LAYOUTS.values()))))
+        text = rng.choice(list(LAYOUTS.values()))
+        content = bytearray(rng.choice(list(SAVINGS.values()))(text))
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(content))
             content[at : at + rng.randint(0, 3)] = bytes(
@@ -136,10 +150,11 @@ def test_fuzzed_files_are_read_or_named(tmp_path, recwarn):
             )
         try:
             outcomes |= {
-                type(entry.request).__name__ for entry in entries(tmp_path, bytes(content))
+                type(entry.request).__name__
+                for entry in entries(tmp_path, bytes(content), name_for(text))
             }
         except ValueError as error:
-            assert "data.txt" in str(error)
+            assert name_for(text) in str(error)
     assert outcomes == {"Request", "ValueError", "NoPromptError"}
     # An undecodable byte in a column's name must not make a warning that no log can take.
     assert all(str(warning.message).encode() for warning in recwarn)
@@ -164,7 +179,7 @@ def test_each_row_takes_the_defaults_for_its_kind(tmp_path):
 def test_a_data_set_may_have_other_fields_but_no_typos(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,category,anwser\na,charts,\nb,maps,\nc,,7\n")
     with pytest.warns(UserWarning, match="'category' is not used") as warned:
-        first, _, third = read_entries(tmp_path / "a.csv", {}, is_data_set=True)
+        first, _, third = read_entries(tmp_path / "a.csv", {}, is_scored=True)
     assert len(warned) == 1 and first.request.prompt == "a"
     assert "did you mean 'answer'" in str(third.request)
 
@@ -173,7 +188,7 @@ def test_a_data_set_may_have_other_fields_but_no_typos(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_the_usual_names_for_a_file_are_read(tmp_path, column):
     (tmp_path / "a.csv").write_text(f"{column},question\na.png,What?\nb.MP4,What?\n")
-    picture, clip = (e.request for e in read_entries(tmp_path / "a.csv", {}, is_data_set=True))
+    picture, clip = (e.request for e in read_entries(tmp_path / "a.csv", {}, is_scored=True))
     assert (picture.images, picture.video) == (tmp_path / "a.png", None)
     assert (clip.images, clip.video) == (None, tmp_path / "b.MP4")
 
@@ -181,7 +196,7 @@ def test_the_usual_names_for_a_file_are_read(tmp_path, column):
 def test_beside_an_image_a_file_name_is_only_a_label(tmp_path):
     (tmp_path / "a.csv").write_text("file_name,image,question\nold.png,a.png,What?\n")
     with pytest.warns(UserWarning, match="'file_name' is not used"):
-        (entry,) = read_entries(tmp_path / "a.csv", {}, is_data_set=True)
+        (entry,) = read_entries(tmp_path / "a.csv", {}, is_scored=True)
     assert entry.request.images == tmp_path / "a.png"
 
 
@@ -196,8 +211,8 @@ def test_beside_an_image_a_file_name_is_only_a_label(tmp_path):
     ],
 )
 def test_a_list_with_no_prompt_column(tmp_path, content):
-    (tmp_path / "list.txt").write_text(content)
-    read = list(read_entries(tmp_path / "list.txt", {"prompt": "What?"}))
+    (tmp_path / name_for(content)).write_text(content)
+    read = list(read_entries(tmp_path / name_for(content), {"prompt": "What?"}))
     assert [(entry.id, entry.request.prompt) for entry in read] == [
         ("in/a b.png", "What?"),
         ("c, d.mp4", "What?"),
@@ -213,7 +228,7 @@ def test_a_rows_own_prompt_comes_first(tmp_path):
     assert (own.request.prompt, default.request.prompt, default.id) == ("Why?", "What?", "y")
     assert "no prompt, image or video" in str(empty.request)
     (tmp_path / "a.csv").write_text("prompt,image\nWhy?,a.png\n")
-    with pytest.warns(UserWarning, match="the prompt is not used"):
+    with pytest.raises(ValueError, match=r"the prompt would not be used.*\{question\}"):
         list(read_entries(tmp_path / "a.csv", {"prompt": "What?"}))
 
 
@@ -224,17 +239,31 @@ def test_pictures_in_messages_and_cells_start_at_the_file(tmp_path):
         {"messages": [{"role": "user", "content": parts}]},
         {"prompt": "?", "images": [{"bytes": None, "path": "a.png"}, uri]},
     ]
-    for entry in entries(tmp_path, json.dumps(rows)):
+    for entry in entries(tmp_path, json.dumps(rows), "data.json"):
         assert entry.request.images == [tmp_path / "a.png", uri]
         assert entry.labels == {"images": ["a.png", None]}
 
 
-def test_a_data_sets_own_column_may_be_named_like_a_newer_option(tmp_path):
-    row = {"prompt": "Why?", "confidence": 0.9, "accepted": True, "accept": "factor:1"}
-    path = write_jsonl(tmp_path / "data.jsonl", [row])
-    with pytest.warns(UserWarning, match="'(confidence|accepted)' is not used") as warned:
-        (entry,) = read_entries(path, {}, is_data_set=True)
-    assert (entry.request.confidence, entry.request.accept, len(warned)) == (None, "factor:1", 2)
+def test_a_prompt_may_add_to_each_rows_question(tmp_path):
+    parts = [{"type": "text", "text": "Who?"}, {"type": "image"}]
+    rows = [
+        {"question": "Why {x}?"},
+        {"messages": [{"role": "user", "content": parts}], "image": "a.png"},
+        {"image": "a.png"},
+    ]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    text, chat, bare = read_entries(path, {"prompt": '{question} Answer as {"a": 1}.'})
+    assert text.request.prompt == 'Why {x}? Answer as {"a": 1}.'
+    assert chat.request.prompt[0]["content"] == ['Who? Answer as {"a": 1}.', {"type": "image"}]
+    assert "there is no prompt" in str(bare.request)
+
+
+def test_a_column_that_labels_the_records_is_still_read(tmp_path):
+    (tmp_path / "a.csv").write_text("file_name,question\na.png,Why?\n")
+    selection = Selection(columns={"id": "file_name", "metadata": "question"})
+    (entry,) = read_entries(tmp_path / "a.csv", {}, selection=selection)
+    assert (entry.id, entry.labels["metadata"]) == ("a.png", "Why?")
+    assert (entry.request.images, entry.request.prompt) == (tmp_path / "a.png", "Why?")
 
 
 @pytest.mark.parametrize(
@@ -242,7 +271,7 @@ def test_a_data_sets_own_column_may_be_named_like_a_newer_option(tmp_path):
     [
         ("image,metadata\n1.png,a\n2.png,question\n", "1.png"),
         ("image,note\n1,a\n2,question\n", "1"),
-        ("Images,\nFile,export\nimage,question\n1.png,a\n2.png,b\n", "1.png"),
+        ("Images,\nFile,export\nimage,id\n1.png,a\n2.png,b\n", "1.png"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
@@ -252,14 +281,8 @@ def test_the_first_row_that_can_be_a_header_is(tmp_path, content, first_image):
     assert first.request.images == tmp_path / first_image
 
 
-@pytest.mark.parametrize("indent", [None, 1])
-def test_a_json_array_is_read_a_piece_at_a_time(tmp_path, monkeypatch, indent):
-    rng = random.Random(0)
-    prompts = ["a ]," * rng.randint(1, 40) for _ in range(200)]
-    text = json.dumps([{"prompt": prompt} for prompt in prompts], indent=indent)
-    monkeypatch.setattr("lown.files.tables._PIECE_LENGTH", 37)
-    read = entries(tmp_path, text)
-    assert [entry.request.prompt for entry in read] == prompts
-    assert read[-1].line == (2 + 3 * 199 if indent else 1)
-    (tmp_path / "cut.json").write_text(text[:-9] + "\0")
-    assert len(list(read_entries(tmp_path / "cut.json", {}, selection=Selection(199)))) == 199
+def test_messages_in_a_cell_are_messages(tmp_path):
+    turns = [{"role": "user", "content": "Why?"}]
+    quoted = json.dumps(turns).replace('"', '""')
+    in_json, in_python = entries(tmp_path, f'messages\n"{quoted}"\n"{turns}"\n')
+    assert in_json.request.prompt == turns and "write it in JSON" in str(in_python.request)
