@@ -1,16 +1,16 @@
-"""Reading data sets: the same table from every form, memory under a limit, and rows per second.
+"""Reading data sets: the same table from every form, memory under a limit, and growth with size.
 
-`python -m benchmarks.data_sets [--earlier CHECKOUT]` needs the `data` extra, and 1 GB in the
-temporary folder. With `--earlier`, the time is set beside that of another checkout of lown.
+`python -m benchmarks.data_sets` needs the `data` extra, and 1 GB in the temporary folder.
 """
 
 import argparse
 import io
 import json
-import os
 import subprocess
 import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,21 +18,14 @@ import pyarrow.parquet
 from PIL import Image
 
 import lown
-from benchmarks.measuring import report_figure
+from benchmarks.measuring import extra_peak_bytes, report_figure
 from lown.demo import PROMPT
 from lown.evaluation import compare, demo_samples, read_samples
 from lown.evaluation.table import comparison_cells, markdown_table
 from tests.files import data_forms
 
 ROOT = Path(__file__).parent.parent
-TIMED_ROWS = 100_000
-TIMING = """
-import sys, time
-from lown.evaluation import read_samples
-started = time.process_time()
-read_samples(sys.argv[1])
-print(time.process_time() - started)
-"""
+TIMED_ROWS = (10_000, 100_000)
 
 
 def compare_forms(folder: Path) -> None:
@@ -87,38 +80,40 @@ def compare_memory(folder: Path) -> None:
                 "100",
                 "--json",
             ]
-            printed = run_python(ROOT, "-m", "lown", "evaluate", "--data", path, *flags)
+            printed = run_lown("evaluate", "--data", path, *flags)
             peaks.append(json.loads(printed)["peak_memory_bytes"])
             name = f"{layout}, {count:,} rows in {path.stat().st_size / 1e6:.0f} MB"
             report_figure(f"peak memory, {name}", peaks[-1] / 1e6, "MB")
         report_figure(f"peak memory, {layout}", peaks[1] / peaks[0], "times the smaller file's")
 
 
-def compare_times(folder: Path, earlier: Path | None) -> None:
-    """Read 100,000 rows as samples. The checkouts take turns, and the best of three counts."""
-    rows = [
-        {"question": f"What is in picture {index}?", "image": f"{index}.png", "answer": "a cat"}
-        for index in range(TIMED_ROWS)
-    ]
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    data_forms.write_tsv(folder / "rows.tsv", rows)
-    checkouts = [ROOT, earlier] if earlier else [ROOT]
-    for name in ("rows.jsonl", "rows.tsv"):
-        rounds = [
-            [float(run_python(checkout, "-c", TIMING, folder / name)) for checkout in checkouts]
-            for _ in range(3)
+def compare_sizes(folder: Path) -> None:
+    """Read the usual number of rows as samples, and ten times as many."""
+    for count in TIMED_ROWS:
+        rows = [
+            {"question": f"What is in picture {index}?", "image": f"{index}.png", "answer": "a cat"}
+            for index in range(count)
         ]
-        best = np.min(rounds, axis=0)
-        report_figure(f"{TIMED_ROWS:,} {name}", best[0], "s of CPU time")
-        if earlier:
-            report_figure(f"{TIMED_ROWS:,} {name}", best[0] / best[1], f"of {earlier}'s time")
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / "rows.json").write_text(json.dumps(rows))
+        data_forms.write_tsv(folder / "rows.tsv", rows)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
+        # Each picture lies far from its text, which is the hardest order for a compressed tar.
+        files = {row["image"]: b"a picture" for row in rows}
+        files |= {f"{index}.json": json.dumps(row).encode() for index, row in enumerate(rows)}
+        data_forms.write_tar(folder / "rows.tgz", files, "w:gz")
+        for path in sorted(folder.glob("rows.*")):
+            read_samples(path, 1)  # the imports are not timed
+            started = time.process_time()
+            peak = extra_peak_bytes(partial(read_samples, path))
+            report_figure(f"{count:,} {path.name}", time.process_time() - started, "s of CPU time")
+            report_figure(f"{count:,} {path.name}", peak / 1e6, "MB")
 
 
-def run_python(checkout: Path, *arguments: object) -> str:
-    """Return what a new process prints that imports lown from `checkout`."""
-    command = [sys.executable, *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
-    done = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
+def run_lown(*arguments: object) -> str:
+    """Return what the command prints, in a new process."""
+    command = [sys.executable, "-m", "lown", *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr)
     return done.stdout
@@ -126,7 +121,6 @@ def run_python(checkout: Path, *arguments: object) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--earlier", type=Path, help="another checkout of lown")
     parser.add_argument("--only", choices=["forms", "memory", "time"])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -135,7 +129,7 @@ def main() -> None:
         if args.only in (None, "memory"):
             compare_memory(Path(name))
         if args.only in (None, "time"):
-            compare_times(Path(name), args.earlier)
+            compare_sizes(Path(name))
 
 
 if __name__ == "__main__":
