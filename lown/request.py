@@ -318,8 +318,6 @@ OPTIONS: dict[str, Option] = {
 IMAGE_OPTIONS = ("image_mode", "min_pixels", "max_pixels")  # a request with a video refuses them
 VIDEO_FILE_OPTIONS = ("max_frames", "fps", "time_instruction")  # any other request refuses them
 INPUT_OPTIONS = (*IMAGE_OPTIONS, *VIDEO_FILE_OPTIONS, "suffix", "prefix_lm")  # no loop reads them
-# The first release lacked these, so data that it read may have columns of its own by these names.
-NEWER_OPTIONS = ("accept", "confidence", "top_k", "top_p", "min_pixels", "max_pixels")
 
 Request.__doc__ = (Request.__doc__ or "").rstrip() + "".join(
     f"\n        {name}: {declared.help}." for name, declared in OPTIONS.items()
