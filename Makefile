@@ -43,16 +43,14 @@ bench-models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.scaling
 
-ACCEPT := lown,accept=factor:1
 PARALLEL := parallel=factor:1
-FAST_DLLM := cache=prefix,$(PARALLEL)
-ADDITIONS := $(PARALLEL) cache=prefix $(FAST_DLLM) cache=dual,block_length=16 \
-	prune=redvtp:0.5 prune=zoo:0.33
+ADDITIONS := fast $(PARALLEL) cache=prefix cache=dual,block_length=16 prune=redvtp:0.5 prune=zoo:0.33
 TABLE_ROWS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 \
-	lown $(ACCEPT) lown,accept=threshold:0.9 routing routing+order period:2 period:6 random \
-	$(foreach addition,$(ADDITIONS),baseline,$(addition) $(ACCEPT),$(addition)) lown,$(FAST_DLLM)
-FIGURE_ROWS := baseline baseline,steps=T/4 lown $(ACCEPT) baseline,$(PARALLEL) \
-	$(ACCEPT),$(PARALLEL) $(ACCEPT),cache=prefix baseline,$(FAST_DLLM)
+	lown lown,max_tokens=1024 lown,accept=all lown,accept=threshold:0.9 \
+	routing routing+order period:2 period:6 random \
+	$(foreach addition,$(ADDITIONS),baseline,$(addition) lown,$(addition)) lown,accept=all,fast
+FIGURE_ROWS := baseline baseline,steps=T/4 lown lown,accept=all lown,$(PARALLEL) lown,cache=prefix \
+	lown,fast baseline,fast
 EVALUATE := $(BIN)/lown evaluate --model demo --seed 0
 demo-tables: $(VENV)/.installed
 	mkdir -p reports && rm -f reports/demo.jsonl
@@ -65,7 +63,7 @@ PRECISIONS := --dtype=float32 --dtype=bfloat16 --dtype=float16 --quantize=w8a8 -
 demo-precisions: $(VENV)/.quantize
 	for precision in $(PRECISIONS); do \
 		echo $$precision; \
-		$(EVALUATE) --limit 100 --policy baseline --policy $(ACCEPT) $$precision || exit; \
+		$(EVALUATE) --limit 100 --policy baseline --policy lown $$precision || exit; \
 	done
 
 # Uses PYTHON's own torch, Triton and build tools, and installs nothing.

@@ -11,7 +11,7 @@ from lown.models.loading import FAMILIES
 from tests.helpers import answer, demo_request
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCES = {
     "lown.evaluation": ["evaluation-api.md"],
     "lown": ["api.md"],
@@ -80,7 +80,7 @@ def test_the_manuals_loop_takes_the_forwards_that_generate_takes(demo):
     exec(re.search(r"def decode_with_lown.*?\n\n\n", page, re.DOTALL)[0], names)
     end_of_turn = demo.tokenizer.token_id("<|eot_id|>")
     for index in range(4):
-        request = demo_request(index, accept="factor:1")
+        request = demo_request(index)
         forward = Mock(side_effect=demo.prepare(request.prompt, request.images))
         tokens = names["decode_with_lown"](forward, 48, demo.mask_id, end_of_turn, demo.banned)
         expected = answer(demo, request)
