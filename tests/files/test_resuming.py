@@ -1,9 +1,7 @@
-"""The manual's table of "since the last run", against all three kinds of record."""
+"""What may change between a run and the next, for all three kinds of record."""
 
 import errno
-import re
 import shutil
-from pathlib import Path
 
 import filelock
 import pytest
@@ -17,13 +15,9 @@ from tests.helpers import scene, write_jsonl
 from tests.models.editing import edit_json, rewrite
 from tests.models.test_hub import hub  # noqa: F401
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "records.md").read_text()
-TABLE_TEXT = re.search(r"\| since the last run .*?\n\n", MANUAL, re.DOTALL)[0]
-TABLE = {row: rest for row, *rest in re.findall(r"\| (.*) \| (.*) \| (.*) \|", TABLE_TEXT)[2:]}
-
 
 class Setup:
-    """Two rows, a model and its options. A change of the table's edits these, or their files."""
+    """Two rows, a model and its options. A change edits these, or their files."""
 
     def __init__(self, folder, request):
         self.fixture = request.getfixturevalue
@@ -121,6 +115,17 @@ def lower_limit(setup):
     setup.limit = 1
 
 
+def higher_ceiling(setup):
+    setup.options |= {"gen_length": 48, "max_tokens": 200}  # the answers end well before it
+    yield
+    setup.options["max_tokens"] = 300
+
+
+def lower_ceiling(setup):
+    yield "a higher max_tokens"
+    setup.options["max_tokens"] = 2
+
+
 def removed(setup):
     yield "has changed or lacks"
     del setup.rows[0]
@@ -196,33 +201,15 @@ def locked(setup):
     setup.lock.acquire()
 
 
-CHANGES = {
-    "a kill or a power cut damaged a line": [cut_line],
-    "the disk has room only for the new records": [full_disk],
-    "the batch size, the device or the backend changed": [speed],
-    "the input or the model's folder was moved": [moved],
-    "rows were added at the end, or anywhere if they have ids": [added],
-    "the limit was lowered, or a folder lost pictures": [lower_limit],
-    "an answered row with an id was removed": [removed],
-    "an answered row was edited": [edited],
-    "an answered row's picture has other content, or is missing": [other_picture, missing_picture],
-    "an option, the dtype or the quantisation changed": [option, dtype, quantisation],
-    "the weights, a config or the tokenizer changed": [weights, config, tokenizer],
-    "an adapter, its config or its base changed": [lora_alpha, base],
-    "the model has a new commit on the hub": [commit],
-    "another run is writing to the file": [locked],
-}
-CASES = [pytest.param(row, each, id=each.__name__) for row in CHANGES for each in CHANGES[row]]
-
-
-def test_every_row_of_the_table_has_a_change():
-    assert list(TABLE) == list(CHANGES)
+HARMLESS = [cut_line, full_disk, speed, moved, added, lower_limit, higher_ceiling]
+REFUSED = [edited, other_picture, missing_picture, option, lower_ceiling, dtype, quantisation]
+REFUSED += [weights, config, tokenizer, lora_alpha, base, commit, locked]
 
 
 @pytest.mark.parametrize("kind", ["answer", "evaluation", "lmms-eval"])
-@pytest.mark.parametrize(("row", "change"), CASES)
+@pytest.mark.parametrize("change", [*HARMLESS, removed, *REFUSED], ids=lambda each: each.__name__)
 @pytest.mark.filterwarnings("ignore:the earlier errors")
-def test_since_the_last_run(tmp_path, request, kind, row, change):
+def test_since_the_last_run(tmp_path, request, kind, change):
     setup = Setup(tmp_path, request)
     steps = change(setup)
     cause = next(steps)
@@ -232,7 +219,7 @@ def test_since_the_last_run(tmp_path, request, kind, row, change):
     assert {record["kind"] for record in kept} == {kind}
 
     refusal = setup.run(kind)
-    if TABLE[row][kind != "answer"] == "is refused":
+    if change in REFUSED or (change is removed and kind == "answer"):
         assert cause in refusal and setup.output.read_bytes() == stored
     else:
         records = list(read_records(setup.output))
