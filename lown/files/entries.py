@@ -151,7 +151,8 @@ class _RowReader:
             columns.check_seen(needs_pictures=tables[0].is_data_set and not self._has_media)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-        if self._is_prompt_unused and not self._has_errors:
+        may_have_more_rows = self._selection.limit is not None  # which may need the prompt
+        if self._is_prompt_unused and not self._has_errors and not may_have_more_rows:
             raise ValueError(
                 f"the prompt would not be used, since the rows of {name} have their own. To add to "
                 f'those, write it as "{QUESTION_MARK} Answer briefly." To replace them, give '
