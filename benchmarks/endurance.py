@@ -16,7 +16,7 @@ import lown
 from benchmarks.random_models import mixed_requests, variant
 from benchmarks.scripted import model_to_time, the_authors_routes
 from lown.engine import graphs
-from lown.engine.runner import PackedForward
+from lown.engine.runner import Pass, Runner
 
 _FREE_ROWS = 128
 _SAMPLERS = ({}, {"temperature": 1.0}, {"confidence": "entropy"}, {"accept": "all"})
@@ -24,24 +24,25 @@ _SAMPLERS = ({}, {"temperature": 1.0}, {"confidence": "entropy"}, {"accept": "al
 
 def padding_share(model: lown.Model, gen_length: int, batch_size: int, cache: str | None) -> float:
     """Return the arithmetic that padding adds to a decode's short passes, beyond 128 rows."""
-    flops, run, totals = model.parts.transformer.config.flop_model, PackedForward.run, Counter()
+    flops, pack, totals = model.parts.transformer.config.flop_model, Runner._pack, Counter()
 
     def arithmetic(rows: int, logit_rows: int) -> int:
         layers = flops.layer_flops(max(rows, _FREE_ROWS), 0)
         return layers + flops.head_flops(max(logit_rows, _FREE_ROWS))
 
-    def counted(packed: PackedForward, *arguments: object) -> object:
-        forwards, batch = packed._forwards, packed._batch
-        if packed._is_short:
+    def counted(runner: Runner, forwards: list, may_replay: bool) -> Pass:
+        packed = pack(runner, forwards, may_replay)
+        batch = packed.batch
+        if packed.is_short:
             logit_rows = sum(len(forward.logit_rows) for forward in forwards)
             num_tokens = sum(forward.num_tokens for forward in forwards)
             totals["real"] += arithmetic(num_tokens, logit_rows)
             totals["padded"] += arithmetic(len(batch.token_ids), len(batch.logit_rows))
-        return run(packed, *arguments)
+        return packed
 
     prompt = list(range(100, 141))  # one token past a bucket, which is the worst case
     request = lown.Request(prompt, gen_length=gen_length, steps=16, cache=cache, stop=[])
-    with mock.patch.object(PackedForward, "run", counted):
+    with mock.patch.object(Runner, "_pack", counted):
         variant(model).generate_batch([request] * batch_size)
     return totals["padded"] / totals["real"] - 1
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 import lown
-from lown.engine.job import standalone_job
 from lown.engine.planning import make_plan
+from lown.engine.single_forward import SingleForwards
 from lown.layers.transformer import Transformer
 
 
@@ -17,7 +17,7 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
 
 def embedded_prompt(model: lown.Model, request: lown.Request) -> Tensor:
     """Return [tokens, width], for a prompt with at most one picture."""
-    encoded = standalone_job(model.parts, make_plan(model.parts, request)).prompt
+    encoded = SingleForwards(model.parts, make_plan(model.parts, request)).sequence.prompt
     text = model.parts.transformer.embed(torch.from_numpy(encoded.text_ids).to(model.device))
     first_visual = int(encoded.visual_positions[0]) if request.images else 0
     return torch.cat([text[:first_visual], encoded.visual_embeddings, text[first_visual:]])

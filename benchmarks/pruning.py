@@ -13,14 +13,14 @@ from benchmarks.random_models import example_request
 from benchmarks.results import store
 from benchmarks.scripted import model_to_time, repeated_iteration, the_authors_routes
 from lown.engine import prompt
-from lown.engine.job import Job
+from lown.engine.sequence import Sequence
 from lown.evaluation.table import markdown_table
 from lown.layers.attention import AttentionProbe
 from lown.vision.pruning import Sensitivity
 
 _SCORERS = (
     (AttentionProbe, "add"),
-    (Job, "prune_if_due"),
+    (Sequence, "_prune_if_due"),
     (Sensitivity, "__init__"),
     (Sensitivity, "__call__"),
     (prompt, "sensitive_and_diverse"),

@@ -12,7 +12,7 @@ import torch
 import lown
 from benchmarks.random_models import REAL, random_model
 from lown.decoding import transfer
-from lown.decoding.state import State
+from lown.decoding.state import Prediction, State
 from lown.devices import DTYPES
 from lown.engine import scheduler
 from lown.layers.fused import checked_kernels
@@ -47,12 +47,12 @@ def repeated_iteration(
     for _ in range(batch):
         engine.add(replace(request, **options))
     with (
-        mock.patch.object(State, "advance", lambda *_: None),
+        mock.patch.object(State, "advance", lambda *_, **__: None),
         mock.patch.object(scheduler, "PATIENCE_SECONDS", 60),
     ):
         for _ in range(1 if kind == "FULL" else _WARM_UP_STEPS):
             step()
-        assert [job.state.view for job in engine._scheduler.live] == [view] * batch
+        assert [each.state.view for each in engine._scheduler.live] == [view] * batch
         yield step
     engine.close()
 
@@ -62,12 +62,13 @@ def the_authors_routes() -> Iterator[None]:
     """Every forward and kernel runs, and only how many tokens each step takes is scripted."""
     advance = State.advance
 
-    def scripted(state: State, tokens: np.ndarray, scores: np.ndarray, unmask: np.ndarray) -> None:
+    def scripted(state: State, prediction: Prediction, cached: bool = False) -> None:
+        unmask = prediction.unmask
         if state.view == "text":
             unmask = np.arange(len(unmask)) < CERTIFIED[len(state.trace) % len(CERTIFIED)]
         elif not unmask.any():  # nothing was computed, as on a dry run without values
             unmask = np.arange(len(unmask)) < state.k
-        advance(state, tokens, scores, unmask)
+        advance(state, prediction._replace(unmask=unmask), cached)
 
     with mock.patch.object(State, "advance", scripted):
         yield

@@ -11,11 +11,11 @@ import torch
 from lown.decoding.result import Result, Step
 from lown.devices import choose_device, choose_dtype
 from lown.engine import fast_paths
+from lown.engine.budget import DEFAULT_BATCH_SIZE
 from lown.engine.engine import Engine, Event
 from lown.engine.graphs import StepGraphs
 from lown.engine.loops import run_alone, stream_iterator, stream_list
 from lown.engine.prepared import PreparedForward
-from lown.engine.scheduler import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS, check_flag, check_integer, explain_out_of_memory
 from lown.layers.precisions import check_quantize
 from lown.models.identity import digest_of

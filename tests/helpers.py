@@ -8,9 +8,8 @@ import torch
 import lown
 from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
-from lown.engine import single_forward
-from lown.engine.job import standalone_job
 from lown.engine.planning import make_plan
+from lown.engine.single_forward import SingleForwards, Snapshot
 
 
 def scene(index):
@@ -45,19 +44,23 @@ def encoded(parts, visual):
     return parts.vision.encode(visual, visual.read_tiles()).embeddings
 
 
-def job_of(parts, request):
-    return standalone_job(parts, make_plan(parts, request))
+def forwards_of(parts, request):
+    return SingleForwards(parts, make_plan(parts, request))
 
 
-def predict_view(parts, job, view):
-    """The tokens and log-confidences of the candidates of the job's own state."""
-    return single_forward.predict_view(parts, job, view, single_forward.Snapshot.of(job.state))
+def sequence_of(parts, request):
+    return forwards_of(parts, request).sequence
 
 
-def embedded_prompt(job):
-    """The FULL view's prompt, as [tokens, width]."""
-    prompt = job.prompt
-    text = job._loaded.transformer.embed(torch.from_numpy(prompt.text_ids))
+def predict_view(forwards, view):
+    """The tokens and log-confidences of the candidates of the sequence's own state."""
+    return forwards.predict(view, Snapshot.of(forwards.sequence.state))
+
+
+def embedded_prompt(sequence):
+    """The FULL view's prompt, as [tokens, hidden_size]."""
+    prompt = sequence.prompt
+    text = sequence._loaded.transformer.embed(torch.from_numpy(prompt.text_ids))
     order = np.concatenate([prompt.text_positions, prompt.visual_positions]).argsort()
     return torch.cat([text, prompt.visual_embeddings])[order]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
+from lown.engine.budget import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import suggestion
 from lown.models.options import LOAD_OPTIONS, read_load_option
 from lown.request import OPTIONS, OTHER_NAMES, read_option

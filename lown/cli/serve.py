@@ -12,7 +12,7 @@ from PIL import Image
 import lown
 from lown.cli import arguments
 from lown.cli.terminal import note
-from lown.engine.scheduler import Budget
+from lown.engine.budget import Budget
 from lown.errors import check_integer, install_advice
 from lown.server.config import MediaHost, ServerConfig, parse_origin
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,14 @@ from lown.decoding.stops import first_id_stop, unmasked_runs
 from lown_kernels import BackendError
 
 NO_TOKEN = -1
+
+
+class Prediction(NamedTuple):
+    """What one forward gives for a state's candidates."""
+
+    tokens: np.ndarray
+    log_confidence: np.ndarray
+    unmask: np.ndarray  # whether to write the anchor's token there
 
 
 class State:
@@ -37,10 +46,6 @@ class State:
         self.block = -1
         self.candidates = np.empty(0, np.int64)  # ascending positions
         self.view: View = "full"  # the forward that is due
-        # How many tokens the last forward ran, and whether it used a cache. `Job.commit` sets
-        # these after each forward.
-        self.tokens_run = 1
-        self.cached = False
 
         self._rng = random.Random(settings.seed or 0)
         self._counts: Sequence[int] = ()  # what the schedule asks of each step of this block
@@ -90,8 +95,9 @@ class State:
         step = 0 if self.settings.policy.certifies else len(self.trace)
         return step * self.settings.gen_length + self.candidates
 
-    def advance(self, tokens: np.ndarray, log_confidence: np.ndarray, unmask: np.ndarray) -> None:
-        """Take the due forward's predictions at the candidates, and which of these to unmask."""
+    def advance(self, prediction: Prediction, cached: bool = False) -> None:
+        """Take the due forward's prediction. `cached` says that it reused keys and values."""
+        tokens, log_confidence, unmask = prediction
         if self.view == "full":
             self.cost.full_forwards += 1
         else:
@@ -109,7 +115,7 @@ class State:
         else:
             self.text[self.candidates] = tokens
         if unmask.any():
-            self._write(self.candidates[unmask])
+            self._write(self.candidates[unmask], cached)
             self._open_step()
         elif self.fresh:  # the same forward would be due again, for ever
             self.error = BackendError(
@@ -135,7 +141,7 @@ class State:
         """Return whether the draft is as long as the answer, which then had only holes to fill."""
         return len(self.settings.draft) == len(self.response) == self.answer_end
 
-    def _write(self, positions: np.ndarray) -> None:
+    def _write(self, positions: np.ndarray, cached: bool) -> None:
         assert self._anchor_step is not None
         self.response[positions] = self.anchor[positions]
         step = Step(
@@ -146,7 +152,7 @@ class State:
             block=self.block,
             need=min(self.k, len(self.candidates)),
             anchor_age=len(self.trace) - self._anchor_step,
-            cached=self.cached,
+            cached=cached,
         )
         self.trace.append(step)
         # The first step also looks through the draft.

@@ -1,6 +1,6 @@
 """Many small arrays, moved between host and device as one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 Arrays = Mapping[str, np.ndarray]
-# An iteration's work on the device: from its uploaded arrays to the one tensor that is read back.
-Compute = Callable[[Mapping[str, Tensor]], Tensor]
 
 _ALIGNMENT = 16
 _DTYPES = {
@@ -48,12 +46,9 @@ def flatten(batch: object, path: str = "") -> dict[str, np.ndarray]:
     """Return the arrays in a dataclass of arrays, of further such dataclasses, and of dicts."""
     if isinstance(batch, np.ndarray):
         return {path: batch}
-    if isinstance(batch, int):
-        # A CUDA graph is chosen by its arrays' shapes, so a number travels as an empty array's.
-        return {path: np.empty((0, batch), np.int64)}
     arrays: dict[str, np.ndarray] = {}
     for name, member in _members(batch).items():
-        if member is not None:
+        if member is not None and not isinstance(member, int):
             arrays |= flatten(member, f"{path}.{name}")
     return arrays
 
@@ -75,21 +70,27 @@ def _members(batch: object) -> dict[str, Any]:
     return batch if isinstance(batch, dict) else vars(batch)
 
 
-def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
-    """Return the arrays on the device, after one copy that does not wait for it."""
+def upload(batch: Any, device: torch.device) -> Any:
+    """Return the batch with its arrays on the device, after one copy that does not wait for it."""
     if device.type == "cpu":  # with no bus to cross, packing would only cost time
-        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+        return _as_tensors(batch)
+    arrays = flatten(batch)
     packing = Packing(arrays)
     host = np.empty(packing.size, np.uint8)
     for name, view in packing.host_views(host).items():
         view[...] = arrays[name]
-    return packing.device_views(torch.from_numpy(host).to(device, non_blocking=True))
+    on_device = torch.from_numpy(host).to(device, non_blocking=True)
+    return rebuild(batch, packing.device_views(on_device))
+
+
+def _as_tensors(batch: Any) -> Any:
+    if isinstance(batch, np.ndarray):
+        return torch.from_numpy(batch.copy())
+    if batch is None or isinstance(batch, int):
+        return batch
+    return type(batch)(**{name: _as_tensors(member) for name, member in _members(batch).items()})
 
 
 def download(tensor: Tensor) -> np.ndarray:
     """Return the tensor on the host. This is the one time that an iteration waits."""
     return tensor.cpu().numpy()
-
-
-def run_eagerly(arrays: Arrays, compute: Compute, device: torch.device) -> np.ndarray:
-    return download(compute(upload(arrays, device)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lown.decoding.tables import TableSizes
+from lown.decoding.selection import TableSizes
 from lown.layers.batch import ForwardBatch
 from lown.layers.trials import MIN_PADDED_LENGTH
 from lown_kernels import next_power_of_2

@@ -13,7 +13,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -22,6 +22,9 @@ from torch import Tensor
 
 from lown.decoding import transfer
 from lown.errors import is_out_of_memory, one_line
+
+# An iteration's work on the device: from its uploaded arrays to the one tensor that is read back.
+Compute = Callable[[Mapping[str, Tensor]], Tensor]
 
 # A capture costs a few eager iterations, so a shape must first show that it recurs.
 _USES_BEFORE_CAPTURE = 2
@@ -79,34 +82,34 @@ class StepGraphs:
     def run(
         self,
         arrays: transfer.Arrays,
-        compute: transfer.Compute,
-        cache: Tensor | None = None,
+        compute: Compute,
+        constants: tuple = (),
         pool_bytes: int = 0,
     ) -> np.ndarray:
         """Return the result of `compute`: from the graph for these shapes, or eagerly till then.
 
-        `compute` may depend only on the model, its uploaded arrays and `cache`. `pool_bytes` is
-        enough memory for it and for somewhat larger shapes.
+        `compute` may depend only on the model, its uploaded arrays and what `constants` stands for.
+        `pool_bytes` is enough memory for it and for somewhat larger shapes.
         """
-        # The key holds the cache's address, so a graph replays only while a live tensor of the same
-        # shape is there. Once the arena has moved, its old graphs are never looked up.
-        cache_key = None if cache is None else (cache.data_ptr(), cache.shape)
-        key = (cache_key, *((name, array.shape) for name, array in arrays.items()))
+        key = (constants, *((name, array.shape) for name, array in arrays.items()))
         with self._lock, torch.cuda.device(self._device):
             if key in self._graphs:
                 return self._graphs[key].replay(arrays)
-            expected = transfer.run_eagerly(arrays, compute, self._device)
+            expected = self._run_eagerly(arrays, compute)
             if self.problem or not self._count_use(key) or not self._claim_stream():
                 return expected
             if self._add_graph(key, arrays, compute, pool_bytes, expected):
                 return expected
             # A wrong replay may have written to the cache.
-            return transfer.run_eagerly(arrays, compute, self._device)
+            return self._run_eagerly(arrays, compute)
 
     def free_memory(self) -> None:
         with self._lock:
             self._drop_graphs()
             self._uses.clear()
+
+    def _run_eagerly(self, arrays: transfer.Arrays, compute: Compute) -> np.ndarray:
+        return transfer.download(compute(transfer.upload(arrays, self._device)))
 
     def _drop_graphs(self) -> None:
         self._graphs.clear()
@@ -142,7 +145,7 @@ class StepGraphs:
         self,
         key: tuple,
         arrays: transfer.Arrays,
-        compute: transfer.Compute,
+        compute: Compute,
         pool_bytes: int,
         expected: np.ndarray,
     ) -> bool:
@@ -168,9 +171,7 @@ class StepGraphs:
         self._graphs[key] = graph
         return True
 
-    def _capture(
-        self, arrays: transfer.Arrays, compute: transfer.Compute, pool_bytes: int
-    ) -> _Graph:
+    def _capture(self, arrays: transfer.Arrays, compute: Compute, pool_bytes: int) -> _Graph:
         graph = _Graph(arrays, self._device)
         pool = next((other.cuda_graph.pool() for other in self._graphs.values()), None)
         with _one_capture_at_a_time, _no_garbage_collection():

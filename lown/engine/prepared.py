@@ -8,10 +8,9 @@ from torch import Tensor
 
 from lown.decoding.lengths import MAX_GEN_LENGTH
 from lown.decoding.policies import View
-from lown.engine.job import Job
 from lown.engine.planning import make_plan
 from lown.engine.runner import decoding_mode
-from lown.engine.single_forward import forward_logits
+from lown.engine.single_forward import SingleForwards
 from lown.errors import check_ids, explain_out_of_memory
 from lown.models.loaded import LoadedModel
 from lown.request import INPUT_OPTIONS, Prompt, Request, check_option_name
@@ -38,7 +37,7 @@ class PreparedForward:
         plan = make_plan(loaded, request)
         self._loaded = loaded
         with decoding_mode(loaded), explain_out_of_memory(_WHAT_TO_LOWER):
-            self._job = Job(loaded, plan, plan.read_tiles(), arena=None)
+            self._forwards = SingleForwards(loaded, plan, has_cache=False)
 
     def __call__(self, response_ids: Tensor | Sequence[int], with_image: bool) -> Tensor:
         """Return logits [gen_length, vocab] for ids [gen_length], with or without the image."""
@@ -52,7 +51,6 @@ class PreparedForward:
 
         view: View = "full" if with_image else "text"
         every_position = np.arange(len(response))
-        forward = self._job.plan_forward(view, np.array(response, np.int64), every_position)
         with decoding_mode(loaded), explain_out_of_memory(_WHAT_TO_LOWER):
-            logits = forward_logits(loaded, forward)
+            logits = self._forwards.logits(view, np.array(response, np.int64), every_position)
         return logits.clone()  # an ordinary tensor, which the caller may change in place

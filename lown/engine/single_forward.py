@@ -1,7 +1,6 @@
 """Forwards outside any decode, for `Model.prepare` and the measurements. No state advances."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,10 @@ from lown.decoding.policies import View
 from lown.decoding.sampling import sample, sampler_batch
 from lown.decoding.settings import Settings
 from lown.decoding.state import State
-from lown.engine.job import ForwardPlan, Job
-from lown.engine.runner import PackedForward
+from lown.engine.arena import Arena
+from lown.engine.planning import Plan
+from lown.engine.runner import Runner
+from lown.engine.sequence import Sequence
 from lown.models.loaded import LoadedModel
 
 
@@ -43,25 +44,32 @@ class Snapshot:
         )
 
 
-def forward_logits(loaded: LoadedModel, forward: ForwardPlan) -> Tensor:
-    """Run one planned forward, and return its candidates' logits."""
-    packed = PackedForward(loaded, [forward], forward.job.arena)
-    return packed.logits(_uploaded(packed.inputs, loaded.device))
+class SingleForwards:
+    """A request's sequence outside any engine, with a runner and an arena of its own."""
 
+    def __init__(self, loaded: LoadedModel, plan: Plan, has_cache: bool = True) -> None:
+        arena = Arena(loaded)
+        if has_cache and any(plan.cache_lengths):
+            arena.reserve_exactly(sum(plan.cache_lengths))
+        self.sequence = Sequence(loaded, plan)
+        self.sequence.encode(plan.read_tiles())
+        self.sequence.admit(arena if has_cache else None)
+        self._loaded = loaded
+        self._runner = Runner(loaded, arena)
 
-@torch.inference_mode()
-def predict_view(
-    loaded: LoadedModel, job: Job, view: View, snapshot: Snapshot
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the candidates' tokens and log-confidences in one view. The job's cache is written."""
-    forward = job.plan_forward(view, snapshot.response, snapshot.candidates)
-    logits = forward_logits(loaded, forward)
-    job.commit(forward, probed_attention=None)
-    sampler = sampler_batch([snapshot], len(snapshot.candidates), loaded.banned_ids)
-    backend = loaded.backend_of("predict")
-    tokens, log_confidence = sample(logits, _uploaded(sampler, loaded.device), backend)
-    return transfer.download(tokens), transfer.download(log_confidence)
+    def logits(self, view: View, response: np.ndarray, candidates: np.ndarray) -> Tensor:
+        """Run one forward, and return its candidates' logits. Any cache is written."""
+        forward = self.sequence.plan_forward(view, response, candidates)
+        logits = self._runner.logits(forward)
+        self.sequence.record(forward)
+        return logits
 
-
-def _uploaded(batch: object, device: torch.device) -> Any:
-    return transfer.rebuild(batch, transfer.upload(transfer.flatten(batch), device))
+    @torch.inference_mode()
+    def predict(self, view: View, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+        """Return the candidates' tokens and log-confidences in one view."""
+        loaded = self._loaded
+        logits = self.logits(view, snapshot.response, snapshot.candidates)
+        on_host = sampler_batch([snapshot], len(snapshot.candidates), loaded.banned_ids)
+        sampler = transfer.upload(on_host, loaded.device)
+        tokens, log_confidence = sample(logits, sampler, loaded.backend_of("predict"))
+        return transfer.download(tokens), transfer.download(log_confidence)

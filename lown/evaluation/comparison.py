@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from lown.demo.scenes import grammar_score
-from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
+from lown.engine.budget import DEFAULT_BATCH_SIZE, Budget
 from lown.evaluation.conditions import Conditions, differences
 from lown.evaluation.metrics import MetricFunction
 from lown.evaluation.run import Answer, Run, options_of

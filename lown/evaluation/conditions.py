@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lown.engine.scheduler import Budget
+from lown.engine.budget import Budget
 from lown.model import Model
 
 Conditions = Mapping[str, Any]

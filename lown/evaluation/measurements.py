@@ -11,10 +11,10 @@ from lown.decoding.policies import Policy, View
 from lown.decoding.result import Result
 from lown.decoding.state import State
 from lown.engine.engine import Engine
-from lown.engine.job import Job, standalone_job
 from lown.engine.loops import run_alone
-from lown.engine.planning import check_options
-from lown.engine.single_forward import Snapshot, predict_view
+from lown.engine.planning import Plan, check_options
+from lown.engine.sequence import Sequence
+from lown.engine.single_forward import SingleForwards, Snapshot
 from lown.evaluation.run import NO_IMAGES
 from lown.model import Model
 from lown.models.loaded import LoadedModel
@@ -22,24 +22,23 @@ from lown.request import Request
 
 
 class _Shadow:
-    """A second job for the same request, which stays one step behind and runs extra forwards."""
+    """A copy of a request, which stays one step behind it and runs extra forwards."""
 
     _snapshot: Snapshot
-    num_steps: int
 
-    def __init__(self, loaded: LoadedModel, job: Job) -> None:
+    def __init__(self, loaded: LoadedModel, plan: Plan) -> None:
         # Planned as a certifying request, so that prefix_lm reserves a cache for both views.
-        certifying = replace(job.settings, policy=Policy.parse("lown"))
-        self._loaded = loaded
+        certifying = replace(plan.settings, policy=Policy.parse("lown"))
         # It is laid out for the longest that the response can grow.
         longest = round_up(certifying.max_tokens, certifying.gen_length)
-        plan = replace(job.plan, settings=certifying).grown_to(longest)
-        self._job = standalone_job(loaded, plan)
-        self.catch_up(job.state)
+        self._forwards = SingleForwards(
+            loaded, replace(plan, settings=certifying).grown_to(longest)
+        )
+        self.catch_up(self._forwards.sequence.state)
 
     def predictions(self, view: View) -> dict[int, int]:
         """Return the view's token for each candidate."""
-        tokens, _ = predict_view(self._loaded, self._job, view, self._snapshot)
+        tokens, _ = self._forwards.predict(view, self._snapshot)
         return dict(zip(self._snapshot.candidates.tolist(), tokens.tolist(), strict=True))
 
     def write(self, position: int, token: int) -> None:
@@ -47,7 +46,6 @@ class _Shadow:
 
     def catch_up(self, state: State) -> None:
         self._snapshot = Snapshot.of(state)
-        self.num_steps = len(state.trace)
 
 
 # Called after each step, with the state after it and the shadow from before it.
@@ -198,13 +196,13 @@ class _WatchedEngine(Engine):
         self._watch = watch
         self._shadow: _Shadow | None = None
 
-    def _report(self, job: Job) -> None:
-        if self._shadow is None:
-            self._shadow = _Shadow(self._loaded, job)
-        if len(job.state.trace) > self._shadow.num_steps:
-            self._watch(job.state, self._shadow)
-            self._shadow.catch_up(job.state)
-        super()._report(job)
+    def _report(self, sequence: Sequence) -> None:
+        state = sequence.state
+        if len(state.trace) > sequence.steps_reported:
+            self._shadow = self._shadow or _Shadow(self._loaded, sequence.plan)
+            self._watch(state, self._shadow)
+            self._shadow.catch_up(state)
+        super()._report(sequence)
 
 
 def _watch_all(model: Model, requests: Iterable[Request], watch: Watcher) -> list[Result]:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from lown.decoding.result import Result
+from lown.engine.budget import Budget
 from lown.engine.media import lift_media
 from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import make_plan
-from lown.engine.scheduler import Budget
 from lown.errors import INPUT_ERRORS, check_integer
 from lown.evaluation.conditions import Conditions, peak_memory_bytes, timing_conditions
 from lown.evaluation.samples import Sample, media_problem, report_left_out

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lown.decoding.policies import Policy
-from lown.engine.scheduler import DEFAULT_BATCH_SIZE, Budget
+from lown.engine.budget import DEFAULT_BATCH_SIZE, Budget
 from lown.errors import check_choice, check_number
 from lown.evaluation.comparison import Comparison, Row, compare_in, shared_options
 from lown.evaluation.ladder import default_ladder

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lown.decoding.result import Result
-from lown.engine.scheduler import DEFAULT_BATCH_SIZE
+from lown.engine.budget import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS
 from lown.files import records
 from lown.files.contents import media_digest

@@ -1,23 +1,20 @@
 """`lown.decode`: the loop around someone else's model."""
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lown.decoding import transfer
-from lown.decoding.loop import iterate
 from lown.decoding.result import Result, Step
+from lown.decoding.sampling import sample, sampler_batch
+from lown.decoding.selection import TableSizes, select, state_tables, unpack
 from lown.decoding.settings import make_settings, warn_of_idle_options
 from lown.decoding.state import State
-from lown.decoding.tables import TableSizes
 from lown.devices import choose_device
 from lown.errors import check_ids, check_integer, explain_out_of_memory
-from lown.layers.batch import Array
 from lown.request import Request, checked_options
 
 _REPEATS_BEFORE_WARNING = 16
@@ -68,60 +65,19 @@ def _warn_of_padding(state: State) -> bool:
     return is_padding
 
 
-@dataclass(frozen=True)
-class _CallersInputs(Generic[Array]):
-    token_ids: Array
-    logit_rows: Array
-
-
-class _CallersForward:
-    """The caller's function as the loop's `Forward`, for one state's due forward."""
-
-    def __init__(
-        self,
-        function: Callable[[Tensor, bool], Tensor],
-        state: State,
-        banned: Sequence[int],
-        device: torch.device,
-        backend: str | None,
-        first_logits: _FirstLogits,
-    ) -> None:
-        self.predict_backend = self.selection_backend = backend
-        self.sizes = TableSizes.fitting([state])
-        self.banned: Sequence[int] = [state.settings.mask_id, *banned]
-        self.inputs = _CallersInputs(token_ids=state.response, logit_rows=state.candidates)
-        self._function = function
-        self._with_image = state.view == "full"
-        self._highest_ban = max(banned, default=-1)
-        self._device = device
-        self._first_logits = first_logits
-
-    def logits(self, inputs: _CallersInputs[Tensor]) -> Tensor:
-        length = len(inputs.token_ids)
-        logits = self._function(inputs.token_ids, self._with_image)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((length,), (1, length)):
-            got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ValueError(
-                f"forward must return logits of shape [{length}, vocab] or [1, {length}, vocab], "
-                f"not {got}"
-            )
-        if logits.dim() == 3:
-            logits = logits[0]
-        if self._highest_ban >= logits.shape[1]:
-            raise ValueError(
-                f"banned id {self._highest_ban} is outside the {logits.shape[1]} logits"
-            )
-        if logits.dtype == torch.float64:
-            logits = logits.float()
-        logits = logits.to(self._device).index_select(0, inputs.logit_rows)
-        self._first_logits.compare(logits, self._with_image)
-        return logits
-
-    def run(self, arrays: transfer.Arrays, compute: transfer.Compute) -> np.ndarray:
-        return transfer.run_eagerly(arrays, compute, self._device)
-
-    def commit(self) -> None:
-        """The caller's model keeps its own records."""
+def _checked_logits(logits: object, length: int, banned: Sequence[int]) -> Tensor:
+    """Return what the caller's forward gave, as [length, vocab] in a dtype that the ops take."""
+    if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((length,), (1, length)):
+        got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise ValueError(
+            f"forward must return logits of shape [{length}, vocab] or [1, {length}, vocab], "
+            f"not {got}"
+        )
+    vocab = logits.shape[-1]
+    if banned and max(banned) >= vocab:
+        raise ValueError(f"banned id {max(banned)} is outside the {vocab} logits")
+    rows = logits[0] if logits.dim() == 3 else logits
+    return rows.float() if rows.dtype == torch.float64 else rows
 
 
 def decode(
@@ -200,11 +156,27 @@ def decode(
     with torch.no_grad(), explain_out_of_memory("lower gen_length or the image's size"):
         while not state.done:
             steps_before = len(state.trace)
-            iterate([state], _CallersForward(forward, state, bans, device, backend, first_logits))
+            started = time.perf_counter()
+            on_host = {
+                "response": state.response,
+                "candidates": state.candidates,
+                "sampler": sampler_batch([state], len(state.candidates), [mask_id, *bans]),
+                "tables": state_tables([state], TableSizes.fitting([state])),
+            }
+            response, candidates, sampler, tables = transfer.upload(on_host, device).values()
+            with_image = state.view == "full"
+            logits = _checked_logits(forward(response, with_image), len(state.response), bans)
+            logits = logits.to(device).index_select(0, candidates)
+            first_logits.compare(logits, with_image)
+            tokens, log_confidence = sample(logits, sampler, backend)
+            selected = transfer.download(select(tables, tokens, log_confidence, backend))
+            state.advance(unpack(selected, [state])[0])
+            state.cost.seconds += time.perf_counter() - started
+
             has_warned = has_warned or _warn_of_padding(state)
             if on_step and len(state.trace) > steps_before:
-                response = state.response[: state.answer_end].tolist()
-                on_step(response, [step.copy() for step in state.trace])
+                so_far = state.response[: state.answer_end].tolist()
+                on_step(so_far, [step.copy() for step in state.trace])
     if state.error:
         raise state.error
     return state.result()

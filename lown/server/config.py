@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lown.decoding.lengths import MAX_GEN_LENGTH
+from lown.engine.budget import Budget
 from lown.engine.planning import check_options
-from lown.engine.scheduler import Budget
 from lown.errors import check_integer
 from lown.request import Request
 from lown.vision.images import MAX_PIXELS

@@ -40,7 +40,7 @@ class Service:
             )
         self.model = model
         self.config = config
-        self.worker = Worker(Engine(model, **vars(config.budget)))
+        self.worker = Worker(Engine(model, **vars(config.budget), favour_short=True))
         self.lanes = Lanes()
         self.uploads = ByteBudget(config.max_held_bytes)
         self._places_taken = 0

@@ -3,7 +3,6 @@
 import asyncio
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +11,6 @@ from lown.engine.engine import Engine, Event
 from lown.engine.planning import Plan
 from lown.server.errors import ApiError, logger
 from lown.server.heap import return_freed_memory
-from lown.server.pacing import Pacer
 
 IDLE_SECONDS = 1  # after this long with no request, freed memory goes back to the system
 Command = Callable[[], None] | None  # None stops the thread
@@ -60,10 +58,7 @@ class Worker:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="lown-engine", daemon=True)
         self._open: set[Submission] = set()  # only the event loop uses it
-        # Only the engine's thread uses these three. The first two are by request id.
-        self._owners: dict[int, tuple[Submission, int]] = {}
-        self._lengths: dict[int, int] = {}
-        self._pacer = Pacer()
+        self._owners: dict[int, tuple[Submission, int]] = {}  # only the engine's thread uses it
 
     @property
     def is_alive(self) -> bool:
@@ -105,21 +100,14 @@ class Worker:
     def _run(self) -> None:
         try:
             while self._run_commands():
-                self._send(self._step())
+                events = self._engine.step()
+                self.stats = self._engine.stats
+                self._send(events)
             self._engine.close()
         except BaseException:  # whatever ends the thread, no client may be left waiting
             self.has_failed = True
             logger.exception("the engine's thread has died")
             self._call_in_loop(self._fail_all)
-
-    def _step(self) -> list[Event]:
-        chosen = self._pacer.choose(self._lengths)
-        passes_before = self.stats.passes
-        started = time.perf_counter()
-        events = self._engine.step(only=chosen)
-        self.stats = self._engine.stats
-        self._pacer.record(chosen, time.perf_counter() - started, self.stats.passes > passes_before)
-        return events
 
     def _run_commands(self) -> bool:
         """Run the queued commands, or wait for one if the engine is idle. Return False to stop."""
@@ -144,12 +132,10 @@ class Worker:
             request_id = self._engine.add_plan(plan, plan.read_tiles())
             submission.request_ids.append(request_id)
             self._owners[request_id] = (submission, choice)
-            self._lengths[request_id] = plan.full_length
 
     def _abort(self, submission: Submission) -> None:
         for request_id in submission.request_ids:
             if self._owners.pop(request_id, None):
-                del self._lengths[request_id]
                 self._engine.abort(request_id)
 
     def _send(self, events: Sequence[Event]) -> None:
@@ -158,7 +144,7 @@ class Worker:
             submission, choice = self._owners[event.request_id]
             is_last = event.result is not None or event.error is not None
             if is_last:
-                del self._owners[event.request_id], self._lengths[event.request_id]
+                del self._owners[event.request_id]
             if is_last or submission.wants_steps:
                 deliveries.append((submission, choice, event))
         if deliveries:

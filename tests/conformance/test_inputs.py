@@ -16,7 +16,7 @@ from lown.vision.sampling import FrameSampling, time_instruction
 from tests.byte_tokenizer import load_byte_tokenizer
 from tests.checkpoints import read
 from tests.conformance import cases
-from tests.helpers import embedded_prompt, encoded, job_of, predict_view
+from tests.helpers import embedded_prompt, encoded, forwards_of, predict_view, sequence_of
 
 same_pillow = pytest.mark.skipif(
     int(PIL.__version__.split(".")[0]) < 13,
@@ -107,18 +107,18 @@ def test_probes(tiny, family, case):
     torch.testing.assert_close(features[:, :4], torch.tensor(probes["tower"]), atol=1e-4, rtol=0)
     projected = loaded.vision.project(features)[:, :4]
     torch.testing.assert_close(projected, torch.tensor(probes["projector"]), atol=1e-6, rtol=0)
-    job = job_of(loaded, cases.request(family, case))
-    prompt = embedded_prompt(job)
-    assert_prompt_lengths(job, expected)
+    sequence = sequence_of(loaded, cases.request(family, case))
+    prompt = embedded_prompt(sequence)
+    assert_prompt_lengths(sequence, expected)
     for row, values in probes["prompt_rows"].items():
         assert prompt[int(row), :4].tolist() == approx(values, abs=1e-6)
 
 
-def assert_prompt_lengths(job, expected):
-    assert job.prompt.length == expected["full_prompt_length"]
+def assert_prompt_lengths(sequence, expected):
+    assert sequence.prompt.length == expected["full_prompt_length"]
     # With no image there is one view, and a case may leave the other's length out.
     text_length = expected["text_only_prompt_length"] or expected["full_prompt_length"]
-    assert len(job.prompt.text_ids) == text_length
+    assert len(sequence.prompt.text_ids) == text_length
 
 
 @pytest.mark.parametrize(
@@ -144,10 +144,10 @@ def test_dream_vl_geometry(size, by_the_file, by_the_evaluation):
 def test_dream_vl_probes(tiny, family, case):
     loaded, expected = tiny(family).parts, case["expected"]
     probes, vision = expected["probes"], loaded.vision
-    job = job_of(loaded, cases.request(family, case))
-    grids = [[visual.layout.rows, visual.layout.columns] for visual in job.plan.visuals]
+    sequence = sequence_of(loaded, cases.request(family, case))
+    grids = [[visual.layout.rows, visual.layout.columns] for visual in sequence.plan.visuals]
     assert grids == expected["grids"]
-    for index, (image,) in enumerate(job.plan.read_tiles()):
+    for index, (image,) in enumerate(sequence.plan.read_tiles()):
         pixels = vision.normalise(image)
         rms = pixels.double().square().mean().sqrt()
         assert pixels.double().mean().item() == approx(probes["pixel_mean"][index], abs=2e-5)
@@ -158,12 +158,12 @@ def test_dream_vl_probes(tiny, family, case):
         middle = features[len(features) // 2]
         assert middle[:4].tolist() == approx(probes["tower"][index], abs=1e-4)
         assert vision.project(middle)[:4].tolist() == approx(probes["projector"][index], abs=1e-6)
-    assert_prompt_lengths(job, expected)
-    prompt = embedded_prompt(job)
+    assert_prompt_lengths(sequence, expected)
+    prompt = embedded_prompt(sequence)
     for row, values in probes["prompt_rows"].items():
         assert prompt[int(row), :4].tolist() == approx(values, abs=1e-6)
     for view in ("full", "text"):
-        forward = job.plan_forward(view, job.state.response, job.state.candidates)
+        forward = sequence.plan_forward(view, sequence.state.response, sequence.state.candidates)
         assert forward.positions[forward.prompt_length] == expected["response_position"]
 
 
@@ -171,9 +171,9 @@ def test_dream_vl_probes(tiny, family, case):
 @same_pillow
 def test_mmada_probes(tiny, family, case):
     loaded, expected = tiny(family).parts, case["expected"]
-    probes, job = expected["probes"], job_of(loaded, cases.request(family, case))
-    assert_prompt_lengths(job, expected)
-    for (image,) in job.plan.read_tiles():
+    probes, sequence = expected["probes"], sequence_of(loaded, cases.request(family, case))
+    assert_prompt_lengths(sequence, expected)
+    for (image,) in sequence.plan.read_tiles():
         pixels = normalise([image], loaded.device).double()
         assert pixels.mean().item() == approx(probes["pixel_mean"], abs=1e-5)
         assert pixels.square().mean().sqrt().item() == approx(probes["pixel_rms"], abs=1e-5)
@@ -182,7 +182,7 @@ def test_mmada_probes(tiny, family, case):
             assert latent[int(cell)].tolist() == approx(values, abs=1e-4)
         assert loaded.vision.token_ids(latent).tolist() == probes["image_ids"]
         rows = loaded.transformer.embedding.weight[probes["image_ids"]]
-        assert torch.equal(job.prompt.visual_embeddings, rows)
+        assert torch.equal(sequence.prompt.visual_embeddings, rows)
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))
@@ -192,17 +192,17 @@ def test_first_forward(tiny, family, case):
     for view, key in (("full", "full"), ("text", "text_only")):
         if (expected := case["expected"]["first_forward"].get(key)) is None:
             continue
-        job, hidden = job_of(loaded, whole), []
+        forwards, hidden = forwards_of(loaded, whole), []
         with loaded.transformer.register_forward_hook(
             lambda *call, into=hidden: into.append(call[-1])
         ):
-            tokens, scores = predict_view(loaded, job, view)
+            tokens, scores = predict_view(forwards, view)
         assert tokens.tolist() == expected.get("tokens", expected.get("predictions"))
         # The engine ranks by the logarithm of a probability or a margin.
         ranked = scores if whole.confidence == "entropy" else np.exp(scores)
         assert ranked.tolist() == approx(expected.get("scores", expected["confidences"]), abs=1e-3)
         if "probes" in case["expected"]:
-            assert job.state.candidates.tolist() == expected["positions"]
+            assert forwards.sequence.state.candidates.tolist() == expected["positions"]
             assert hidden[0][0, :4].tolist() == approx(
                 case["expected"]["probes"]["final_hidden"][key], abs=1e-3
             )

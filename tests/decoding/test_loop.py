@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lown
-from lown.decoding import loop
+from lown.decoding import selection
 from lown.decoding.schedules import Schedule
 from lown.integrations import decode as custom
 from lown_kernels.reference.noise import gumbel
@@ -408,7 +408,7 @@ def test_docstring_example():
 
 
 def test_a_kernel_that_unmasks_nothing_is_an_error_and_not_a_hang(monkeypatch):
-    select, calls = loop.certify_and_select, itertools.count()
+    select, calls = selection.certify_and_select, itertools.count()
 
     def broken(*arguments, **options):
         assert next(calls) < 10
@@ -416,7 +416,7 @@ def test_a_kernel_that_unmasks_nothing_is_an_error_and_not_a_hang(monkeypatch):
         decision.unmask.zero_()
         return decision
 
-    monkeypatch.setattr(loop, "certify_and_select", broken)
+    monkeypatch.setattr(selection, "certify_and_select", broken)
     with pytest.raises(ValueError, match=r"unmasked nothing.*'reference'"):
         decode(flat, gen_length=4)
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import torch
 
 import lown
-from lown.engine.runner import PackedForward
+from lown.engine.runner import Runner
 from lown_kernels import KVViews
 
 FAILURE_RATE = 0.1  # of forwards, and of growths
@@ -13,15 +13,15 @@ FAILURE_RATE = 0.1  # of forwards, and of growths
 
 def fail_forwards(monkeypatch, should_fail, error=torch.OutOfMemoryError):
     """Fail after the transformer has run, or replayed, and so after it has written to the cache."""
-    run = PackedForward.run
+    run = Runner.run
 
-    def failing(forward, *arguments):
-        computed = run(forward, *arguments)
-        if should_fail([plan.job for plan in forward._forwards]):
+    def failing(runner, sequences):
+        outputs = run(runner, sequences)
+        if should_fail(sequences):
             raise error("injected")
-        return computed
+        return outputs
 
-    monkeypatch.setattr(PackedForward, "run", failing)
+    monkeypatch.setattr(Runner, "run", failing)
 
 
 def watch_the_arena(monkeypatch, may_grow=lambda: True):
@@ -107,16 +107,17 @@ class Churn:
             self._steps[event.request_id] += [event.step] if event.step else []
             if event.result or event.error:
                 self._outcomes[event.request_id] = event.result or event.error
-        cached = [job for job in self.engine._scheduler.live if job.cache]
+        cached = [sequence for sequence in self.engine._scheduler.live if sequence.cache]
         # A pruned request holds less than its plan asked for.
-        full = sum(job.plan.text_length + len(job.prompt.visual_positions) for job in cached)
-        text = sum(job.plan.cache_lengths[1] for job in cached)
+        full = sum(
+            sequence.plan.text_length + len(sequence.prompt.visual_positions) for sequence in cached
+        )
+        text = sum(sequence.plan.cache_lengths[1] for sequence in cached)
         assert self.engine._arena.used_tokens == full + text
         assert self.engine.stats.cache_bytes <= (self._max_cache_bytes or 2**62)
 
-    def _should_fail(self, jobs):
-        tickets = [self.engine._scheduler.live[job] for job in jobs]
-        if any(ticket.request_id in self._doomed for ticket in tickets):
+    def _should_fail(self, sequences):
+        if any(sequence.request_id in self._doomed for sequence in sequences):
             return True
         # A failure by chance passes, unless it strikes a request that is already on its own.
-        return not tickets[0].needs_to_be_alone and self._rng.random() < self._failure_rate
+        return not sequences[0].needs_to_be_alone and self._rng.random() < self._failure_rate

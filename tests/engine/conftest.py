@@ -1,7 +1,8 @@
 import pytest
 
-from lown.engine import engine, scheduler
+from lown.engine import scheduler
 from lown.engine.picture_cache import picture_cache
+from lown.engine.runner import Runner
 from tests.engine.test_batching import ragged_requests
 from tests.helpers import answer
 
@@ -27,11 +28,11 @@ def solos(demo):
 @pytest.fixture
 def live_states(monkeypatch):
     """For each pass, the views that its requests were due."""
-    seen, iterate = [], engine.iterate
+    seen, run = [], Runner.run
 
-    def spy(states, forward):
-        seen.append([state.view for state in states])
-        iterate(states, forward)
+    def spy(runner, sequences):
+        seen.append([sequence.state.view for sequence in sequences])
+        return run(runner, sequences)
 
-    monkeypatch.setattr(engine, "iterate", spy)
+    monkeypatch.setattr(Runner, "run", spy)
     return seen

@@ -181,3 +181,23 @@ def test_each_request_is_charged_its_share_of_the_time(demo, monkeypatch):
     for cost in (result.cost for result in results):
         rows = cost.full_forwards * plan.full_length + cost.text_forwards * plan.text_length
         assert cost.seconds == pytest.approx(rows)
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(20, [2, 1, 1, 1]), (21, [2, 2, 2, 2])])
+def test_short_requests_may_get_half_of_a_shared_steps_time(
+    demo, live_states, monkeypatch, length, sizes
+):
+    """On this clock a shared pass takes six seconds, and a pass of one request takes one."""
+    clock = [0.0]
+
+    def tick(*_):
+        clock[0] += 6 if len(live_states[-1]) == 2 else 1
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    engine = lown.Engine(demo, favour_short=True)
+    for total in (60, length):
+        engine.add(lown.Request([9], gen_length=total - 1, stop=[]))
+    with demo.parts.transformer.register_forward_pre_hook(tick):
+        for _ in range(8):
+            engine.step()
+    assert [len(views) for views in live_states] == sizes * 2

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from lown.decoding.tables import TableSizes
+from lown.decoding.selection import TableSizes
 from lown.engine.buckets import bucket_for, padded
 from lown.layers.batch import whole_sequences
 from lown.layers.flops import FlopModel

@@ -8,7 +8,7 @@ import lown
 from lown.engine.planning import make_plan
 from lown.layers.attention import SpanAttention
 from tests.conformance import cases
-from tests.helpers import answer, demo_request, job_of, predict_view, steps_of
+from tests.helpers import answer, demo_request, forwards_of, predict_view, steps_of
 
 
 @pytest.mark.parametrize(
@@ -48,10 +48,10 @@ def test_what_each_forward_runs(demo, cache, rows):
 
 def scores_of(model, request, script):
     """Run each (view, response) in turn, and return the confidences."""
-    job, scores = job_of(model.parts, request), []
+    forwards, scores = forwards_of(model.parts, request), []
     for view, written in script:
-        job.state.response[: len(written)] = written
-        scores.append(torch.from_numpy(predict_view(model.parts, job, view)[1]))
+        forwards.sequence.state.response[: len(written)] = written
+        scores.append(torch.from_numpy(predict_view(forwards, view)[1]))
     return scores
 
 

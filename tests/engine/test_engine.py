@@ -74,7 +74,7 @@ def test_a_batch_too_large_for_memory_runs_in_parts(demo, monkeypatch, live_stat
     requests = [demo_request(index, cache="dual", steps=8) for index in range(6)]
     expected = [answer(demo, request) for request in requests]
     live_states.clear()
-    fail_forwards(monkeypatch, lambda jobs: len(jobs) > 2)
+    fail_forwards(monkeypatch, lambda sequences: len(sequences) > 2)
     same(demo.generate_batch(requests), expected)
     assert sum(len(views) > 2 for views in live_states) <= 2 + len(requests)  # not at every step
 
@@ -83,10 +83,13 @@ def test_a_request_fails_for_memory_only_when_it_is_alone(demo, monkeypatch):
     engine = lown.Engine(demo)
     ids = [engine.add(demo_request(index)) for index in range(3)]
     engine.step()
-    greedy = engine._tickets[ids[1]].plan
+    greedy = engine._scheduler.sequences[ids[1]].plan
 
-    def crowded(jobs):
-        return any(job.plan is greedy for job in jobs) and len(engine._scheduler.live) > 1
+    def crowded(sequences):
+        return (
+            any(sequence.plan is greedy for sequence in sequences)
+            and len(engine._scheduler.live) > 1
+        )
 
     fail_forwards(monkeypatch, crowded)
     outcomes = drain(engine)
@@ -100,7 +103,9 @@ def test_a_file_whose_fourth_row_fails_answers_the_rest(cli, tmp_path, monkeypat
     rows = read_jsonl(path)
     rows[3]["gen_length"] = 7
     write_jsonl(path, rows)
-    fail_forwards(monkeypatch, lambda jobs: any(len(j.state.response) == 7 for j in jobs), error)
+    fail_forwards(
+        monkeypatch, lambda sequences: any(len(j.state.response) == 7 for j in sequences), error
+    )
     flags = ("--model", "demo", "--device", "cpu", "--input", path, "--output", output)
     status, _, err = cli("generate", *flags)
     records = sorted(read_jsonl(output), key=lambda record: record["id"])
@@ -209,7 +214,7 @@ def test_finish_reason(demo, tiny):
     assert answer(demo, demo_request(stop=[])).to_dict()["finish_reason"] == "length"
     lavida, case = tiny("lavida"), cases.named("lavida", "plain")
     lengths = {"gen_length": 2, "block_length": 2, "steps": 2}
-    for draft, reason in [([1000, 1001], "length"), ([1000, 126081], "stop")]:
+    for draft, reason in [([1000], "length"), ([126081], "stop"), ([1000, 1001], "stop")]:
         request = cases.request("lavida", case, draft=draft, **lengths)
         assert answer(lavida, request).finish_reason == reason
 

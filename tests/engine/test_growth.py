@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import lown
-from lown.engine import job
+from lown.engine import sequence
 from lown.engine.arena import bytes_per_token
 from lown.engine.planning import make_plan
 from lown.engine.settled_text import SettledText
@@ -91,9 +91,9 @@ def test_a_ceiling_costs_nothing_until_it_is_needed(demo):
 
 
 def test_growing_neither_reads_nor_encodes_the_picture_again(demo, monkeypatch):
-    calls, encode_prompt = [], job.encode_prompt
+    calls, encode_prompt = [], sequence.encode_prompt
     monkeypatch.setattr(
-        job, "encode_prompt", lambda *a: calls.append("encode") or encode_prompt(*a)
+        sequence, "encode_prompt", lambda *a: calls.append("encode") or encode_prompt(*a)
     )
     engine = lown.Engine(demo)
     plan = engine.plan(demo_request(gen_length=4, max_tokens=12, cache="prefix"))

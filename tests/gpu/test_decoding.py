@@ -18,7 +18,15 @@ from lown_kernels.backends import triton_kernels
 from tests.conformance import cases
 from tests.engine.test_batching import ragged_requests
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run, sync_mode
-from tests.helpers import answer, demo_request, job_of, one_layer, predict_view, python, steps_of
+from tests.helpers import (
+    answer,
+    demo_request,
+    forwards_of,
+    one_layer,
+    predict_view,
+    python,
+    steps_of,
+)
 from tests.models import toy_family
 from tests.models.test_new_family import toy_requests
 
@@ -131,10 +139,10 @@ def test_torchs_16_bit_attention_against_float32(dtype, heads, head_dim):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_forwards_against_float32(demo, dtype):
     model, request = lown.load("demo", "cuda", dtype), demo_request(cache="prefix")
-    job, cpu_job = job_of(model.parts, request), job_of(demo.parts, request)
+    on_gpu, on_cpu = forwards_of(model.parts, request), forwards_of(demo.parts, request)
     for view in ("full", "text", "full", "text"):  # the second of each is cached
-        _, scores = predict_view(model.parts, job, view)
-        assert scores == pytest.approx(predict_view(demo.parts, cpu_job, view)[1], abs=0.1)
+        _, scores = predict_view(on_gpu, view)
+        assert scores == pytest.approx(predict_view(on_cpu, view)[1], abs=0.1)
 
 
 def test_zoo_scores_in_16_bits_against_float32(demo):

@@ -18,7 +18,7 @@ from lown.decoding import transfer
 from lown.decoding.state import State
 from lown.engine import arena, buckets, graphs
 from lown.engine.picture_cache import picture_cache
-from lown.engine.runner import PackedForward
+from lown.engine.runner import Runner
 from lown.text.chat import PLACEHOLDER
 from tests.engine.churn import Churn, watch_the_arena
 from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run
@@ -190,10 +190,8 @@ def test_another_thread_reads_the_device_during_a_capture(model, demo):
 
 
 def test_cached_and_uncached_requests_share_a_pass(model, demo, monkeypatch):
-    passes, run = [], PackedForward.run
-    monkeypatch.setattr(
-        PackedForward, "run", lambda f, *a: passes.append(f._forwards) or run(f, *a)
-    )
+    passes, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda r, batch: passes.append(batch) or run(r, batch))
     requests = [short(0), cached(1), text_only(2, 5, cache=None)]
     results = model.generate_batch(requests)
     assert [len(plans) for plans in passes[-4:]] == [3] * 4
@@ -213,7 +211,7 @@ def square(step_graphs, size, times=1, pool_bytes=0):
     """Run a shape of its own, with a product that takes cuBLAS's workspace."""
     arrays = {"matrix": np.full((size, size), 2, np.float32)}
     for _ in range(times):
-        result = step_graphs.run(arrays, lambda up: up["matrix"] @ up["matrix"], None, pool_bytes)
+        result = step_graphs.run(arrays, lambda up: up["matrix"] @ up["matrix"], (), pool_bytes)
         assert (result == 4 * size).all()
 
 
@@ -318,8 +316,10 @@ def events_of_a_step(model, requests, steps_before):
     """No value is computed: every read gives zeros, and each step unmasks one position."""
     import dry_cuda
 
-    def advance(state, tokens, scores, _):
-        real_advance(state, tokens, scores, np.arange(len(tokens)) == 0)
+    def advance(state, prediction, cached):
+        real_advance(
+            state, prediction._replace(unmask=np.arange(len(prediction.tokens)) == 0), cached
+        )
 
     download, real_advance = transfer.download, State.advance
     engine = lown.Engine(model)

@@ -13,7 +13,7 @@ from lown.models.loading import FAMILIES
 from lown.vision.siglip import TOWER
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.conformance import cases
-from tests.helpers import answer, demo_request, embedded_prompt, job_of, scene
+from tests.helpers import answer, demo_request, embedded_prompt, scene, sequence_of
 from tests.models.editing import rewrite
 
 INDEX = "model.safetensors.index.json"
@@ -226,7 +226,7 @@ def test_a_square_fine_tune_squashes_a_picture_into_one_tile(demo, demo_copy):
     wide = square.resize((2 * square.width, square.height))
     squashed = wide.resize(square.size, Image.Resampling.BICUBIC)
     ours, padded, expected = (
-        embedded_prompt(job_of(each.parts, lown.Request("What?", [image])))
+        embedded_prompt(sequence_of(each.parts, lown.Request("What?", [image])))
         for each, image in ((model, wide), (demo, wide), (demo, squashed))
     )
     assert torch.equal(ours, expected) and not torch.equal(ours, padded)

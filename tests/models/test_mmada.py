@@ -13,7 +13,7 @@ from lown.vision import magvit
 from tests.byte_tokenizer import write_byte_tokenizer
 from tests.checkpoints import load_tiny
 from tests.conformance import cases
-from tests.helpers import answer, job_of, scene, steps_of
+from tests.helpers import answer, scene, sequence_of, steps_of
 
 CASE = cases.named("mmada", "wide")
 
@@ -36,7 +36,7 @@ def test_any_one_key_tells_it_from_lavida(folder, telltale):
 def test_the_codes_are_float32s_beside_a_16_bit_model_and_under_autocast(tiny_folder):
     loaded = load_tiny(tiny_folder("mmada"), dtype="bfloat16").parts
     with torch.autocast("cpu"):
-        embeddings = job_of(loaded, cases.request("mmada", CASE)).prompt.visual_embeddings
+        embeddings = sequence_of(loaded, cases.request("mmada", CASE)).prompt.visual_embeddings
     rows = loaded.transformer.embedding.weight[CASE["expected"]["probes"]["image_ids"]]
     assert embeddings.dtype == torch.bfloat16 and torch.equal(embeddings, rows)
 

@@ -31,12 +31,12 @@ def server(demo):
 def gate(monkeypatch, serve):
     """While it is clear, a server's engine admits requests but runs no forward."""
     opened = threading.Event()
-    run_forwards = lown.Engine._run_forwards
+    step = lown.Engine.step
 
-    def held(engine, jobs):
-        if threading.current_thread().name != "lown-engine" or opened.wait(0.005):
-            run_forwards(engine, jobs)
+    def held(engine, only=None):
+        is_open = threading.current_thread().name != "lown-engine" or opened.wait(0.005)
+        return step(engine, only=only if is_open else ())
 
-    monkeypatch.setattr(lown.Engine, "_run_forwards", held)
+    monkeypatch.setattr(lown.Engine, "step", held)
     yield opened
     opened.set()  # before `serve` stops its servers

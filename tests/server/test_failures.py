@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lown
-from lown.engine.scheduler import Budget
+from lown.engine.budget import Budget
 from lown.server import worker
 from tests.engine.test_engine import fail_forwards
 from tests.server.servers import error_of, wait_until
@@ -39,8 +39,8 @@ def test_a_client_that_leaves_has_its_requests_aborted(serve, gate):
 def test_a_failure_stays_with_its_request(serve, monkeypatch, error, status):
     server = serve()
 
-    def has_three_tokens(jobs):
-        return any(job.plan.settings.gen_length == 3 for job in jobs)
+    def has_three_tokens(sequences):
+        return any(sequence.plan.settings.gen_length == 3 for sequence in sequences)
 
     fail_forwards(monkeypatch, has_three_tokens, error)
     assert error_of(server.post(max_tokens=3), status)["type"] == "server_error"
@@ -54,7 +54,7 @@ def test_a_failure_stays_with_its_request(serve, monkeypatch, error, status):
 
 @pytest.mark.parametrize("error", [RuntimeError, SystemExit])
 def test_the_engines_thread_dies(serve, gate, monkeypatch, caplog, error):
-    def die(engine, only):
+    def die(engine):
         raise error("injected")
 
     server = serve(budget=Budget(batch_size=1))

@@ -5,11 +5,10 @@ import threading
 import pytest
 from PIL import Image
 
-from lown.engine.scheduler import Budget
+from lown.engine.budget import Budget
 from lown.server import chat_reply, prepare
 from lown.server.config import ServerConfig
 from lown.server.errors import ApiError
-from lown.server.pacing import Pacer
 from lown.server.uploads import SMALL_BYTES, ByteBudget
 from lown.vision.tiling import Tiling
 from tests.helpers import answer, demo_request
@@ -61,20 +60,6 @@ def test_a_short_request_gets_steps_of_its_own_beside_a_long_one(serve, gate, de
     )
     assert joined(long)
     assert server.metric("lown_passes_total") > 8  # in lockstep, they would share all eight
-
-
-def test_short_requests_get_half_of_a_shared_steps_time():
-    pacer = Pacer()
-    lengths = {0: 300, 1: 100, 2: 101}
-    chosen = []
-    for _ in range(8):
-        chosen.append(pacer.choose(lengths))
-        pacer.record(chosen[-1], 1 if chosen[-1] else 6, ran_a_pass=True)
-    assert chosen == [None, {1}, {1}, {1}] * 2
-    pacer.record(None, 6, ran_a_pass=True)
-    assert pacer.choose({0: 300, 2: 101}) is None
-    pacer.record({1}, 0, ran_a_pass=False)  # it waits for a place, which only a full step can free
-    assert pacer.choose(lengths) is None
 
 
 def test_small_requests_are_bounded_too():

@@ -10,7 +10,7 @@ import openai
 import pytest
 from PIL import Image
 
-from lown.engine.scheduler import Budget
+from lown.engine.budget import Budget
 from tests.helpers import scene
 from tests.server.servers import (
     CHAT,

@@ -14,7 +14,7 @@ from lown.layers.fused import LayerKernels
 from lown.vision.pruning import sensitive_and_diverse, zoo_directions
 from lown.vision.siglip import normalise
 from tests.conformance import cases
-from tests.helpers import answer, embedded_prompt, job_of, steps_of
+from tests.helpers import answer, embedded_prompt, sequence_of, steps_of
 
 CASES = [("llada-v", "two_images_anyres"), ("lavida", "infill"), ("vidlada", "draft_suffix")]
 
@@ -38,7 +38,7 @@ def literal_picks(tokens, sensitivity, keep):
 def test_zoo(tiny, tiny_folder, family, name):
     parts = tiny(family).parts
     request = cases.request(family, cases.named(family, name), prune="zoo:0.03")
-    unpruned, pruned = job_of(parts, replace(request, prune=None)), job_of(parts, request)
+    unpruned, pruned = sequence_of(parts, replace(request, prune=None)), sequence_of(parts, request)
     plan, whole = pruned.plan, embedded_prompt(unpruned)
     vision, scores = lown.load(tiny_folder(family), "cpu").parts.vision.double(), []
     for visual in plan.visuals:
@@ -77,7 +77,7 @@ def test_zoo_with_equal_scores_and_equal_tokens():
 def test_redvtp(tiny, monkeypatch, family, name, cache):
     model, maps, forwards = tiny(family), [], []
     request = cases.request(family, cases.named(family, name), prune="redvtp:0.25", cache=cache)
-    unpruned = job_of(model.parts, request)
+    unpruned = sequence_of(model.parts, request)
     whole = embedded_prompt(unpruned)
     text_rows = unpruned.prompt.text_positions.tolist()
     visual_rows = torch.from_numpy(unpruned.prompt.visual_positions)

@@ -1,13 +1,16 @@
-"""The states of one iteration side by side, as the arrays that the two ops take."""
+"""Which candidates to unmask: the states side by side, as the one selection kernel takes them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lown.decoding.state import NO_TOKEN, State
+from lown.decoding.state import NO_TOKEN, Prediction, State
 from lown.layers.batch import Array
+from lown_kernels import certify_and_select
 
 
 @dataclass(frozen=True)
@@ -113,3 +116,51 @@ def _fill_row(tables: StateTables[np.ndarray], row: int, state: State) -> None:
         # LLaDA-V's own code never leaves the response's last mask for a step of its own.
         masks = np.count_nonzero(state.response == settings.mask_id)
         tables.take_last[row] = rule.factor > 0 and len(state.candidates) == masks
+
+
+def select(
+    tables: StateTables[Tensor], tokens: Tensor, log_confidence: Tensor, backend: str | None
+) -> Tensor:
+    """Return each candidate's token, its log-confidence and whether to unmask it.
+
+    They are the rows of one int64 tensor, so that one read fetches them. `unpack` parts them again.
+    """
+    # The new predictions are the anchor of a fresh state, and the TEXT-ONLY tokens of any other.
+    # Positions that are not candidates take the first prediction, which the kernel ignores.
+    fresh = tables.fresh[:, None]
+    new_tokens = tokens.take(tables.prediction_index)
+    new_confidence = log_confidence.take(tables.prediction_index)
+    decision = certify_and_select(
+        text_tokens=torch.where(fresh, tables.text, new_tokens),
+        anchor_tokens=torch.where(fresh, new_tokens, tables.anchor),
+        anchor_confidence=torch.where(fresh, new_confidence, tables.confidence),
+        response=tables.response,
+        candidates=tables.candidates,
+        k=tables.k,
+        fresh=tables.fresh,
+        whole_prefix=tables.whole_prefix,
+        disagreement_first=tables.disagreement_first,
+        also_top=tables.also_top,
+        repeatable_token=tables.repeatable_token,
+        accept=tables.accept,
+        parallel=tables.parallel,
+        take_last=tables.take_last,
+        log=True,
+        backend=backend,
+    )
+    unmask = decision.unmask.take(tables.candidate_cells)
+    return torch.stack([tokens, log_confidence.view(torch.int32), unmask])
+
+
+def unpack(selected: np.ndarray, states: Sequence[State]) -> list[Prediction]:
+    """Return each state's share of what `select` gave."""
+    tokens, confidence_bits, unmask = selected
+    log_confidence = confidence_bits.astype(np.int32).view(np.float32)
+    unmask = unmask != 0
+    predictions = []
+    start = 0
+    for state in states:
+        own = slice(start, start + len(state.candidates))
+        predictions.append(Prediction(tokens[own], log_confidence[own], unmask[own]))
+        start = own.stop
+    return predictions
