@@ -46,7 +46,7 @@ def equal_tokens(model: lown.Model, request: lown.Request) -> dict[str, float]:
         raise SystemExit(f"no graph was captured: {with_graphs.fast_paths}")
     with mock.patch.object(graphs, "_USES_BEFORE_CAPTURE", 10**9):
         padded = replayed(variant(model), request).tokens
-    # Without its padding a product may round differently, and random weights are full of near ties.
+    # Without its padding a matmul may round differently, and random weights are full of near ties.
     unpadded = replayed(variant(model, ("cuda_graphs",)), request).tokens
     others = {"same padding": padded, "no padding": unpadded}
     return {

@@ -28,13 +28,13 @@ PRECISIONS = ("float32", "w8a8", "bfloat16", "torchao")
 def forward_at(precision: str, num_rows: int) -> Callable[[], object]:
     quantize = "w8a8" if precision == "w8a8" else None
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-    config = replace(REAL, layers=1, vocab=1, embedding_rows=1, quantize=quantize)
+    config = replace(REAL, num_layers=1, vocab_size=1, embedding_rows=1, quantize=quantize)
     transformer = Transformer.blank(config)
     with preparing_kernels(transformer, "cpp", torch.device("cpu"), dtype):
         transformer.load(RandomWeights(), LLADA_V.tensors, torch.device("cpu"), dtype)
     if precision == "torchao":
         transformer.blocks = as_torchao_int8(transformer.blocks)
-    hidden, rows = torch.randn(num_rows, config.width, dtype=dtype), torch.arange(num_rows)
+    hidden, rows = torch.randn(num_rows, config.hidden_size, dtype=dtype), torch.arange(num_rows)
     return partial(transformer.run_sequences, hidden, [num_rows], rows, rows)
 
 

@@ -88,7 +88,8 @@ def compare_decoders(args: argparse.Namespace, model: lown.Model, figures: Figur
 
     flops, length = model.parts.transformer.config.flop_model, plan.full_length
     print(
-        f"\n{args.shape} on {args.device} in {model.dtype}, random weights: {flops.layers} layers, "
+        f"\n{args.shape} on {args.device} in {model.dtype}, random weights: "
+        f"{flops.num_layers} layers, "
         f"head {flops.head_flops(length) / flops.paper_flops(length):.1%} of the FLOPs, visual "
         f"tokens {cost.visual_tokens / length:.1%} of {length}\n"
     )

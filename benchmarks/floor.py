@@ -1,4 +1,4 @@
-"""The floor: the time of a forward's products and attention alone, at the GPU's own rates."""
+"""The floor: the time of a forward's matmuls and attention alone, at the GPU's own rates."""
 
 from collections.abc import Callable
 
@@ -37,10 +37,13 @@ def floor(model: lown.Model, plan: Plan, rates: dict[str, float], kind: str, bat
     rows, keys = rows_and_keys(plan, kind)
     size = model.dtype.itemsize
     layer_weights = flops.layer_flops(1, 0) // 2
-    cached_values = 2 * flops.layers * keys * flops.kv_width
+    cached_values = 2 * flops.num_layers * keys * flops.kv_size
     work = [
         (flops.layer_flops(batch * rows, 0), layer_weights * size),
         (flops.layer_flops(0, batch * rows * keys), batch * cached_values * size),
-        (flops.head_flops(batch * plan.settings.gen_length), flops.width * flops.vocab * size),
+        (
+            flops.head_flops(batch * plan.settings.gen_length),
+            flops.hidden_size * flops.vocab_size * size,
+        ),
     ]
     return sum(max(count / rates["flops"], moved / rates["bytes"]) for count, moved in work)

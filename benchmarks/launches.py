@@ -31,7 +31,7 @@ def bytes_of(*trees: Any) -> int:
 
 
 class MovedBytes(TorchDispatchMode):
-    """Adds up the inputs and outputs of every op but the matrix products and attention."""
+    """Adds up the inputs and outputs of every op but the matmuls and attention."""
 
     total = 0
 

@@ -11,7 +11,7 @@ from lown.layers.transformer import Transformer
 
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """The product is in the rows' dtype, so float32 rows run 16-bit weights in float32."""
+    """The matmul is in the rows' dtype, so float32 rows run 16-bit weights in float32."""
     return torch.nn.functional.linear(rows, weight.to(rows.dtype))
 
 
@@ -58,4 +58,4 @@ def layers(transformer: Transformer, hidden: Tensor, past: Tensor | None = None)
 
 def logits(transformer: Transformer, states: Tensor) -> Tensor:
     """Return float32 logits, from the head without its padding."""
-    return linear(states, transformer.head.weight[: transformer.config.vocab]).float()
+    return linear(states, transformer.head.weight[: transformer.config.vocab_size]).float()

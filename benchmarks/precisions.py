@@ -116,7 +116,7 @@ def load_at(folder: Path, device: str, precision: str) -> lown.Model:
     """Load at a dtype, or with a quantisation and everything else in float32."""
     if precision not in QUANTIZED_LAYERS:
         return lown.load(folder, device, precision)
-    # A CPU computes float8 products rightly, and lown refuses them there only for their speed.
+    # A CPU computes float8 matmuls rightly, and lown refuses them there only for their speed.
     problem = (lambda *_: None) if device == "cpu" else device_problem
     with mock.patch("lown.layers.precisions.device_problem", problem):
         return lown.load(folder, device, "float32", quantize=precision)
@@ -157,7 +157,7 @@ def main() -> None:
             if not difference <= _LARGEST_DIFFERENCE * largest:
                 raise SystemExit("lown does not match transformers")
 
-        # Most processors have no float16 product, and would take an hour.
+        # Most processors have no float16 matmul, and would take an hour.
         dtypes = ["bfloat16"] if args.device == "cpu" else ["bfloat16", "float16"]
         for precision in (*QUANTIZED_LAYERS, *dtypes):
             try:

@@ -21,35 +21,42 @@ from lown_kernels import default_backend
 
 PINPOINTS = tuple((384 * w, 384 * h) for w in range(1, 7) for h in range(1, 7))
 REAL = TransformerConfig(
-    layers=32,
-    width=4096,
-    heads=32,
-    kv_heads=32,
-    ffn_width=12288,
-    vocab=126349,
+    num_layers=32,
+    hidden_size=4096,
+    num_heads=32,
+    num_kv_heads=32,
+    intermediate_size=12288,
+    vocab_size=126349,
     embedding_rows=126349,
     rope_theta=500000.0,
     norm_eps=1e-5,
     max_positions=16384,
 )
 REAL_TOWER = TowerConfig(
-    layers=26, width=1152, heads=16, ffn_width=4304, tile_size=384, patch_size=14
+    num_layers=26,
+    hidden_size=1152,
+    num_heads=16,
+    intermediate_size=4304,
+    tile_size=384,
+    patch_size=14,
 )
 
 
-def _narrow(layers: int, width: int, vocab: int) -> tuple[TransformerConfig, TowerConfig]:
-    heads = width // 64
+def _narrow(layers: int, hidden_size: int, vocab: int) -> tuple[TransformerConfig, TowerConfig]:
+    heads = hidden_size // 64
     language = replace(
         REAL,
-        layers=layers,
-        width=width,
-        heads=heads,
-        kv_heads=heads,
-        ffn_width=3 * width,
-        vocab=vocab,
+        num_layers=layers,
+        hidden_size=hidden_size,
+        num_heads=heads,
+        num_kv_heads=heads,
+        intermediate_size=3 * hidden_size,
+        vocab_size=vocab,
         embedding_rows=vocab,
     )
-    return language, replace(REAL_TOWER, layers=2, width=128, heads=2, ffn_width=384)
+    return language, replace(
+        REAL_TOWER, num_layers=2, hidden_size=128, num_heads=2, intermediate_size=384
+    )
 
 
 # Each with its image's size. "8b" has the 3,483 visual tokens of the authors' example.
@@ -71,12 +78,12 @@ def blank_modules(
     language: TransformerConfig, tower: TowerConfig
 ) -> tuple[Transformer, SiglipEncoder]:
     tiling = Tiling(384, tower.side, PINPOINTS, max_map_tiles=4, pool_images=False)
-    return Transformer.blank(language), SiglipEncoder(tower, tiling, language.width, "meta")
+    return Transformer.blank(language), SiglipEncoder(tower, tiling, language.hidden_size, "meta")
 
 
-def llada_v_files(layers: int = REAL.layers) -> tuple[dict[str, object], dict[str, list[int]]]:
+def llada_v_files(layers: int = REAL.num_layers) -> tuple[dict[str, object], dict[str, list[int]]]:
     """Return LLaDA-V's config.json, with no vision_config as released, and each tensor's shape."""
-    language = replace(REAL, layers=layers)
+    language = replace(REAL, num_layers=layers)
     transformer, vision = blank_modules(language, REAL_TOWER)
     tensors = [*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()]
     config = {

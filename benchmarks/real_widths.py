@@ -25,30 +25,30 @@ from tests.checkpoints import shard_names
 Shapes = dict[str, torch.Size]
 _SHARDS = 3
 _DREAM_VL = TransformerConfig(
-    layers=2,
-    width=3584,
-    heads=28,
-    kv_heads=4,
-    ffn_width=18944,
-    vocab=152064,
+    num_layers=2,
+    hidden_size=3584,
+    num_heads=28,
+    num_kv_heads=4,
+    intermediate_size=18944,
+    vocab_size=152064,
     embedding_rows=152064,
     rope_theta=1e6,
     norm_eps=1e-6,
     max_positions=DREAM_VL.prompt_limit,
     qkv_bias=True,
 )
-_MMADA = replace(REAL, layers=2, vocab=134656, embedding_rows=134656)
+_MMADA = replace(REAL, num_layers=2, vocab_size=134656, embedding_rows=134656)
 
 
 def _write_llada_v(folder: Path) -> dict[str, Any]:
     _write_shards(folder, *llada_v_files(layers=2))
-    write_byte_tokenizer(folder, REAL.vocab)
+    write_byte_tokenizer(folder, REAL.vocab_size)
     return {}
 
 
 def _write_dream_vl(folder: Path) -> dict[str, Any]:
     config, shapes = _language_files(DREAM_VL, _DREAM_VL)
-    vision = Qwen2VLEncoder(Qwen2VLConfig(), Preprocessing(), _DREAM_VL.width)
+    vision = Qwen2VLEncoder(Qwen2VLConfig(), Preprocessing(), _DREAM_VL.hidden_size)
     config["vision_config"] = asdict(vision.config)
     _write_shards(folder, config, shapes | _shapes(vision.stored_tensors()))
     write_bare_vocabulary(folder, size=151643)

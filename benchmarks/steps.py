@@ -56,8 +56,10 @@ def plain_step(
     transformer, config = model.parts.transformer, model.parts.transformer.config
     rows, keys = rows_and_keys(plan, kind)
     random = functools.partial(torch.randn, dtype=model.dtype, device=model.device)
-    hidden = random(batch, rows, config.width)
-    past = random(2, batch, config.kv_heads, keys - rows, config.head_dim) if keys > rows else None
+    hidden = random(batch, rows, config.hidden_size)
+    past = (
+        random(2, batch, config.num_kv_heads, keys - rows, config.head_dim) if keys > rows else None
+    )
 
     @torch.inference_mode()
     def step() -> None:

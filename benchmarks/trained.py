@@ -51,11 +51,11 @@ def joined_model() -> torch.nn.Module:
     model.lm_head = language.lm_head
 
     torch.manual_seed(0)
-    width = language.config.hidden_size
+    hidden_size = language.config.hidden_size
     projector = model.model.multi_modal_projector
-    projector.linear_1 = torch.nn.Linear(tower.config.hidden_size, width)
-    projector.linear_2 = torch.nn.Linear(width, width)
-    newline = torch.randn(width) * language.model.embed_tokens.weight.std()
+    projector.linear_1 = torch.nn.Linear(tower.config.hidden_size, hidden_size)
+    projector.linear_2 = torch.nn.Linear(hidden_size, hidden_size)
+    newline = torch.randn(hidden_size) * language.model.embed_tokens.weight.std()
     model.model.image_newline = torch.nn.Parameter(newline)
     return model.eval().requires_grad_(False)
 

@@ -83,7 +83,7 @@ class Model:
     @property
     def banned(self) -> list[int]:
         """The ids that this family's decoder never chooses, for `lown.decode` or `predict`."""
-        vocab = self.parts.transformer.config.vocab
+        vocab = self.parts.transformer.config.vocab_size
         return [token for token in self.parts.banned_ids if token < vocab]
 
     @property
@@ -221,7 +221,7 @@ def load(
         cuda_graphs: replay TEXT-ONLY and cached steps as CUDA graphs. By default they are on
             wherever the backend "triton" runs on a GPU.
         quantize: round the language model's layers as they load. "w8a8" and "fp8" also run
-            their products in eight bits, for speed. "int8" and "int4" only save memory.
+            their matmuls in eight bits, for speed. "int8" and "int4" only save memory.
         adapter: a LoRA fine-tune in PEFT's format, as a folder or a hub id, to merge as it loads.
         image_tokenizer: for MMaDA, the folder or hub id of the network that turns a picture into
             token ids. By default the released one.

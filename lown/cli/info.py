@@ -35,7 +35,9 @@ from lown_kernels import (
     tune_w8a8,
 )
 
-_LLADA_V_SIZES = LayerSizes(heads=32, kv_heads=32, head_dim=128, ffn_width=12288, vocab=126349)
+_LLADA_V_SIZES = LayerSizes(
+    num_heads=32, num_kv_heads=32, head_dim=128, intermediate_size=12288, vocab_size=126349
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""What a decode cost: the paper's formula, and the matrix products that really ran."""
+"""What a decode cost: the paper's formula, and the matmuls that really ran."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class Cost:
     # The paper's formula: this decode's FLOPs, divided by those of `steps` unpruned FULL forwards
     # at each length that the response has had.
     relative_flops: float | None = None
-    # The FLOPs of the matrix products that ran, without the vision tower's.
+    # The FLOPs of the matmuls that ran, without the vision tower's.
     executed_flops: int | None = None
     # The wall time. In a batch, it is this request's share.
     seconds: float = 0.0

@@ -45,17 +45,17 @@ def save(
     language = transformer.config
     tower = vision.config
     tensors = dict([*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()])
-    tensors[TOWER + "post_layernorm.weight"] = torch.ones(tower.width)
-    tensors[TOWER + "post_layernorm.bias"] = torch.zeros(tower.width)
+    tensors[TOWER + "post_layernorm.weight"] = torch.ones(tower.hidden_size)
+    tensors[TOWER + "post_layernorm.bias"] = torch.zeros(tower.hidden_size)
     config = {
         "architectures": ["LlavaLLaDAModelLM"],
         "model_type": "llada",
-        "vocab_size": language.vocab,
-        "hidden_size": language.width,
-        "intermediate_size": language.ffn_width,
-        "num_hidden_layers": language.layers,
-        "num_attention_heads": language.heads,
-        "num_key_value_heads": language.kv_heads,
+        "vocab_size": language.vocab_size,
+        "hidden_size": language.hidden_size,
+        "intermediate_size": language.intermediate_size,
+        "num_hidden_layers": language.num_layers,
+        "num_attention_heads": language.num_heads,
+        "num_key_value_heads": language.num_kv_heads,
         "rope_theta": language.rope_theta,
         "rms_norm_eps": language.norm_eps,
         "tokenizer_model_max_length": MAX_PROMPT_TOKENS,
@@ -63,13 +63,13 @@ def save(
         "image_grid_pinpoints": [
             [tower.tile_size * w, tower.tile_size * h] for w in (1, 2) for h in (1, 2)
         ],
-        "mm_hidden_size": tower.width,
+        "mm_hidden_size": tower.hidden_size,
         "mm_projector_type": "mlp2x_gelu",
         "vision_config": {
-            "hidden_size": tower.width,
-            "intermediate_size": tower.ffn_width,
-            "num_hidden_layers": tower.layers + 1,  # the format counts a layer that it drops
-            "num_attention_heads": tower.heads,
+            "hidden_size": tower.hidden_size,
+            "intermediate_size": tower.intermediate_size,
+            "num_hidden_layers": tower.num_layers + 1,  # the format counts a layer that it drops
+            "num_attention_heads": tower.num_heads,
             "image_size": tower.tile_size,
             "patch_size": tower.patch_size,
         },

@@ -21,7 +21,14 @@ from lown.models.llada_v import LLADA_V
 from lown.vision.siglip import SiglipEncoder, TowerConfig, normalise
 from lown.vision.tiling import Tiling
 
-TOWER = TowerConfig(layers=2, width=64, heads=2, ffn_width=128, tile_size=scenes.SIZE, patch_size=8)
+TOWER = TowerConfig(
+    num_layers=2,
+    hidden_size=64,
+    num_heads=2,
+    intermediate_size=128,
+    tile_size=scenes.SIZE,
+    patch_size=8,
+)
 PATCHES = TOWER.side**2
 BATCH = 16
 TEXT_ONLY_SHARE = 0.2
@@ -73,7 +80,7 @@ def train_tower(
     vision: SiglipEncoder, pool: Sequence[scenes.Scene], rng: random.Random, steps: int
 ) -> None:
     classes = 1 + max(map(len, _FACT_VALUES))
-    head = nn.Linear(TOWER.width, 3 * classes)
+    head = nn.Linear(TOWER.hidden_size, 3 * classes)
 
     def loss_at(_: float) -> Tensor:
         batch = rng.choices(pool, k=BATCH)
@@ -151,12 +158,12 @@ def train(folder: Path, seed: int, tower_steps: int, language_steps: int, scene_
     tokenizer = export.make_tokenizer()
     vocab = tokenizer.get_vocab_size()
     config = TransformerConfig(
-        layers=4,
-        width=64,
-        heads=2,
-        kv_heads=2,
-        ffn_width=128,
-        vocab=vocab,
+        num_layers=4,
+        hidden_size=64,
+        num_heads=2,
+        num_kv_heads=2,
+        intermediate_size=128,
+        vocab_size=vocab,
         embedding_rows=vocab,
         rope_theta=10000.0,
         norm_eps=1e-5,
@@ -164,7 +171,7 @@ def train(folder: Path, seed: int, tower_steps: int, language_steps: int, scene_
     )
     transformer = Transformer(config)
     tiling = Tiling(TOWER.tile_size, TOWER.side, (), None, pool_images=False)
-    vision = SiglipEncoder(TOWER, tiling, config.width)
+    vision = SiglipEncoder(TOWER, tiling, config.hidden_size)
     transformer.make_rotary_table()
     for _, weight in transformer.stored_tensors(LLADA_V.tensors):
         if weight.dim() == 1:

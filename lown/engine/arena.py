@@ -174,8 +174,8 @@ class Arena:
         loaded = self._loaded
         config = loaded.transformer.config
         views = KVViews(
-            config.layers,
-            config.kv_heads,
+            config.num_layers,
+            config.num_kv_heads,
             config.head_dim,
             capacity + self._num_padding_slots,
             dtype=loaded.dtype,

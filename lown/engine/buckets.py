@@ -9,7 +9,7 @@ from lown.layers.batch import ForwardBatch
 from lown.layers.trials import MIN_PADDED_LENGTH
 from lown_kernels import next_power_of_2
 
-# On an H100, LLaDA-V's matrix products take the same time for any number of tokens up to 128. Past
+# On an H100, LLaDA-V's matmuls take the same time for any number of tokens up to 128. Past
 # that, padding adds at most a twelfth. Past the last bucket, the GPU takes longer than the launches
 # do, so a graph would save nothing.
 TOKEN_BUCKETS = (

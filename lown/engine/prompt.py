@@ -21,7 +21,7 @@ class EncodedPrompt:
     text_ids: np.ndarray
     text_positions: np.ndarray
     visual_positions: np.ndarray
-    visual_embeddings: Tensor  # [visual tokens, width]
+    visual_embeddings: Tensor  # [visual tokens, hidden_size]
 
     @classmethod
     def interleave(
@@ -64,8 +64,8 @@ def encode_prompt(loaded: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[Encode
         cache.encode(loaded.vision, visual, its_tiles, sensitivity)
         for visual, its_tiles in zip(plan.visuals, tiles, strict=True)
     ]
-    width = loaded.transformer.config.width
-    no_rows = torch.empty(0, width, dtype=loaded.dtype, device=loaded.device)
+    hidden_size = loaded.transformer.config.hidden_size
+    no_rows = torch.empty(0, hidden_size, dtype=loaded.dtype, device=loaded.device)
     embeddings = torch.cat([no_rows, *(visual.embeddings.to(loaded.dtype) for visual in encoded)])
     prompt = EncodedPrompt.interleave(plan.prompt_ids[is_text], visuals_before, embeddings)
     projection_flops = sum(visual.flops for visual in encoded)
@@ -82,5 +82,5 @@ def encode_prompt(loaded: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[Encode
         embeddings.index_select(0, patches), scores.index_select(0, patches), keep
     )
     pruned = prompt.keep_visual(torch.cat([patches.index_select(0, picks), separators]))
-    distance_flops = 2 * (keep - 1) * len(patches) * width
+    distance_flops = 2 * (keep - 1) * len(patches) * hidden_size
     return pruned, projection_flops, sensitivity.flops + distance_flops

@@ -183,7 +183,9 @@ class Runner:
         constants = (cache_key, inputs.sampler.largest_top_k)
         # The graphs' pool must hold the logits, and the most activations that a layer has at once.
         config = self._loaded.transformer.config
-        values_per_token = config.vocab + 4 * config.ffn_width + 12 * config.width
+        values_per_token = (
+            config.vocab_size + 4 * config.intermediate_size + 12 * config.hidden_size
+        )
         num_tokens = next_power_of_2(len(packed.batch.token_ids))
         pool_bytes = num_tokens * values_per_token * self._loaded.dtype.itemsize
         return self._graphs.run(transfer.flatten(inputs), compute, constants, pool_bytes)

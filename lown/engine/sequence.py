@@ -94,7 +94,9 @@ class Sequence:
         self.record(forward)
         if (attention := output.probed_attention) is not None:
             self._probed_attention = attention
-            self._scoring_flops += 2 * self._flops.layers * attention.numel() * self._flops.width
+            self._scoring_flops += (
+                2 * self._flops.num_layers * attention.numel() * self._flops.hidden_size
+            )
         self.state.cost.seconds += output.seconds
         self.state.advance(output.prediction, cached=forward.num_tokens < forward.length)
 

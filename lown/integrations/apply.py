@@ -170,7 +170,7 @@ def _refuse_unsupported(model: Any, arguments: Mapping[str, Any]) -> None:
 def _embed_prompt(
     model: Any, inputs: Tensor, images: Any, sizes: Any, modalities: Sequence[str]
 ) -> tuple[Tensor, Tensor]:
-    """Return the prompt's [tokens, width] embeddings, and the positions of its text tokens."""
+    """Return the prompt's [tokens, hidden_size] embeddings, and its text tokens' positions."""
     placeholders = int((inputs == PLACEHOLDER).sum())
     if placeholders != (given := 0 if images is None else len(images)):
         raise ValueError(f"inputs has {placeholders} placeholders for {given} images")

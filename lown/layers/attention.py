@@ -81,9 +81,9 @@ class AttentionProbe:
 
     def add(self, queries: Tensor, keys: Tensor) -> None:
         """Add one layer's attention, given the queries and keys of every row in the pass."""
-        _, kv_heads, head_dim = keys.shape
-        # Reshape to [group, kv_heads, rows, head_dim], so that a key head meets its queries.
-        own_queries = queries[self.query_rows].unflatten(1, (kv_heads, -1)).permute(2, 1, 0, 3)
+        _, num_kv_heads, head_dim = keys.shape
+        # Reshape to [group, num_kv_heads, rows, head_dim], so that a key head meets its queries.
+        own_queries = queries[self.query_rows].unflatten(1, (num_kv_heads, -1)).permute(2, 1, 0, 3)
         scaled_keys = keys[self.key_rows].float().permute(1, 2, 0) * head_dim**-0.5
         chunks = own_queries.split(_PROBE_ROWS_AT_ONCE, dim=2)
         for chunk, total in zip(chunks, self.weights.split(_PROBE_ROWS_AT_ONCE), strict=True):

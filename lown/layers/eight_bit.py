@@ -1,4 +1,4 @@
-"""Layers whose products run in eight bits, with a scale for each row of the weight and the input.
+"""Layers whose matmuls run in eight bits, with a scale for each row of the weight and the input.
 
 One scale for a whole input would make a request's answer depend on the others in its batch.
 """
@@ -25,7 +25,7 @@ class EightBitLinear(QuantizedLinear):
 
     @abstractmethod
     def multiply(self, rows: QuantizedRows) -> Tensor:
-        """Return the product of rounded rows and the weight, plus the bias."""
+        """Return the matmul of rounded rows and the weight, plus the bias."""
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         super().allocate(device, dtype)
@@ -73,12 +73,12 @@ class Float8Linear(EightBitLinear):
 
     def multiply(self, rows: QuantizedRows) -> Tensor:
         # With a scale for each row, bfloat16 is the only result that every torch supports.
-        product = torch._scaled_mm(
+        result = torch._scaled_mm(
             rows.values,
             self.weight.t(),
             rows.scales[:, None],
             self.scales[None, :],
             out_dtype=torch.bfloat16,
         )
-        product = product.to(self.result_dtype)
-        return product if self.bias is None else product + self.bias
+        result = result.to(self.result_dtype)
+        return result if self.bias is None else result + self.bias

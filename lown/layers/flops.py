@@ -1,4 +1,4 @@
-"""The FLOPs of a forward: by the paper's formula, and as the matrix products really run."""
+"""The FLOPs of a forward: by the paper's formula, and as the matmuls really run."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,21 @@ from dataclasses import dataclass
 class FlopModel:
     """The sizes of a language model that its FLOPs depend on."""
 
-    layers: int
-    width: int
-    kv_width: int
-    ffn_width: int
-    vocab: int
+    num_layers: int
+    hidden_size: int
+    kv_size: int
+    intermediate_size: int
+    vocab_size: int
 
     def layer_flops(self, num_tokens: int, num_pairs: int) -> int:
         """Return the FLOPs of all the layers, which attend over `num_pairs` query-key pairs."""
-        per_token = self.width * (4 * self.width + 4 * self.kv_width + 6 * self.ffn_width)
-        return self.layers * (num_tokens * per_token + 4 * num_pairs * self.width)
+        per_token = self.hidden_size * (
+            4 * self.hidden_size + 4 * self.kv_size + 6 * self.intermediate_size
+        )
+        return self.num_layers * (num_tokens * per_token + 4 * num_pairs * self.hidden_size)
 
     def head_flops(self, num_tokens: int) -> int:
-        return 2 * num_tokens * self.width * self.vocab
+        return 2 * num_tokens * self.hidden_size * self.vocab_size
 
     def executed_flops(
         self, num_tokens: int, num_pairs: int, num_keys: int, num_candidates: int
@@ -28,13 +30,13 @@ class FlopModel:
 
         After the last layer's keys and values, only the candidates run, up to the head.
         """
-        whole_layer = self.layer_flops(num_tokens, num_pairs) // self.layers
+        whole_layer = self.layer_flops(num_tokens, num_pairs) // self.num_layers
         candidates_layer = (
-            self.layer_flops(num_candidates, num_candidates * num_keys) // self.layers
+            self.layer_flops(num_candidates, num_candidates * num_keys) // self.num_layers
         )
-        qkv_per_token = 2 * self.width * (self.width + 2 * self.kv_width)
+        qkv_per_token = 2 * self.hidden_size * (self.hidden_size + 2 * self.kv_size)
         last_layer = candidates_layer + (num_tokens - num_candidates) * qkv_per_token
-        return (self.layers - 1) * whole_layer + last_layer + self.head_flops(num_candidates)
+        return (self.num_layers - 1) * whole_layer + last_layer + self.head_flops(num_candidates)
 
     def paper_flops(self, num_tokens: int, num_pairs: int | None = None) -> int:
         """Return the paper's C(n), which charges the head for every token."""

@@ -79,7 +79,7 @@ def checked_kernels(
     """
     names = (*KERNEL_NAMES, *_EIGHT_BIT_KERNELS[sizes.recipe], *STEP_OPS)
     if backend != "triton":
-        # The C++ backend differs from the reference only in its eight-bit rounding and product.
+        # The C++ backend differs from the reference only in its eight-bit rounding and matmul.
         ops = _ops_on(backend) if sizes.recipe else _REFERENCE
         return LayerKernels(**ops, problems=dict.fromkeys(names, f"the backend is {backend}"))
     ops = _ops_on(backend)

@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-# With an odd number of rows, the head's product took an H100 3.4 to 7.2 times as long.
+# With an odd number of rows, the head's matmul took an H100 3.4 to 7.2 times as long.
 HEAD_ROW_MULTIPLE = 128
 
 
@@ -47,7 +47,7 @@ class Weight(StoredLayer):
 
 
 class Linear(nn.Linear, StoredLayer):
-    """One matrix product for several stored layers that share their input, such as q, k and v.
+    """One matmul for several stored layers that share their input, such as q, k and v.
 
     `output_sizes` gives the number of outputs of each.
     """
@@ -73,8 +73,8 @@ class Linear(nn.Linear, StoredLayer):
 class Head(Linear):
     """The output layer. On a GPU its weight has extra rows of zeros, whose logits are cut off."""
 
-    def __init__(self, width: int, vocab: int) -> None:
-        super().__init__(width, [vocab])
+    def __init__(self, hidden_size: int, vocab: int) -> None:
+        super().__init__(hidden_size, [vocab])
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         padding = -self.out_features % HEAD_ROW_MULTIPLE if device.type == "cuda" else 0

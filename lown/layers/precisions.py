@@ -23,7 +23,7 @@ QUANTIZED_LAYERS: dict[str, type[QuantizedLinear]] = {
 }
 # The AMD cards that have matrix instructions, by the start of their architecture's name.
 _AMD_WITH_MATRIX_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
-# NF4, the coarsest, moves a product of normal values by about 0.1 of its norm.
+# NF4, the coarsest, moves a matmul of normal values by about 0.1 of its norm.
 _LARGEST_TRIAL_ERROR = 0.25
 _TORCHAO_NOTICES = ("Failed to load", "Skipping import of cpp extensions", "is an Enum subclass")
 
@@ -82,7 +82,7 @@ def check_quantize(quantize: Any, device: torch.device, dtype: torch.dtype) -> N
             f"{torch.__version__} ({cause}): {install_advice('quantize')}{pin}"
         ) from failure
     if not error <= _LARGEST_TRIAL_ERROR:  # NaN included
-        raise ValueError(f"quantize {quantize!r}: {library} gave a wrong product on {device}")
+        raise ValueError(f"quantize {quantize!r}: {library} gave a wrong matmul on {device}")
 
 
 @contextmanager
@@ -135,7 +135,7 @@ class _TrialWeights:
 def _trial_error(
     layer_class: type[QuantizedLinear], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Return how far a small layer's product is from the dense one, as a share of its norm."""
+    """Return how far a small layer's matmul is from the dense one, as a share of its norm."""
     generator = torch.Generator().manual_seed(0)
     matrix = torch.randn(64, 128, generator=generator, dtype=torch.float32, device="cpu")
     states = torch.randn(16, 128, generator=generator, dtype=torch.float32, device="cpu")

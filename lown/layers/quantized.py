@@ -66,7 +66,7 @@ class QuantizedLinear(Linear, ABC):
 
 
 class Int8Linear(QuantizedLinear):
-    """8-bit integer weights with a scale for each row. The product runs in the model's dtype."""
+    """8-bit integer weights with a scale for each row. The matmul runs in the model's dtype."""
 
     library = "torchao"
 
@@ -81,7 +81,7 @@ class Int8Linear(QuantizedLinear):
         return rounded.qdata, rounded.scale
 
     def forward(self, states: Tensor) -> Tensor:
-        # torchao's own product scales afterwards. Its sums are then a thousand times larger, and
+        # torchao's own matmul scales afterwards. Its sums are then a thousand times larger, and
         # can overflow float16. So the weight is scaled first.
         return linear(states, self.weight * self.scales, self.bias)
 

@@ -27,12 +27,12 @@ _MIN_TOKENS_TO_COMPILE = 256
 class TransformerConfig:
     """The language model's sizes and constants."""
 
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    ffn_width: int
-    vocab: int  # the number of logits
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    intermediate_size: int
+    vocab_size: int  # the number of logits
     embedding_rows: int
     rope_theta: float
     norm_eps: float
@@ -43,15 +43,21 @@ class TransformerConfig:
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.hidden_size // self.num_heads
 
     @property
     def cached_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim
 
     @property
     def layer_sizes(self) -> LayerSizes:
-        sizes = (self.heads, self.kv_heads, self.head_dim, self.ffn_width, self.vocab)
+        sizes = (
+            self.num_heads,
+            self.num_kv_heads,
+            self.head_dim,
+            self.intermediate_size,
+            self.vocab_size,
+        )
         return LayerSizes(*sizes, self.rotate_in_float32, self.linear_class.recipe)
 
     @property
@@ -60,8 +66,10 @@ class TransformerConfig:
 
     @property
     def flop_model(self) -> FlopModel:
-        kv_width = self.kv_heads * self.head_dim
-        return FlopModel(self.layers, self.width, kv_width, self.ffn_width, self.vocab)
+        kv_size = self.num_kv_heads * self.head_dim
+        return FlopModel(
+            self.num_layers, self.hidden_size, kv_size, self.intermediate_size, self.vocab_size
+        )
 
 
 class Block(nn.Module):
@@ -70,16 +78,20 @@ class Block(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        kv_width = config.kv_heads * config.head_dim
+        kv_size = config.num_kv_heads * config.head_dim
         linear = config.linear_class
-        # With an eight-bit recipe, the norm and SwiGLU round the rows that the next product takes.
+        # With an eight-bit recipe, the norm and SwiGLU round the rows that the next matmul takes.
         self.recipe = linear.recipe
-        self.attention_norm = Weight(config.width)
-        self.qkv = linear(config.width, [config.width, kv_width, kv_width], config.qkv_bias)
-        self.output = linear(config.width, [config.width])
-        self.ffn_norm = Weight(config.width)
-        self.gate_up = linear(config.width, [config.ffn_width, config.ffn_width])
-        self.down = linear(config.ffn_width, [config.width])
+        self.attention_norm = Weight(config.hidden_size)
+        self.qkv = linear(
+            config.hidden_size, [config.hidden_size, kv_size, kv_size], config.qkv_bias
+        )
+        self.output = linear(config.hidden_size, [config.hidden_size])
+        self.ffn_norm = Weight(config.hidden_size)
+        self.gate_up = linear(
+            config.hidden_size, [config.intermediate_size, config.intermediate_size]
+        )
+        self.down = linear(config.intermediate_size, [config.hidden_size])
 
     def before_attention(
         self,
@@ -91,7 +103,7 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries, keys and values. The last two also go to this layer's cache."""
         heads = self.qkv(normed).view(rotary.shape[0], -1, self.config.head_dim)
-        return kernels.rotate_and_store(heads, rotary, self.config.kv_heads, cache, cache_slots)
+        return kernels.rotate_and_store(heads, rotary, self.config.num_kv_heads, cache, cache_slots)
 
     def after_attention(
         self,
@@ -147,10 +159,10 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding = Weight(config.embedding_rows, config.width)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = Weight(config.width)
-        self.head = Head(config.width, config.vocab)
+        self.embedding = Weight(config.embedding_rows, config.hidden_size)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+        self.norm = Weight(config.hidden_size)
+        self.head = Head(config.hidden_size, config.vocab_size)
         self.kernels = REFERENCE_KERNELS
         self._compiled: CompiledHalves | None = None
 
@@ -222,9 +234,9 @@ class Transformer(nn.Module):
         cache: Tensor | None = None,
         probes: Sequence[AttentionProbe] = (),
     ) -> Tensor:
-        """Run the batch's [rows, width] embeddings, and return its logit rows' normed states.
+        """Run the batch's [rows, hidden_size] embeddings, and return its logit rows' normed states.
 
-        `cache` is a whole arena: [layers, 2, tokens, kv_heads, head_dim].
+        `cache` is a whole arena: [layers, 2, tokens, num_kv_heads, head_dim].
         """
         kernels = self.kernels
         blocks = cast(list[Block], list(self.blocks))

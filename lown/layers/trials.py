@@ -28,24 +28,24 @@ _LARGEST_ROUNDED_ERROR = 0.05
 class LayerSizes:
     """The sizes that the kernels are built for."""
 
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    ffn_width: int
-    vocab: int
+    intermediate_size: int
+    vocab_size: int
     rotate_in_float32: bool = False
-    recipe: str | None = None  # how `quantize_rows` rounds the products' inputs, if it does
+    recipe: str | None = None  # how `quantize_rows` rounds the matmuls' inputs, if it does
 
     @property
     def matrix_shapes(self) -> list[tuple[int, int]]:
-        """The (outputs, inputs) of a block's four products."""
-        width = self.heads * self.head_dim
-        qkv_width = width + 2 * self.kv_heads * self.head_dim
+        """The (outputs, inputs) of a block's four matmuls."""
+        hidden_size = self.num_heads * self.head_dim
+        qkv_size = hidden_size + 2 * self.num_kv_heads * self.head_dim
         return [
-            (qkv_width, width),
-            (width, width),
-            (2 * self.ffn_width, width),
-            (width, self.ffn_width),
+            (qkv_size, hidden_size),
+            (hidden_size, hidden_size),
+            (2 * self.intermediate_size, hidden_size),
+            (hidden_size, self.intermediate_size),
         ]
 
 
@@ -90,25 +90,25 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
         return torch.tensor(values, device="cpu")
 
     rows = _TRIAL_ROWS
-    hidden, update = random(2, rows, sizes.heads * sizes.head_dim)
-    weight = random(sizes.heads * sizes.head_dim)
-    heads = random(rows, sizes.heads + 2 * sizes.kv_heads, sizes.head_dim)
+    hidden, update = random(2, rows, sizes.num_heads * sizes.head_dim)
+    weight = random(sizes.num_heads * sizes.head_dim)
+    heads = random(rows, sizes.num_heads + 2 * sizes.num_kv_heads, sizes.head_dim)
     cos, sin = random(2, rows, sizes.head_dim // 2).clamp(-1, 1)
     rotary = torch.cat([cos, cos, -sin, sin], 1).view(rows, 2, 1, sizes.head_dim)
     if sizes.rotate_in_float32:
         rotary = rotary.float()
-    arena = random(2, _TRIAL_KEYS, sizes.kv_heads, sizes.head_dim)
-    queries = 3 * random(rows, sizes.heads, sizes.head_dim)  # so that few keys dominate
+    arena = random(2, _TRIAL_KEYS, sizes.num_kv_heads, sizes.head_dim)
+    queries = 3 * random(rows, sizes.num_heads, sizes.head_dim)  # so that few keys dominate
     offsets, starts = indices(0, 2, rows), indices(0, 3)
     recipe = sizes.recipe
-    widths = (sizes.heads * sizes.head_dim, sizes.ffn_width)
+    depths = (sizes.num_heads * sizes.head_dim, sizes.intermediate_size)
 
-    def product(width: int) -> tuple:
-        inputs = quantize_rows(random(rows, width), backend="reference")
-        weights = quantize_rows(random(_TRIAL_OUTPUTS, width), backend="reference")
+    def matmul(depth: int) -> tuple:
+        inputs = quantize_rows(random(rows, depth), backend="reference")
+        weights = quantize_rows(random(_TRIAL_OUTPUTS, depth), backend="reference")
         return (*inputs, *weights, random(_TRIAL_OUTPUTS), dtype)
 
-    logits = random(1, sizes.vocab + -sizes.vocab % HEAD_ROW_MULTIPLE)
+    logits = random(1, sizes.vocab_size + -sizes.vocab_size % HEAD_ROW_MULTIPLE)
     sampling = (torch.ones(1, dtype=torch.float32, device="cpu"), indices(3), indices(5))
 
     # Three requests: one fresh, one that certifies a long prefix, and one whose rule accepts less.
@@ -119,7 +119,7 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
 
     return {
         "predict": [
-            (logits, sizes.vocab, indices(0), score, *noise)
+            (logits, sizes.vocab_size, indices(0), score, *noise)
             for noise in ((), sampling)
             for score in ("probability", "log_margin", "entropy")
         ],
@@ -130,16 +130,16 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
             *([(hidden, update, weight, 1e-5, None)] if recipe else []),  # the norm before the head
         ],
         "rotate_and_store": [
-            (heads, rotary, sizes.kv_heads, None, None),
-            (heads, rotary, sizes.kv_heads, arena[:, :9].contiguous(), indices(7, 0, 3, 4, 8)),
+            (heads, rotary, sizes.num_kv_heads, None, None),
+            (heads, rotary, sizes.num_kv_heads, arena[:, :9].contiguous(), indices(7, 0, 3, 4, 8)),
         ],
-        "swiglu": [(random(rows, 2 * sizes.ffn_width), recipe)],
+        "swiglu": [(random(rows, 2 * sizes.intermediate_size), recipe)],
         "attend": [
             (queries, *arena, offsets, starts, indices(2, _TRIAL_KEYS - 3), rows),
             (queries, *arena[:, :9], offsets, starts, indices(2, 6), rows),
         ],
         "quantize_rows": [(hidden, recipe)],
-        "w8a8_matmul": [product(width) for width in widths] if recipe == "w8a8" else [],
+        "w8a8_matmul": [matmul(depth) for depth in depths] if recipe == "w8a8" else [],
     }
 
 

@@ -78,7 +78,7 @@ class BlankModel:
         stored_keys = checkpoint.config.stored_keys + checkpoint.preprocessor.stored_keys
         checkpoint.config.overrides.check_used(stored_keys)
         checkpoint.warn_of_idle_patterns()
-        self.config = replace(self.config, vocab=self._head_rows(), quantize=options.quantize)
+        self.config = replace(self.config, vocab_size=self._head_rows(), quantize=options.quantize)
 
     @property
     def _embedding_shape(self) -> tuple[int, ...]:
@@ -109,10 +109,10 @@ class BlankModel:
             self._vision_checkpoint = _open_image_tokenizer(name)
             self.sources["image_tokenizer"] = self._vision_checkpoint.repository
 
-        _, width = self._embedding_shape
+        _, hidden_size = self._embedding_shape
         # With a tower, transformers imports each of these two that is installed.
         with quiet_torchao(), explain_broken_torchvision():
-            self.vision = self.family.make_vision(self._vision_checkpoint, width, pool_images)
+            self.vision = self.family.make_vision(self._vision_checkpoint, hidden_size, pool_images)
         wanted = dict(self.vision.stored_tensors())
         self._vision_checkpoint.check_tensors(wanted)
         if self._vision_checkpoint is self.checkpoint:
@@ -167,7 +167,7 @@ class BlankModel:
 
     def _head_rows(self) -> int:
         """Return the head's size, less any rows of padding that must stay out of the softmax."""
-        vocab = self.config.vocab
+        vocab = self.config.vocab_size
         if not self.tokenizer or not self.family.cut_head_to_tokenizer:
             return vocab
         family = self.family

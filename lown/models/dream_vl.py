@@ -70,11 +70,15 @@ def _check_prompt(ids: Sequence[int], control_ids: Mapping[str, int]) -> None:
         )
 
 
-def _make_vision(checkpoint: Checkpoint, language_width: int, pool_images: bool) -> Qwen2VLEncoder:
+def _make_vision(
+    checkpoint: Checkpoint, language_hidden_size: int, pool_images: bool
+) -> Qwen2VLEncoder:
     if pool_images:
         raise ValueError("pool_images does not apply to Dream-VL: lower max_pixels instead")
     tower = _tower_config(checkpoint)
-    return Qwen2VLEncoder(tower, _preprocessing(checkpoint.preprocessor, tower), language_width)
+    return Qwen2VLEncoder(
+        tower, _preprocessing(checkpoint.preprocessor, tower), language_hidden_size
+    )
 
 
 def _tower_config(checkpoint: Checkpoint) -> Qwen2VLConfig:

@@ -20,11 +20,11 @@ from lown.vision.sampling import FrameSampling
 class ConfigKeys:
     """A family's names, in config.json, for the language model's sizes."""
 
-    layers: str
-    width: str
-    heads: str
-    kv_heads: str
-    ffn_width: str
+    num_layers: str
+    hidden_size: str
+    num_heads: str
+    num_kv_heads: str
+    intermediate_size: str
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Family:
     chat: ChatFormat
 
     # Builds the vision side on the meta device, given the checkpoint that holds its tensors, the
-    # language model's width, and whether to pool the images.
+    # language model's hidden size, and whether to pool the images.
     make_vision: Callable[[Checkpoint, int, bool], VisionEncoder]
     # The usual hub id of a second checkpoint that holds the vision side's tensors, if one does.
     image_tokenizer: str | None = None

@@ -35,11 +35,11 @@ LAVIDA = Family(
         },
     ),
     config_keys=ConfigKeys(
-        layers="n_layers",
-        width="d_model",
-        heads="n_heads",
-        kv_heads="n_kv_heads",
-        ffn_width="mlp_hidden_size",
+        num_layers="n_layers",
+        hidden_size="d_model",
+        num_heads="n_heads",
+        num_kv_heads="n_kv_heads",
+        intermediate_size="mlp_hidden_size",
     ),
     supported_config={
         "block_type": "llama",

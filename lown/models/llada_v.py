@@ -26,11 +26,11 @@ LLADA_V = Family(
         },
     ),
     config_keys=ConfigKeys(
-        layers="num_hidden_layers",
-        width="hidden_size",
-        heads="num_attention_heads",
-        kv_heads="num_key_value_heads",
-        ffn_width="intermediate_size",
+        num_layers="num_hidden_layers",
+        hidden_size="hidden_size",
+        num_heads="num_attention_heads",
+        num_kv_heads="num_key_value_heads",
+        intermediate_size="intermediate_size",
     ),
     supported_config={
         "hidden_act": "silu",

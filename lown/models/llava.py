@@ -19,7 +19,9 @@ _MOST_TILES_PER_SIDE = 64
 _LARGEST_CANVAS_SIDE = 16384
 
 
-def make_vision(checkpoint: Checkpoint, language_width: int, pool_images: bool) -> SiglipEncoder:
+def make_vision(
+    checkpoint: Checkpoint, language_hidden_size: int, pool_images: bool
+) -> SiglipEncoder:
     config = checkpoint.config
     config.require({"mm_projector_type": "mlp2x_gelu", "mm_use_im_start_end": False})
     config.require({"mm_spatial_pool_mode": "bilinear"}, "" if pool_images else _VIDEO_ONLY)
@@ -41,7 +43,7 @@ def make_vision(checkpoint: Checkpoint, language_width: int, pool_images: bool) 
         is_flat=is_flat,
         pad_colour=tuple(int(channel * 255) for channel in mean),
     )
-    return SiglipEncoder(tower, tiling, language_width, "meta", (mean, std))
+    return SiglipEncoder(tower, tiling, language_hidden_size, "meta", (mean, std))
 
 
 def _merges_flat(checkpoint: Checkpoint) -> bool:
@@ -78,26 +80,27 @@ def _tower_config(checkpoint: Checkpoint) -> TowerConfig:
             "the tower was frozen in training. Add that model's vision_model tensors to it, under "
             f"names that start with {TOWER}"
         )
-    width, _, patch_size, _ = checkpoint.shape(TOWER + "embeddings.patch_embedding.weight", 4)
+    hidden_size, _, patch_size, _ = checkpoint.shape(TOWER + "embeddings.patch_embedding.weight", 4)
     patches, _ = checkpoint.shape(TOWER + "embeddings.position_embedding.weight", 2)
     # so400m's tiles have 6 more rows and columns of pixels than its patches cover.
     usual_size = 384 if (patches, patch_size) == (729, 14) else math.isqrt(patches) * patch_size
 
-    usual_heads, usual_layers = _KNOWN_TOWERS.get(width, (None, None))
+    usual_heads, usual_layers = _KNOWN_TOWERS.get(hidden_size, (None, None))
     if usual_heads is None and "siglip" in str(config.get("vision_config.model_type")):
         usual_heads, usual_layers = _DEFAULT_HEADS_AND_LAYERS
     if config.get("vision_config.num_attention_heads", usual_heads) is None:
         raise ValueError(
-            f"{config.where('vision_config')} must give num_attention_heads for a tower of width "
-            f"{width}, as config={{'vision_config': {{'num_attention_heads': N}}}} (--config) can"
+            f"{config.where('vision_config')} must give num_attention_heads for a tower of "
+            f"hidden size {hidden_size}, as config={{'vision_config': "
+            "{'num_attention_heads': N}} (--config) can"
         )
     layers = _layers_to_run(checkpoint, stored_layers, usual_layers)
     return TowerConfig(
-        layers=layers,
+        num_layers=layers,
         skipped_layers=stored_layers - layers,
-        width=width,
-        heads=config.integer("vision_config.num_attention_heads", usual_heads),
-        ffn_width=checkpoint.shape(TOWER + "encoder.layers.0.mlp.fc1.weight", 2)[0],
+        hidden_size=hidden_size,
+        num_heads=config.integer("vision_config.num_attention_heads", usual_heads),
+        intermediate_size=checkpoint.shape(TOWER + "encoder.layers.0.mlp.fc1.weight", 2)[0],
         tile_size=config.integer("vision_config.image_size", usual_size, lowest=patch_size),
         patch_size=patch_size,
         activation=str(config.get("vision_config.hidden_act", TowerConfig.activation)),

@@ -71,5 +71,5 @@ def _unknown_family(cause: str) -> ValueError:
 
 
 def gpu_dtype(family: Family, quantize: str | None) -> torch.dtype:
-    """Return the language model's default dtype. Float8 products give bfloat16."""
+    """Return the language model's default dtype. Float8 matmuls give bfloat16."""
     return torch.bfloat16 if quantize == "fp8" else family.gpu_dtype

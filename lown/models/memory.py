@@ -28,11 +28,11 @@ def _parameter_bytes(module: nn.Module) -> int:
 
 def weight_bytes(config: TransformerConfig, vision: VisionEncoder, dtype: torch.dtype) -> int:
     """Return the weights' size. The layers lay out their own storage, on the meta device."""
-    transformer = Transformer.blank(replace(config, layers=1))
+    transformer = Transformer.blank(replace(config, num_layers=1))
     for layer in transformer.modules():
         if isinstance(layer, StoredLayer):
             layer.allocate(_META, dtype)
-    other_blocks = (config.layers - 1) * _parameter_bytes(transformer.blocks[0])
+    other_blocks = (config.num_layers - 1) * _parameter_bytes(transformer.blocks[0])
     vision_values = sum(parameter.numel() for parameter in vision.parameters())
     vision_bytes = vision_values * (vision.fixed_dtype or dtype).itemsize
     return _parameter_bytes(transformer) + other_blocks + vision_bytes
@@ -42,10 +42,10 @@ def forward_bytes(config: TransformerConfig, dtype: torch.dtype, rows: int, logi
     """Return the most that a forward holds at once, in a feed-forward layer or in the head."""
     # The three wide tensors are the gate, the up projection and their product. The narrow ones
     # are the residual stream, its norms, the queries, keys and values, and attention's output.
-    in_layer = rows * (3 * config.ffn_width + 10 * config.width) * dtype.itemsize
-    if config.quantize in ("int8", "int4"):  # the largest matrix is made dense for its product
-        in_layer += 2 * config.ffn_width * config.width * dtype.itemsize
-    in_head = (2 * rows * config.width + logit_rows * config.vocab) * dtype.itemsize
+    in_layer = rows * (3 * config.intermediate_size + 10 * config.hidden_size) * dtype.itemsize
+    if config.quantize in ("int8", "int4"):  # the largest matrix is made dense for its matmul
+        in_layer += 2 * config.intermediate_size * config.hidden_size * dtype.itemsize
+    in_head = (2 * rows * config.hidden_size + logit_rows * config.vocab_size) * dtype.itemsize
     return max(in_layer, in_head)
 
 

@@ -40,7 +40,9 @@ def _recognises(checkpoint: Checkpoint, name: str) -> bool:
     return says_so and LAVIDA.recognises(checkpoint, name)
 
 
-def _make_vision(image_tokenizer: Checkpoint, _width: int, pool_images: bool) -> MagvitEncoder:
+def _make_vision(
+    image_tokenizer: Checkpoint, _hidden_size: int, pool_images: bool
+) -> MagvitEncoder:
     if pool_images:
         raise ValueError("pool_images does not apply to MMaDA, whose visual tokens are codes")
     return MagvitEncoder(_encoder_config(image_tokenizer), FIRST_IMAGE_ID)

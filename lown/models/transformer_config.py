@@ -31,14 +31,14 @@ def read_transformer_config(
     config.require(family.supported_config)
     _refuse_scaled_positions(config)
 
-    layers = config.integer(keys.layers)
-    width = config.integer(keys.width)
-    heads = config.integer(keys.heads)
-    kv_heads = config.integer(keys.kv_heads, heads)
-    if width % (2 * heads) or heads % kv_heads:
+    layers = config.integer(keys.num_layers)
+    hidden_size = config.integer(keys.hidden_size)
+    heads = config.integer(keys.num_heads)
+    num_kv_heads = config.integer(keys.num_kv_heads, heads)
+    if hidden_size % (2 * heads) or heads % num_kv_heads:
         raise ValueError(
-            f"{config.where(keys.heads)}: {heads} heads and {kv_heads} key-value heads do not fit "
-            f"a width of {width}"
+            f"{config.where(keys.num_heads)}: {heads} heads and {num_kv_heads} key-value heads "
+            f"do not fit a hidden size of {hidden_size}"
         )
     # The last layer must be stored, so that a wild count is refused before any layer is built.
     checkpoint.shape(f"{names.in_block(layers - 1, 'ffn_norm')[0]}.weight", 1)
@@ -47,12 +47,12 @@ def read_transformer_config(
     if key := family.rotate_in_float32_key:
         rotate_in_float32 = config.flag(key, rotate_in_float32)
     return TransformerConfig(
-        layers=layers,
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        ffn_width=config.integer(keys.ffn_width),
-        vocab=checkpoint.shape(f"{names.head}.weight", 2)[0],
+        num_layers=layers,
+        hidden_size=hidden_size,
+        num_heads=heads,
+        num_kv_heads=num_kv_heads,
+        intermediate_size=config.integer(keys.intermediate_size),
+        vocab_size=checkpoint.shape(f"{names.head}.weight", 2)[0],
         embedding_rows=checkpoint.shape(f"{names.embedding}.weight", 2)[0],
         rope_theta=config.number(config.choose_key("rope_theta", "rope_parameters.rope_theta")),
         norm_eps=config.number("rms_norm_eps"),

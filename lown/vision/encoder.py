@@ -77,9 +77,9 @@ class Visual:
 class EncodedVisual:
     """A visual as the language model takes it."""
 
-    embeddings: Tensor  # [tokens, width]
+    embeddings: Tensor  # [tokens, hidden_size]
     scores: Tensor | None  # float32 [tokens]: ZOO-Prune's, if they were asked for
-    flops: int  # counts the matrix products after the tower, but not the scoring
+    flops: int  # counts the matmuls after the tower, but not the scoring
 
 
 class VisionEncoder(nn.Module, ABC):

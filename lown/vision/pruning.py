@@ -39,9 +39,9 @@ def most_attended(weights: Tensor, still_masked: Tensor, keep: int) -> Tensor:
     return scores.argsort(descending=True, stable=True)[:keep]
 
 
-def zoo_directions(width: int) -> Tensor:
+def zoo_directions(hidden_size: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    shape = (ZOO_DIRECTIONS, width)
+    shape = (ZOO_DIRECTIONS, hidden_size)
     directions = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     return normalize(directions, dim=1)
 
@@ -61,7 +61,7 @@ class Sensitivity:
         self.flops = 2 * ZOO_DIRECTIONS * self._first.numel()
 
     def __call__(self, features: Tensor) -> Tensor:
-        """Return float32 scores [tiles, patches, 1] for features [tiles, patches, tower width]."""
+        """Return float32 scores [tiles, patches, 1] for features [tiles, patches, hidden_size]."""
         centre = linear(features.flatten(0, 1).float(), self._first, self._bias)
         total = centre.new_zeros(len(centre))
         for nudges in self._nudges.split(max(_ZOO_ELEMENTS_AT_ONCE // centre.numel(), 1)):
@@ -76,7 +76,7 @@ class Sensitivity:
 
 
 def sensitive_and_diverse(tokens: Tensor, sensitivity: Tensor, keep: int) -> Tensor:
-    """Return ZOO-Prune's picks among [n, width] tokens, reading nothing back from the device."""
+    """Return ZOO-Prune's picks among [n, hidden_size] tokens, with no read from the device."""
     lowest, highest = sensitivity.aminmax()
     weight = torch.where(highest > lowest, (sensitivity - lowest) / (highest - lowest), 1.0)
     unit = normalize(tokens.float(), dim=1)

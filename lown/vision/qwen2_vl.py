@@ -112,14 +112,14 @@ class Qwen2VLEncoder(VisionEncoder):
     """
 
     def __init__(
-        self, config: Qwen2VLConfig, preprocessing: Preprocessing, language_width: int
+        self, config: Qwen2VLConfig, preprocessing: Preprocessing, language_hidden_size: int
     ) -> None:
         super().__init__()
         self.config = config
         self.preprocessing = preprocessing
         self.visual = _blank_tower(config)
-        self.projector_in = nn.Linear(config.hidden_size, language_width, device="meta")
-        self.projector_out = nn.Linear(language_width, language_width, device="meta")
+        self.projector_in = nn.Linear(config.hidden_size, language_hidden_size, device="meta")
+        self.projector_out = nn.Linear(language_hidden_size, language_hidden_size, device="meta")
 
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         modules = {

@@ -33,10 +33,10 @@ _TILES_AT_ONCE = 8
 class TowerConfig:
     """The tower's sizes."""
 
-    layers: int
-    width: int
-    heads: int
-    ffn_width: int
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    intermediate_size: int
     tile_size: int
     patch_size: int
     activation: str = "gelu_pytorch_tanh"
@@ -56,7 +56,7 @@ class SiglipEncoder(VisionEncoder):
         self,
         config: TowerConfig,
         tiling: Tiling,
-        language_width: int,
+        language_hidden_size: int,
         device: str = "cpu",
         statistics: tuple[Sequence[float], Sequence[float]] = SIGLIP_STATISTICS,
     ) -> None:
@@ -72,10 +72,10 @@ class SiglipEncoder(VisionEncoder):
         self.tiling = tiling
         self.pool_images = tiling.pool_images
         sizes = {
-            "hidden_size": config.width,
-            "intermediate_size": config.ffn_width,
-            "num_hidden_layers": config.layers,
-            "num_attention_heads": config.heads,
+            "hidden_size": config.hidden_size,
+            "intermediate_size": config.intermediate_size,
+            "num_hidden_layers": config.num_layers,
+            "num_attention_heads": config.num_heads,
             "image_size": config.tile_size,
             "patch_size": config.patch_size,
             "hidden_act": config.activation,
@@ -88,12 +88,12 @@ class SiglipEncoder(VisionEncoder):
         with torch.device(device):
             self.embeddings = siglip.SiglipVisionEmbeddings(siglip_config)
             self.encoder = siglip.SiglipEncoder(siglip_config)
-            self.projector_in = nn.Linear(config.width, language_width)
-            self.projector_out = nn.Linear(language_width, language_width)
+            self.projector_in = nn.Linear(config.hidden_size, language_hidden_size)
+            self.projector_out = nn.Linear(language_hidden_size, language_hidden_size)
             # The separator that ends each row of a map. A flat layout has none.
-            self.newline = nn.Parameter(torch.empty(0 if tiling.is_flat else language_width))
+            self.newline = nn.Parameter(torch.empty(0 if tiling.is_flat else language_hidden_size))
 
-        skipped = range(config.layers, config.layers + config.skipped_layers)
+        skipped = range(config.num_layers, config.num_layers + config.skipped_layers)
         unused = ["post_layernorm.", "head.", *(f"encoder.layers.{index}." for index in skipped)]
         self.unused_prefixes = (NEWLINE, *(TOWER + name for name in unused))
 
@@ -117,7 +117,7 @@ class SiglipEncoder(VisionEncoder):
         details = [mode, f"tiles of {tiling.tile_size} pixels"]
         details.append("pooled" if tiling.pool_images else "not pooled")
         details.append("flat" if tiling.is_flat else "spatial_unpad")
-        return f"{', '.join(details)}; {self.config.layers} layers of SigLIP"
+        return f"{', '.join(details)}; {self.config.num_layers} layers of SigLIP"
 
     def size_images(self, images: Sequence[HeldImage], options: ImageOptions) -> list[Visual]:
         options.refuse_other_modes(("anyres", "pad"))
@@ -168,7 +168,7 @@ class SiglipEncoder(VisionEncoder):
         return Sensitivity(self.projector_in, self.projector_out)
 
     def tower(self, pixels: Tensor) -> Tensor:
-        """Return features [tiles, patches, tower width] for pixels [tiles, 3, size, size]."""
+        """Return features [tiles, patches, hidden_size] for pixels [tiles, 3, size, size]."""
         return self.encoder(inputs_embeds=self.embeddings(pixels.to(self.newline.dtype)))[0]
 
     def project(self, features: Tensor) -> Tensor:

@@ -64,7 +64,9 @@ def test_dream_schedules():
 
 def test_cost_formula_gives_the_authors_counts():
     """From their run of LLaDA-V on COCO image 285 (hyeon9698/LOWN, assets/bear.json)."""
-    flops = FlopModel(layers=32, width=4096, kv_width=4096, ffn_width=12288, vocab=126349)
+    flops = FlopModel(
+        num_layers=32, hidden_size=4096, kv_size=4096, intermediate_size=12288, vocab_size=126349
+    )
     full, text = flops.paper_flops(3576), flops.paper_flops(93)
     assert (full, text) == (60321929822208, 1398948175872)
     assert 32 * flops.head_flops(3576) == 118442956947456

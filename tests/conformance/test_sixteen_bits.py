@@ -32,11 +32,13 @@ def check_rotation(model, theta, in_float32):
     config = transformer.config
     block = transformer.blocks[0]
     positions = torch.arange(0, 4000, 97)
-    states = torch.randn(len(positions), config.width, generator=torch.Generator().manual_seed(0))
+    states = torch.randn(
+        len(positions), config.hidden_size, generator=torch.Generator().manual_seed(0)
+    )
     states = states.to(model.dtype)
     rotary = transformer.rotary[positions]
     queries, keys, _ = block.before_attention(states, rotary, transformer.kernels)
-    heads = block.qkv(states).unflatten(1, (-1, config.head_dim))[:, : -config.kv_heads]
+    heads = block.qkv(states).unflatten(1, (-1, config.head_dim))[:, : -config.num_kv_heads]
     ours = torch.cat([queries, keys], dim=1)
     right, wrong = (
         upstream_rotation(heads, positions, theta, f) for f in (in_float32, not in_float32)

@@ -59,7 +59,7 @@ def test_ops_a_layer_in_plain_pytorch(demo, cache, most, batch):
     # Each further request adds an attention call, and their outputs are joined.
     a_layer = most + (batch if batch > 1 else 0)
     # Once a forward: the rotary rows, the last layer's queries and states, and the final norm.
-    assert len(launches.names) == a_layer * transformer.config.layers + 4, launches.names
+    assert len(launches.names) == a_layer * transformer.config.num_layers + 4, launches.names
 
 
 @pytest.mark.parametrize("prune", [None, "redvtp:0.5"])
@@ -126,7 +126,7 @@ def test_executed_flops_match_torchs_counter(demo, options):
 def test_relative_flops_are_the_papers_formula(demo, prune):
     request = demo_request(steps=24, prune=prune)
     cost, plan = answer(demo, request).cost, make_plan(demo.parts, request)
-    vocab = demo.parts.transformer.config.vocab
+    vocab = demo.parts.transformer.config.vocab_size
 
     def flops(n):
         return 4 * (8 * n * 64**2 + 4 * n**2 * 64 + 6 * n * 64 * 128) + 2 * n * 64 * vocab

@@ -154,7 +154,7 @@ def test_zoo_scores_in_16_bits_against_float32(demo):
 
 
 def test_the_head_is_padded_and_its_logits_are_not(model, demo):
-    transformer, vocab = model.parts.transformer, demo.parts.transformer.config.vocab
+    transformer, vocab = model.parts.transformer, demo.parts.transformer.config.vocab_size
     assert len(transformer.head.weight) == 128 > vocab
     torch.manual_seed(0)
     states = torch.randn(3, 64)

@@ -153,7 +153,7 @@ def test_siglips_own_vision_config_leaves_out_its_defaults(demo_copy):
     tensors = {n: narrowed(n, t).contiguous() for n, t in stored_tensors(demo_copy).items()}
     config = {"vision_config": {"model_type": "siglip_vision_model", "patch_size": 8}}
     tower = lown.load(rewrite(demo_copy, config, tensors), "cpu").parts.vision.config
-    assert (tower.heads, tower.tile_size, tower.layers) == (12, 128, 2)
+    assert (tower.num_heads, tower.tile_size, tower.num_layers) == (12, 128, 2)
 
 
 def test_a_checkpoint_without_its_frozen_tower_is_told_what_it_lacks(demo_copy):
@@ -351,7 +351,7 @@ def test_an_adapters_template_needs_no_vocabulary_beside_it(tmp_path, demo, file
 
 def test_an_object_in_the_config_option_keeps_the_stored_keys_that_it_does_not_name():
     model = lown.load("demo", "cpu", config={"vision_config": {"layer_norm_eps": 0.01}})
-    assert (model.parts.vision.config.norm_eps, model.parts.vision.config.heads) == (0.01, 2)
+    assert (model.parts.vision.config.norm_eps, model.parts.vision.config.num_heads) == (0.01, 2)
 
 
 def test_an_adapters_added_tokens_need_no_vocabulary_beside_them(tmp_path):

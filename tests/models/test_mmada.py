@@ -60,7 +60,7 @@ def test_a_text_prompt_and_its_answer(folder):
     result = model.generate("What?", [scene(0)], gen_length=6, draft=draft)
     assert (result.text, result.finish_reason) == (" w300 w301", "stop")
     assert result.tokens[:5] == draft and result.cost.visual_tokens == 1024
-    assert model.parts.transformer.config.vocab == 134656
+    assert model.parts.transformer.config.vocab_size == 134656
 
 
 def test_a_long_strip_is_cropped_without_being_enlarged_whole(monkeypatch):

@@ -32,9 +32,9 @@ class PixelLayout:
 class PixelEncoder(VisionEncoder):
     """A token for each pixel of a thumbnail."""
 
-    def __init__(self, width):
+    def __init__(self, hidden_size):
         super().__init__()
-        self.colours = torch.nn.Parameter(torch.empty(3, width, device="meta"))
+        self.colours = torch.nn.Parameter(torch.empty(3, hidden_size, device="meta"))
 
     def stored_tensors(self):
         yield "eye", self.colours.data
@@ -76,7 +76,7 @@ TOY = Family(
         between_visuals="",
         after_visuals="",
     ),
-    make_vision=lambda checkpoint, width, pool_images: PixelEncoder(width),
+    make_vision=lambda checkpoint, hidden_size, pool_images: PixelEncoder(hidden_size),
     qkv_bias=True,
     logit_shift=1,
     banned=("[me]", "[you]"),
@@ -86,14 +86,14 @@ TOY = Family(
 
 def write_checkpoint(folder):
     """Random weights. Returns them too."""
-    kv_width = WIDTH // HEADS * KV_HEADS
+    kv_size = WIDTH // HEADS * KV_HEADS
     shapes = {
         "eye": (3, WIDTH),
         "words.weight": (VOCAB, WIDTH),
         "last_norm.weight": (WIDTH,),
         "guess.weight": (VOCAB, WIDTH),
     }
-    outputs = {"q": WIDTH, "k": kv_width, "v": kv_width, "o": WIDTH}
+    outputs = {"q": WIDTH, "k": kv_size, "v": kv_size, "o": WIDTH}
     for floor in (f"floor{index}" for index in range(LAYERS)):
         shapes |= {f"{floor}.{name}.weight": (rows, WIDTH) for name, rows in outputs.items()}
         shapes |= {f"{floor}.{name}.bias": (outputs[name],) for name in "qkv"}
