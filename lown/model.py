@@ -22,7 +22,7 @@ from lown.models.identity import digest_of
 from lown.models.loaded import LoadedModel
 from lown.models.loading import gpu_dtype, open_model
 from lown.models.memory import check_weights_fit
-from lown.models.options import LOAD_OPTIONS, LoadOptions
+from lown.models.options import LoadOptions
 from lown.progress import Progress
 from lown.request import Prompt, Request
 from lown.text.tokenizer import Tokenizer
@@ -230,8 +230,23 @@ def load(
         tokenizer: a folder or a hub id with the tokenizer and the chat template to use.
         subfolder: the checkpoint's folder inside `model`.
     """
-    arguments = locals()
-    options = LoadOptions(**{name: arguments[name] for name in LOAD_OPTIONS})
+    options = LoadOptions(
+        device=device,
+        dtype=dtype,
+        backend=backend,
+        family=family,
+        compile=compile,
+        pool_images=pool_images,
+        revision=revision,
+        cuda_graphs=cuda_graphs,
+        quantize=quantize,
+        adapter=adapter,
+        image_tokenizer=image_tokenizer,
+        config=config,
+        ignore_tensors=ignore_tensors,
+        tokenizer=tokenizer,
+        subfolder=subfolder,
+    )
 
     # A typo should not wait for the download.
     device = choose_device(device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lown.errors import install_advice
 from lown.files.choices import ClassName
-from lown.files.tables import Row, named_cells
+from lown.files.tables import TableRow, named_cells
 
 ARROW_SUFFIXES = (".parquet", ".arrow")
 _ROWS_PER_BATCH = 64
@@ -25,7 +25,7 @@ def import_datasets() -> ModuleType:
     return datasets
 
 
-def arrow_rows(file: IO[bytes], name: str) -> Iterator[Row]:
+def arrow_rows(file: IO[bytes], name: str) -> Iterator[TableRow]:
     datasets = import_datasets()
     number = 0
     for batch in _batches(file, name):
@@ -33,7 +33,7 @@ def arrow_rows(file: IO[bytes], name: str) -> Iterator[Row]:
         for start in range(0, len(batch), _ROWS_PER_BATCH):
             for cells in batch.slice(start, _ROWS_PER_BATCH).to_pylist():
                 number += 1
-                yield Row(number, named_cells(_plain(cells, features)))
+                yield TableRow(number, named_cells(_plain(cells, features)))
 
 
 def _batches(file: IO[bytes], name: str) -> Iterator[Any]:

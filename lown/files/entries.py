@@ -28,7 +28,7 @@ from lown.files.fields import (
 )
 from lown.files.folders import Listing, count_by_suffix, folder_entries, is_file_group, list_media
 from lown.files.table_file import TableFile
-from lown.files.tables import Row
+from lown.files.tables import TableRow
 from lown.paths import existing_file, expanded
 from lown.request import Request, applicable_defaults
 from lown.text.messages import is_messages
@@ -159,7 +159,7 @@ class _RowReader:
                 "--column prompt="
             )
 
-    def _entry(self, number: int, table: TableFile, row: Row) -> Entry:
+    def _entry(self, number: int, table: TableFile, row: TableRow) -> Entry:
         """Return a row's entry. If the row is bad, its error stands in place of the request."""
         entry = Entry(number, row.line, f"{table.name}, {row.unit} {row.line}", ValueError())
         try:
@@ -170,7 +170,7 @@ class _RowReader:
         self._origins.setdefault(str(entry.id), str(entry.origin))
         return entry
 
-    def _fill(self, entry: Entry, table: TableFile, row: Row) -> None:
+    def _fill(self, entry: Entry, table: TableFile, row: TableRow) -> None:
         # 1. Find our fields among the columns.
         if isinstance(row.cells, ValueError):
             raise row.cells

@@ -11,7 +11,7 @@ from typing import IO, Any
 from lown.errors import one_line
 from lown.files.arrow import ARROW_SUFFIXES, arrow_rows
 from lown.files.folders import has_media_suffix
-from lown.files.tables import Row, text_rows
+from lown.files.tables import TableRow, text_rows
 from lown.files.tars import TAR_SUFFIXES, tar_rows
 from lown.vision.payloads import path_of
 
@@ -34,10 +34,10 @@ class TableFile:
         self._folder = Path(name).parent
         self._subfolders = () if top is None else Path(os.path.relpath(self._folder, top)).parts
 
-    def rows(self, key_columns: Collection[str], columns: Collection[str]) -> Iterator[Row]:
+    def rows(self, key_columns: Collection[str], columns: Collection[str]) -> Iterator[TableRow]:
         """Yield the rows. The arguments are those by which `text_rows` finds a header."""
         if has_media_suffix(self.name):  # a data set with no table has a folder for each class
-            yield Row(1, {"file_name": Path(self.name).name, "label": self._folder.name})
+            yield TableRow(1, {"file_name": Path(self.name).name, "label": self._folder.name})
             return
         with naming_failures(self.name), self._open() as file:
             if self.name.lower().endswith(ARROW_SUFFIXES):

@@ -18,7 +18,7 @@ _LINES_BEFORE_HEADER = 50
 _LONGEST_CELL = 2**31 - 1  # a cell may hold a picture
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """One object of a JSON file, or one row of a table."""
 
     line: int  # from 1
@@ -63,7 +63,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 def text_rows(
     file: IO[bytes], name: str, key_columns: Collection[str], columns: Collection[str]
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     """Yield a file's rows. The suffix of its name tells JSON from the rest.
 
     A CSV's header names at least one of `key_columns`. `columns` are all that have a meaning.
@@ -98,7 +98,7 @@ def text_rows(
         text.close()
 
 
-def _json_lines(lines: Iterator[str]) -> Iterator[Row]:
+def _json_lines(lines: Iterator[str]) -> Iterator[TableRow]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -108,23 +108,23 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Row]:
             cells = ValueError(f"not valid JSON ({error.msg}, column {error.pos + 1})")
         except (ValueError, RecursionError) as error:
             cells = ValueError(str(error))
-        yield Row(number, cells, "line")
+        yield TableRow(number, cells, "line")
 
 
-def _json_array(lines: Iterator[str]) -> Iterator[Row]:
+def _json_array(lines: Iterator[str]) -> Iterator[TableRow]:
     try:
         value = _DECODER.decode("".join(lines))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"neither a JSON array, nor one object on each line ({error})") from None
     for number, cells in enumerate(value if isinstance(value, list) else [value], 1):
-        yield Row(number, named_cells(cells))
+        yield TableRow(number, named_cells(cells))
 
 
-def _plain_list(lines: Iterator[str]) -> Iterator[Row]:
+def _plain_list(lines: Iterator[str]) -> Iterator[TableRow]:
     """Yield a row for the file that each line names. Windows copies names with quotes."""
     for number, line in enumerate(lines, 1):
         if name := line.strip().strip('"'):
-            yield Row(number, {"file_name": name}, "line")
+            yield TableRow(number, {"file_name": name}, "line")
 
 
 def _find_header(
@@ -151,7 +151,7 @@ def _find_header(
     return best
 
 
-def _csv(lines: Iterator[str], header: _Header) -> Iterator[Row]:
+def _csv(lines: Iterator[str], header: _Header) -> Iterator[TableRow]:
     names = header.names
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"two columns of line {header.line} are named {repeated[0]!r}")
@@ -167,7 +167,7 @@ def _csv(lines: Iterator[str], header: _Header) -> Iterator[Row]:
                 column_name(cell[:1000]) == name for cell, name in zip(cells, names, strict=True)
             )
             if any(map(str.strip, cells)) and not is_header:
-                yield Row(line, _csv_cells(cells, header), "line", is_text=True)
+                yield TableRow(line, _csv_cells(cells, header), "line", is_text=True)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(

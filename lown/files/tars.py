@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from lown.files.folders import has_media_suffix
-from lown.files.tables import Row, named_cells
+from lown.files.tables import TableRow, named_cells
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TEXT_SUFFIXES = (".txt", ".text", ".cls")
 
 
-def tar_rows(file: IO[bytes]) -> Iterator[Row]:
+def tar_rows(file: IO[bytes]) -> Iterator[TableRow]:
     for number, (key, files) in enumerate(_samples(file), 1):
         try:
             cells = named_cells(_cells(key, files))
         except (ValueError, RecursionError) as error:
             cells = ValueError(f"the text of the sample {key} cannot be read ({error})")
-        yield Row(number, cells)
+        yield TableRow(number, cells)
 
 
 def _samples(file: IO[bytes]) -> Iterator[tuple[str, dict[str, bytes]]]:
