@@ -196,7 +196,7 @@ for flags in (*images, "--gen-length 1000000000", "--input line.jsonl --output o
         "over.png.*268,435,456 pixels",
         "out of memory",
         "at most 8192",
-        "line.jsonl, line 1: longer than",
+        "line.jsonl: line 1 is longer than",
     ]
     for line, message in zip(done.stderr.splitlines()[-4:], expected, strict=True):
         assert re.search(message, line)

@@ -98,5 +98,7 @@ def _with_paths(options: dict[str, Any], change: Callable[[str], Any]) -> dict[s
 def naming_failures(name: str) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except Exception as error:  # the libraries' errors have no common base
         raise ValueError(f"{name}: {one_line(error, 2000) or type(error).__name__}") from error

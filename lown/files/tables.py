@@ -15,7 +15,7 @@ from lown.files.folders import has_media_suffix
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _LINES_BEFORE_HEADER = 50
-_LONGEST_CELL = 2**31 - 1  # a cell may hold a picture
+_LONGEST_LINE = 2**24  # characters. A cell may hold a picture
 
 
 class TableRow(NamedTuple):
@@ -71,12 +71,13 @@ def text_rows(
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     text = io.TextIOWrapper(file, encoding, newline="")
-    lines = (line.lstrip("\ufeff") for line in text)  # joined files have a mark at each seam
+    is_json = name.lower().endswith(JSON_SUFFIXES)
+    lines = _lines(text, may_be_array=is_json)
     try:
         opening = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
         first = next(filter(None, map(str.strip, opening)), "")
         every_line = itertools.chain(opening, lines)
-        if name.lower().endswith(JSON_SUFFIXES):
+        if is_json:
             is_one_value = first.startswith("[") or first == "{"
             yield from _json_array(every_line) if is_one_value else _json_lines(every_line)
         elif header := _find_header(opening, name, key_columns, columns):
@@ -96,6 +97,19 @@ def text_rows(
         ) from None
     finally:
         text.close()
+
+
+def _lines(text: IO[str], may_be_array: bool) -> Iterator[str]:
+    """Yield the lines. One that is too long is refused, unless it opens a JSON array."""
+    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE + 1), ""), 1):
+        if len(line) > _LONGEST_LINE:
+            if not (may_be_array and line.lstrip().startswith("[")):
+                raise ValueError(
+                    f"line {number} is longer than {_LONGEST_LINE:,} characters; give one request "
+                    "a line, and images as paths"
+                )
+            line += text.read()
+        yield line.lstrip("\ufeff")  # joined files have a mark at each seam
 
 
 def _json_lines(lines: Iterator[str]) -> Iterator[TableRow]:
@@ -155,7 +169,7 @@ def _csv(lines: Iterator[str], header: _Header) -> Iterator[TableRow]:
     names = header.names
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"two columns of line {header.line} are named {repeated[0]!r}")
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     reader = csv.reader(
         lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
     )

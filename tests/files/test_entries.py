@@ -286,3 +286,10 @@ def test_messages_in_a_cell_are_messages(tmp_path):
     quoted = json.dumps(turns).replace('"', '""')
     in_json, in_python = entries(tmp_path, f'messages\n"{quoted}"\n"{turns}"\n')
     assert in_json.request.prompt == turns and "write it in JSON" in str(in_python.request)
+
+
+def test_only_an_array_may_pass_the_longest_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("lown.files.tables._LONGEST_LINE", 30)
+    assert len(entries(tmp_path, json.dumps([{"prompt": "Why?"}] * 9), "data.json")) == 9
+    with pytest.raises(ValueError, match="line 2 is longer than 30"):
+        entries(tmp_path, "prompt\n" + "Why? " * 9)
