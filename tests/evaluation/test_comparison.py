@@ -145,7 +145,8 @@ def test_image_dependence(demo, options):
 
 
 def test_certificate_reliability(demo):
-    model, request = demo, demo_request(6)  # one of the few scenes with an overturned token
+    # This is one of the few scenes with an overturned token, and only under the paper's rule.
+    model, request = demo, demo_request(6, accept="all")
     measured, plain = certificate_reliability(model, [request]), answer(model, request)
     assert uncharged(measured.results[0], plain)
     certified, overturned = Counter(), Counter()
@@ -160,7 +161,7 @@ def test_certificate_reliability(demo):
 
 
 def test_tokens_that_pass_alone_may_fail_one_after_another(demo):
-    request = demo_request(0)
+    request = demo_request(0, accept="all")
     measured = certificate_reliability(demo, [request])
     state = [demo.mask_id] * demo.parts.gen_length
     failures, failed_steps = Counter(), []

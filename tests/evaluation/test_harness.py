@@ -178,7 +178,7 @@ def test_presets():
         "Why?", generic, find_preset("paper", "docvqa_val"), {"policy": "baseline"}
     )
     assert question.request([], " /{}") == lown.Request(
-        "Why? /no_think", [], gen_length=32, steps=16, policy="baseline"
+        "Why? /no_think", [], gen_length=32, steps=16, policy="baseline", accept="all"
     )
     assert question.answer(" A cat.") == "A cat"
     assert (

@@ -79,7 +79,7 @@ def test_it_decodes_as_its_literal_forward(
         return literal_logits(weights, hidden[rows], rows, closed)[-len(response) :]
 
     options = {"gen_length": 12, "block_length": 4, "policy": policy, "device": "cpu"}
-    expected = lown.decode(forward, mask_id=0, banned=[1, 2], stop=[[3]], **options)
+    expected = lown.decode(forward, mask_id=0, banned=[1, 2], stop=[[3]], max_tokens=48, **options)
     result = answer(model, request)
     assert model.family == "toy" and steps_of(result) == steps_of(expected)
     assert result.text == " ".join(f"w{token}" for token in expected.tokens)

@@ -62,9 +62,8 @@ def test_instructions_and_an_output_handed_back(server, demo):
         {"role": "assistant", "content": first.output_text},
         items[-1],
     ]
-    with pytest.warns(UserWarning, match="leaves out system messages") as warned:
-        expected = demo.generate(turns, gen_length=4)
-    assert (second.output_text, second.warnings) == (expected.text, [str(warned[0].message)])
+    expected = demo.generate(turns, gen_length=4)
+    assert second.output_text == expected.text and not hasattr(second, "warnings")
     assert second.lown["executed_flops"] == expected.cost.executed_flops
 
 

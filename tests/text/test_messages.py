@@ -40,7 +40,7 @@ def test_a_servers_log_gives_the_plain_messages_prompt(demo):
         plan = make_quiet_plan(demo.parts, lown.Request(logged))
     expected = make_quiet_plan(demo.parts, lown.Request(plain, [scene(0)]))
     assert plan.prompt_ids.tolist() == expected.prompt_ids.tolist()
-    ignored = ("detail", "cache_control", "reasoning", "reasoning_content", "system")
+    ignored = ("detail", "cache_control", "reasoning", "reasoning_content")
     assert all(word in notice for word, notice in zip(ignored, plan.notices, strict=True))
     with pytest.warns(UserWarning) as warned:
         demo.generate(logged, gen_length=1)
