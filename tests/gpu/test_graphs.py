@@ -72,6 +72,20 @@ def test_every_sampler_replays(model, demo):
     assert model.graphs.captures == 1
 
 
+def test_a_larger_top_k_has_a_graph_of_its_own(model, demo):
+    requests = [short(0, top_k=top_k) for top_k in (2, 9)]
+    assert_as_on_the_cpu([answer(model, request) for request in requests], demo, requests)
+    assert model.graphs.captures == 2
+
+
+def test_responses_grow_under_graphs(model, demo):
+    growing = {"stop": [[1, 1]], "max_tokens": 9}
+    requests = [short(0, 3, **growing), short(1, 4, policy="baseline", cache="prefix", **growing)]
+    results = model.generate_batch(requests)
+    assert_as_on_the_cpu(results, demo, requests)
+    assert [len(result.tokens) for result in results] == [9, 9] and model.graphs.captures
+
+
 def test_a_prepared_forward_gives_the_cpus_logits(model, demo):
     masks = torch.full((7,), demo.mask_id)
     for with_image in (True, False):
