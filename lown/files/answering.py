@@ -15,7 +15,7 @@ from lown.files.entry import Entry
 from lown.files.migrations import OLDER_CSV_HEADERS, whole_file_entries
 from lown.files.outputs import check_outputs, csv_header, write_csv
 from lown.files.ranks import Ranks
-from lown.files.records import Record
+from lown.files.records import Record, as_stored
 from lown.files.resuming import Query, ResumableRun, Stored
 from lown.files.settings import deciding_options, model_settings
 from lown.files.sidecars import Sidecars
@@ -194,7 +194,7 @@ class FileRun:
             stored = done.get(str(entry.id)) if isinstance(entry.request, Request) else None
             answer = stored.answer if stored else no_answer
             files = [_files_cell(entry.labels.get(name)) for name in ("images", "video")]
-            metadata = _json_cell(entry.labels.get("metadata"))
+            metadata = _json_cell(as_stored(entry.labels.get("metadata")))
             outcome = [answer.text, errors.get(index), answer.finish_reason]
             yield [entry.id, *outcome, *answer.costs, *files, metadata]
 
@@ -219,6 +219,8 @@ def _is_table_of_answers(opening: str) -> bool:
 def _query(entry: Entry) -> Query:
     name = entry.origin or str(entry.id)
     labels = {**entry.labels, "line": entry.line}
+    if "metadata" in labels:
+        labels["metadata"] = as_stored(labels["metadata"])
     return Query(entry.id, name, entry.fingerprint, partial(_request_of, entry), labels)
 
 

@@ -48,6 +48,11 @@ class Format1:
     is_from_first_release: bool
     may_lack_choices: bool
 
+    @property
+    def has_metadata(self) -> bool:
+        """Whether it holds its row's `metadata`, which the first release dropped."""
+        return not self.is_from_first_release
+
     def has_fingerprint(self, stored: str, hashed: Sequence[Any]) -> bool:
         """Return whether its fingerprint is that of `hashed`, a list that ends with the options."""
         needs_flag = self.followed_papers_rule and hashed[-1]["accept"] != ACCEPT_ALL

@@ -27,6 +27,11 @@ def encode(record: Mapping[str, Any]) -> bytes:
     return json.dumps({"format_version": FORMAT_VERSION, **record}, default=str).encode() + b"\n"
 
 
+def as_stored(value: object) -> Any:
+    """Return a value as a record holds it. JSON has no NaN and no infinity, so they become null."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
 def _is_cut(line: bytes, follows_record: bool) -> bool:
     """Return whether a line is half a record, as a kill leaves, or has a power cut's zeros."""
     if follows_record and b"\0" in line:

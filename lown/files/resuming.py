@@ -16,6 +16,7 @@ from lown.engine.budget import DEFAULT_BATCH_SIZE
 from lown.errors import INPUT_ERRORS
 from lown.files import records
 from lown.files.contents import media_digest
+from lown.files.entry import fingerprint
 from lown.files.journal import Journal
 from lown.files.migrations import Format1, Upgrader
 from lown.files.ranks import Ranks
@@ -59,6 +60,7 @@ class Stored(Generic[Kept]):
 
     fingerprint: str
     media: str | None  # a digest of its images or video
+    metadata: str  # a hash of its row's `metadata`, which the fingerprint leaves out
     max_tokens: int | None  # as its request gave it
     length: int  # of the answer, in tokens
     is_cut: bool
@@ -228,6 +230,7 @@ class ResumableRun(Generic[Kept]):
         return str(record["id"]), Stored(
             fingerprint=record["fingerprint"],
             media=record["media"],
+            metadata=_metadata_hash(record),
             max_tokens=record["max_tokens"],
             length=records.answer_length(record),
             is_cut=record["finish_reason"] == "length",
@@ -243,6 +246,7 @@ class ResumableRun(Generic[Kept]):
                 continue
             if stored.fingerprint != query.fingerprint:
                 self._refuse_other_fingerprint(stored, query)
+            self._refuse_other_metadata(stored, query)
             if stored.media is None:
                 continue
             if query.id not in media_now:
@@ -265,6 +269,15 @@ class ResumableRun(Generic[Kept]):
             f"{advice or 'use another output file'}"
         )
 
+    def _refuse_other_metadata(self, stored: Stored[Kept], query: Query) -> None:
+        if stored.older and not stored.older.has_metadata:
+            return
+        if stored.metadata != _metadata_hash(query.labels):
+            raise ValueError(
+                f"{self._path} was written with other data (the metadata of {query.name} has "
+                "changed): use another output file"
+            )
+
     def _media_now(self, query: Query) -> str | None:
         try:
             return media_digest(query.make_request())
@@ -273,3 +286,7 @@ class ResumableRun(Generic[Kept]):
                 f"{self._path}: the answer to {query.name_with_id} is about an image or video that "
                 f"cannot be read now ({error}): put it back, or use another output file"
             ) from error
+
+
+def _metadata_hash(fields: Mapping[str, Any]) -> str:
+    return fingerprint(records.as_stored(fields.get("metadata")))

@@ -227,3 +227,22 @@ def test_a_bad_option_is_refused_before_the_model_loads(cli, tmp_path, option, m
     files = ("--input", write_requests(tmp_path, 1), "--output", tmp_path / "a.jsonl")
     status, _, err = cli("generate", "Hi", "--model", "./absent", f"--{option}", *files * many)
     assert status == 2 and option.partition("=")[0].replace("-", "_") + " must be" in err
+
+
+@pytest.mark.parametrize("edit", [{"metadata": {"n": 2}}, {"metadata": {"n": True}}, {}])
+def test_edited_metadata_is_refused(cli, tmp_path, edit):
+    write_jsonl(tmp_path / "requests.jsonl", [{"prompt": "?", "metadata": {"n": 1}}])
+    assert cli(*command(tmp_path))[0] == 0
+    write_jsonl(tmp_path / "requests.jsonl", [{"prompt": "?", **edit}])
+    status, _, err = cli(*command(tmp_path))
+    assert status == 2 and "the metadata of" in err and "line 1 has changed" in err
+
+
+def test_numbers_that_json_lacks_are_null_in_metadata(cli, tmp_path):
+    metadata = {"scores": [float("nan"), float("inf"), -float("inf"), 1.5], "word": "NaN"}
+    write_jsonl(tmp_path / "requests.jsonl", [{"prompt": "?", "metadata": metadata}])
+    for _ in range(2):  # the second run resumes
+        assert cli(*command(tmp_path, "--csv", tmp_path / "a.csv"))[0] == 0
+    (record,), (row,) = read_jsonl(tmp_path / "answers.jsonl"), read_csv(tmp_path / "a.csv")
+    written = {"scores": [None, None, None, 1.5], "word": "NaN"}
+    assert record["metadata"] == json.loads(row["metadata"]) == written
