@@ -14,8 +14,9 @@ from typing import Any, BinaryIO, Generic, TypeVar
 import filelock
 
 from lown.files import records
+from lown.files.entry import fingerprint
 from lown.files.outputs import naming_failures, write_atomically
-from lown.files.ranks import Ranks
+from lown.files.ranks import Ranks, is_first_process
 from lown.files.records import Record
 
 Kept = TypeVar("Kept")
@@ -52,7 +53,7 @@ class Journal(Generic[Kept]):
                 check()
                 yield
             return
-        with self._locked():
+        with locked(self._path):
             shards, others = self._read_all()
             self._ranks.run_on_all(check)
             self._absorb(shards, [record for record in others if "error" not in record])
@@ -160,24 +161,27 @@ class Journal(Generic[Kept]):
             with naming_failures(self._path):
                 self._stream.close()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        path = self._path
-        if not self._ranks.is_first:
-            yield
-            return
-        # The lock is beside the file itself, since `path` may be a link to it, as /dev/stdout is.
-        lock = filelock.FileLock(f"{path.resolve()}.lock")
-        with naming_failures(path):
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise OSError("another run is writing to it") from None
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other runs from writing to a file of records. Only the first process holds the lock."""
+    if not is_first_process():
+        yield
+        return
+    # The lock is beside the file itself, since `path` may be a link to it, as /dev/stdout is.
+    file = path.resolve()
+    # The name is hashed, since it may already be as long as a name can be.
+    lock = filelock.FileLock(file.with_name(f".{fingerprint(file.name)}.lown-lock"))
+    with naming_failures(path):
         try:
-            yield
-        finally:
-            lock.release()
-            Path(lock.lock_file).unlink(missing_ok=True)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise OSError("another run is writing to it") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def _identity(record: Record) -> tuple:

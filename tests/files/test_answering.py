@@ -246,3 +246,12 @@ def test_numbers_that_json_lacks_are_null_in_metadata(cli, tmp_path):
     (record,), (row,) = read_jsonl(tmp_path / "answers.jsonl"), read_csv(tmp_path / "a.csv")
     written = {"scores": [None, None, None, 1.5], "word": "NaN"}
     assert record["metadata"] == json.loads(row["metadata"]) == written
+
+
+def test_a_users_own_lock_file_is_left_alone(cli, tmp_path):
+    write_requests(tmp_path, 1)
+    (tmp_path / "answers.jsonl.lock").write_text("mine")
+    before = set(tmp_path.iterdir())
+    assert cli(*command(tmp_path))[0] == 0
+    assert (tmp_path / "answers.jsonl.lock").read_text() == "mine"
+    assert set(tmp_path.iterdir()) == before | {tmp_path / "answers.jsonl"}

@@ -3,12 +3,12 @@
 import errno
 import shutil
 
-import filelock
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from lown.demo import CHECKPOINT, PROMPT
+from lown.files import journal
 from lown.files.records import read_records
 from tests.evaluation.stand_ins import ask_plugin
 from tests.helpers import scene, write_jsonl
@@ -197,8 +197,8 @@ def commit(setup):
 
 def locked(setup):
     yield "another run"
-    setup.lock = filelock.FileLock(f"{setup.output}.lock")
-    setup.lock.acquire()
+    setup.lock = journal.locked(setup.output)
+    setup.lock.__enter__()
 
 
 HARMLESS = [cut_line, full_disk, speed, moved, added, lower_limit, higher_ceiling]
