@@ -96,10 +96,10 @@ def run(args: argparse.Namespace) -> int:
         app = make_app(lown.load(args.model, **arguments.load_options(args)), config)
         ready = f"Serving {args.model} at {url} (the playground) and {url}/v1 (the API)"
         server = listening.Server(app, lambda: note(ready), config.send_seconds)
-        heap.freeze_loaded_objects()
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
-            server.run_until_signalled(bound)
+            with heap.loaded_objects_frozen():
+                server.run_until_signalled(bound)
         except KeyboardInterrupt:
             return 130
     return 1 if app.state.service.worker.has_failed else 0

@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_ARENA_MAX = -8  # from malloc.h
@@ -15,10 +17,15 @@ def share_one_heap() -> None:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
-def freeze_loaded_objects() -> None:
+@contextmanager
+def loaded_objects_frozen() -> Iterator[None]:
     """Keep the garbage collector off what is loaded: a pass over torch stalls every client."""
     gc.collect()
     gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()  # or they are never freed, and Triton reports its own as leaks at exit
 
 
 def return_freed_memory() -> None:

@@ -61,8 +61,9 @@ def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
         assert [joined(chunks, index) for index in range(3)] == [expected] * 3
         assert [choice.message.content for choice in whole.result().choices] == [expected] * 4
         assert server.process.wait(60) == 0
-    log = server.log.read_text()
-    assert not any(word in log for word in ("private", "base64", "s3cret", "Traceback", "API key"))
+    (only_line,) = server.log.read_text().splitlines()
+    assert only_line.startswith("Serving demo")
+    assert not any(word in only_line for word in ("private", "base64", "s3cret", "API key"))
 
 
 # A server with no model, which starts far sooner. It is signalled by a request that never ends.
