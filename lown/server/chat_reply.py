@@ -59,7 +59,7 @@ class ChatReply:
         self._created = int(time.time())
         self._tracers = [Tracer(answers.model) for _ in answers.plans] if body.trace else None
         self._traces: list[list[Json]] = [[] for _ in answers.plans]
-        self._started_choices: set[int] = set()
+        self._num_started = 0  # how many choices have had their first chunk
 
     def note(self, update: Update) -> None:
         self._traces[update.choice] += self._steps(update)
@@ -78,16 +78,13 @@ class ChatReply:
     def stream_update(self, update: Update) -> Iterator[str]:
         steps = self._steps(update)
         result = update.event.result
-        is_first = update.choice not in self._started_choices
+        is_first = update.choice >= self._num_started
         # No chunk comes before there is something to say, since load testers time the first.
         if update.text or steps or (result and is_first):
-            role = {"role": "assistant"} if is_first else {}
-            choice = _choice(update.choice, None, delta=role | {"content": update.text})
-            if steps:
-                choice["trace"] = steps
-            warnings = {} if self._started_choices else self._answers.warnings
-            self._started_choices.add(update.choice)
-            yield self._chunk([choice], warnings)
+            # OpenAI's client lists the choices as they first appear, so they start in order.
+            for earlier in range(self._num_started, update.choice):
+                yield self._text_chunk(earlier, "", [])
+            yield self._text_chunk(update.choice, update.text, steps)
         if result:
             last = _choice(update.choice, result, delta={})
             yield self._chunk([last], {"lown": asdict(result.cost)})
@@ -106,8 +103,20 @@ class ChatReply:
             return [self._tracers[update.choice].describe(update.event)]
         return []
 
+    def _text_chunk(self, index: int, text: str, steps: list[Json]) -> str:
+        role = {"role": "assistant"} if index >= self._num_started else {}
+        choice = _choice(index, None, delta=role | {"content": text})
+        if steps:
+            choice["trace"] = steps
+        warnings = {} if self._num_started else self._answers.warnings
+        self._num_started = max(self._num_started, index + 1)
+        return self._chunk([choice], warnings)
+
     def _chunk(self, choices: list[Json], other_fields: Json) -> str:
-        return _event(self._envelope("chat.completion.chunk", choices) | other_fields)
+        chunk = self._envelope("chat.completion.chunk", choices)
+        if self._sends_usage:
+            chunk["usage"] = None  # in all but the last chunk
+        return _event(chunk | other_fields)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {

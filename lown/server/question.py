@@ -56,6 +56,7 @@ def read_question(
     prefill = Prefill()
     if messages[-1].role == "assistant":
         prefill = _read_prefill(messages.pop(), _tokenizer(loaded), config.max_gen_length)
+    messages = _with_last_instructions_as_users(messages)
     if not messages or messages[-1].role != "user":
         problem = "the messages must end with the user's, or with the user's and the assistant's"
         raise ApiError(400, problem)
@@ -125,6 +126,22 @@ def _check_media(media: Sequence[Media]) -> None:
         raise ApiError(400, problem, media[MAX_FRAMES].field)
     if len(media) > 1 and any(part.kind == "video" for part in media):
         raise ApiError(400, "a request with a video takes no other video or image", media[1].field)
+
+
+def _with_last_instructions_as_users(messages: list[Message]) -> list[Message]:
+    """Return the messages with any system messages at their end as the end of the user's turn.
+
+    These models were trained to answer only the user.
+    """
+    earlier = list(messages)
+    parts: tuple[str | Media, ...] = ()
+    while earlier and earlier[-1].role == "system":
+        parts = earlier.pop().parts + parts
+    if not parts:
+        return earlier
+    if earlier and earlier[-1].role == "user":
+        parts = earlier.pop().parts + parts
+    return [*earlier, replace(messages[-1], role="user", parts=parts)]
 
 
 def _plain_parts(message: Message) -> list[str | dict[str, str]]:

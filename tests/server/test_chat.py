@@ -114,6 +114,7 @@ def test_a_stream_grows_and_ends_with_its_usage(server):
     assert first.role == "assistant" and first.content  # load testers time the first chunk
     assert sum(bool(chunk.choices[0].delta.content) for chunk in chunks) > 2
     assert (last.choices, last.usage) == ([], whole.usage)
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
     assert without_time(chunks[-1].lown) == without_time(whole.lown)
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
     assert server.post(stream=True, max_tokens=2).text.endswith("\n\ndata: [DONE]\n\n")
@@ -184,3 +185,25 @@ def test_clients_share_passes_and_the_metrics_count_them(serve, demo, gate):
     assert 0 < server.metric("lown_passes_total") < (full + text) / 3
     wait_until(lambda: server.metric("lown_requests_total", outcome="ok") == 8)
     assert server.metric("lown_request_seconds_count") == 8
+
+
+def test_choices_start_in_order_as_openais_stream_helper_needs(server):
+    fields = {"model": "any", "messages": question(), "n": 4, "temperature": 2, "max_tokens": 8}
+    for seed in range(3):
+        with server.openai.chat.completions.stream(seed=seed, **fields) as stream:
+            chunks = [event.chunk for event in stream if event.type == "chunk"]
+            streamed = stream.current_completion_snapshot
+        starts = [chunk.choices[0].index for chunk in chunks if chunk.choices[0].delta.role]
+        assert starts == [0, 1, 2, 3]
+        whole = server.openai.chat.completions.create(seed=seed, **fields)
+        for ours, expected in zip(streamed.choices, whole.choices, strict=True):
+            assert ours.message.content == expected.message.content
+
+
+def test_last_instructions_end_the_users_turn(server, demo):
+    instructions = [{"role": "system", "content": "you"}, {"role": "developer", "content": "see"}]
+    reply = server.ask(messages=[*question(), *instructions], max_tokens=4)
+    check_reply(reply, demo.generate(f"{PROMPT}\nyou\nsee", [scene(0)], gen_length=4))
+    check_reply(
+        server.ask(messages=instructions[1:], max_tokens=4), demo.generate("see", gen_length=4)
+    )
