@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -91,3 +91,14 @@ def api_error(error: Exception) -> ApiError:
         return ApiError(400, str(error))
     logger.error("a request failed", exc_info=error)
     return ApiError(500, f"the request failed with {type(error).__name__}; see the server's log")
+
+
+def reworded(error: Exception, reword: Callable[[str], str]) -> ApiError:
+    """Return `api_error(error)` with another message.
+
+    Raise it without naming it. An error in a variable of its own traceback is a reference cycle,
+    which keeps the request's body in memory until the next full garbage collection.
+    """
+    told = api_error(error)
+    told.detail = reword(told.detail)
+    return told

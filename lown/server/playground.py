@@ -2,6 +2,8 @@
 
 import base64
 import io
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,19 @@ from lown import demo
 from lown.decoding.policies import Policy
 from lown.demo.scenes import make_scene
 from lown.model import Model
-from lown.request import OPTIONS, applicable_defaults, changed_options, without_speed_ups
-from lown.server.errors import ApiError, api_error
+from lown.request import (
+    IMAGE_OPTIONS,
+    OPTIONS,
+    applicable_defaults,
+    changed_options,
+    without_speed_ups,
+)
+from lown.server.errors import ApiError, reworded
 from lown.server.prepare import Preparation
 from lown.server.service import Service
 from lown.server.uploads import Charge, read_body
 from lown.text.messages import Media
+from lown.vision.encoder import ImageOptions
 from lown.vision.sources import HeldImage
 
 SCENES = (11, 1, 2, 12, 0)  # indices in the test split, with one, two and three shapes among them
@@ -66,21 +75,23 @@ def make_router(service: Service) -> APIRouter:
         return _settings(service)
 
     @router.post("/v1/playground/preview")
-    async def preview(request: Request) -> dict[str, str]:
+    async def preview(request: Request) -> dict[str, Any]:
         try:
             with service.uploads.account() as charge:
                 body = await read_body(request.headers, request.receive, charge, service.config)
                 with service.places(1):
-                    return {"url": await _preview(service, body, charge)}
+                    return await _preview(service, body, charge)
         except ClientDisconnect:
             raise ApiError(400, "the upload was cut off") from None
         except Exception as error:
-            told = api_error(error)
-            # The page puts the file's name in the place of these.
-            told.detail = told.detail.removeprefix("url: ").removeprefix("the image: ")
-            raise told from None
+            raise reworded(error, _without_subject) from None
 
     return router
+
+
+def _without_subject(message: str) -> str:
+    """Return a message less the words in whose place the page puts the file's name."""
+    return message.removeprefix("url: ").removeprefix("the image: ")
 
 
 def _file(path: Path) -> Response:
@@ -102,21 +113,28 @@ def _settings(service: Service) -> dict[str, Any]:
     }
 
 
-async def _preview(service: Service, body: bytearray, charge: Charge) -> str:
-    """Return a small copy of an uploaded picture, read as a request's picture is."""
+async def _preview(service: Service, body: bytearray, charge: Charge) -> dict[str, Any]:
+    """Return a small copy of an uploaded file's first page, and the number of its pages."""
     preparation = Preparation(service.lanes, service.model.parts, service.config, charge, [])
     try:
         given = await preparation.run("photo", _PreviewRequest.model_validate_json, body)
     except ValidationError:
         raise ApiError(400, "the body must be a JSON object with a url", "url") from None
-    image, lane = await preparation.hold_image(Media("image", given.url, "url"), download=None)
-    return await preparation.run(lane, _small_copy, image)
+    image, lane = await preparation.hold_pages(Media("image", given.url, "url"), download=None)
+    url = await preparation.run(lane, _models_view, service, image.pages)
+    return {"url": url, "pages": len(image.pages)}
 
 
-def _small_copy(image: HeldImage) -> str:
-    pixels = image.read()
-    pixels.thumbnail(_PREVIEW_SIZE)
-    return _data_uri(pixels)
+def _models_view(service: Service, pages: list[HeldImage]) -> str:
+    """Return the first page as the model gets it, with any bars or any crop."""
+    options = ImageOptions(*(service.config.defaults.get(name) for name in IMAGE_OPTIONS))
+    first_page = replace(pages[0], read=cache(pages[0].read))
+    visuals = service.model.parts.vision.size_images([first_page, *pages[1:]], options)
+    tiles = visuals[0].read_tiles()
+    # Several tiles together show the whole page, in its own proportions.
+    view = tiles[0] if len(tiles) == 1 else first_page.read()
+    view.thumbnail(_PREVIEW_SIZE)
+    return _data_uri(view)
 
 
 def _examples(model: Model) -> dict[str, Any]:

@@ -19,14 +19,14 @@ from lown.models.loaded import LoadedModel
 from lown.server import media
 from lown.server.config import ServerConfig
 from lown.server.downloads import download_media
-from lown.server.errors import api_error, bad_media
+from lown.server.errors import bad_media, reworded
 from lown.server.question import Question, plan_question, read_question
 from lown.server.schema import Body, parse_body
 from lown.server.uploads import SMALL_BYTES, Charge
 from lown.text.messages import Media
 from lown.vision import pdf
 from lown.vision.sampling import MAX_FRAMES
-from lown.vision.sources import TOO_MANY_IMAGES, HeldImage, HeldPages, hold_pages
+from lown.vision.sources import TOO_MANY_IMAGES, HeldPages, hold_pages
 
 # Each size of work has its own threads. Light work then never queues behind heavy work, and few
 # large pictures are in memory at once.
@@ -121,11 +121,6 @@ class Preparation:
         with media.naming_errors(part):
             return await self.run(lane, hold_pages, data), lane
 
-    async def hold_image(self, part: Media, download: bytes | None) -> tuple[HeldImage, str]:
-        """Return what `hold_pages` does, but only the first page, as a preview shows it."""
-        image, lane = await self.hold_pages(part, download)
-        return image.pages[0], lane
-
     async def _plan(self, question: Question, images: list[HeldPages], video: Path | None) -> Plan:
         arguments = (question, images, video, self.loaded, self.config)
         try:
@@ -133,9 +128,7 @@ class Preparation:
         except OutOfMemoryError:
             raise
         except INPUT_ERRORS as error:
-            told = api_error(error)
-            told.detail = media.without_path(told.detail, video)
-            raise told from None
+            raise reworded(error, partial(media.without_path, path=video)) from None
 
     async def run(self, lane: str, work: Callable[..., Value], *arguments: Any) -> Value:
         """Do the work on a thread of the lane, and return its value."""

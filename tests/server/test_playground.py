@@ -4,13 +4,16 @@ import base64
 import io
 import re
 import shutil
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+import lown
 from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
+from lown.engine.scheduler import Budget
 from lown.server.playground import SCENES
 from lown.vision.images import read_image
 from tests.helpers import answer, demo_request, scene
@@ -75,6 +78,18 @@ def compare(page):
 def choose_file(page, content, name="picture.png", kind="image/png"):
     file = {"name": name, "mimeType": kind, "buffer": content}
     page.get_by_label("Choose a file").set_input_files(file)
+
+
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def models_view(model, content):
+    """The first tile that the model gets of a file."""
+    with closing(lown.Engine(model)) as engine:
+        return engine.plan(lown.Request(PROMPT, [content])).read_tiles()[0][0]
 
 
 def upload(page, image):
@@ -218,12 +233,7 @@ def test_ask_waits_for_a_file_that_is_still_being_read(server, visit, demo):
     check_panel(page, "lown", answer(demo, demo_request(0)))
 
 
-def test_the_picture_is_shown_as_the_model_gets_it(server, visit):
-    def saved(image, kind, **options):
-        file = io.BytesIO()
-        image.save(file, kind, **options)
-        return file.getvalue()
-
+def test_the_picture_is_shown_as_the_model_gets_it(server, visit, demo):
     sideways = Image.Exif()
     sideways[ExifTags.Base.Orientation] = 6
     wide = scene(0).crop((0, 0, 128, 64))
@@ -237,14 +247,14 @@ def test_the_picture_is_shown_as_the_model_gets_it(server, visit):
     sent = questions_sent(page)
     for name, content in files.items():
         choose_file(page, content, name, f"image/{name.partition('.')[2]}")
-        wait_for_picture(page, read_image(content))
+        wait_for_picture(page, models_view(demo, content))
     assert np.asarray(read_image(files["clear.png"])).min() == 255
     assert read_image(files["turned.webp"]).size == (64, 128)
 
     # The model gets the file itself, and not the smaller preview.
     large = png(scene(0).resize((1000, 500)))
     choose_file(page, large)
-    expect(page.locator("#picture")).to_have_js_property("naturalWidth", 768)
+    wait_for_picture(page, models_view(demo, large))
     ask(page)
     expect(page.locator("#lown .cost")).to_contain_text("FLOPs")
     assert sent[0]["messages"][0]["content"][0]["image_url"]["url"] == data_uri(large)
@@ -265,6 +275,7 @@ def test_with_no_picture_no_word_is_marked(server, visit, demo):
     ("speed_ups", "shared", "title"),
     [
         ({"cache": "prefix", "prune": "redvtp:0.25"}, {"temperature": 1.0, "steps": 8}, "lown"),
+        ({"fast": True}, {"steps": 8}, "lown"),
         ({}, {"policy": "baseline", "steps": 6}, "This server"),
     ],
 )
@@ -285,7 +296,7 @@ def test_each_panel_names_its_settings(serve, visit, demo, speed_ups, shared, ti
         expect(page.locator(f"#{panel} .cost")).to_contain_text(gigaflops)
         named = page.locator(f"#{panel} .settings").text_content().split(", ")
         assert set(named) == {
-            f"{name}={value}".removesuffix(".0") for name, value in options.items()
+            f"{name}={value}".lower().removesuffix(".0") for name, value in options.items()
         }
     expect(page.locator("#lown h2")).to_have_text(title)
 
@@ -312,20 +323,27 @@ def test_pasted_text_leaves_the_picture_alone(server, visit):
     # A file manager puts the file's name beside the file.
     assert not hand_over(page, "paste", scene(1), "/home/me/picture.png")
     wait_for_picture(page, scene(1))
+    # A browser puts its address there.
+    assert not hand_over(page, "paste", scene(2), "https://example.com/photos/7?size=large")
+    wait_for_picture(page, scene(2))
 
 
-def test_a_bad_file_is_named_at_once_and_the_picture_stays(serve, visit):
+def test_a_bad_file_is_named_at_once_and_the_picture_and_its_answer_stay(serve, visit, demo):
     page = visit(serve(max_request_bytes=10**6))
-    wait_for_picture(page, FIRST_SCENE)
+    ask(page)
+    check_panel(page, "lown", result := demo.generate(PROMPT, [FIRST_SCENE]))
+    kinds = {"txt": "text/plain", "svg": "image/svg+xml", "png": "image/png"}
     for name, content, problem in [
         ("notes.txt", b"some notes", "not an image"),
         ("empty.png", b"", "it is empty"),
         ("cut.png", png(scene(0))[:-200], "cannot be read as an image; it may be cut"),
-        ("large.png", bytes(800_000), "it is 0.8 MB, and this server takes 0.747 MB"),
+        ("drawing.svg", b"<svg/>", "it is an SVG drawing. Save it as a PNG"),
+        ("large.png", bytes(746_929), "it is larger than the 0.747 MB that this server takes"),
     ]:
-        choose_file(page, content, name, "text/plain" if name.endswith("txt") else "image/png")
+        choose_file(page, content, name, kinds[name[-3:]])
         expect(page.get_by_role("alert")).to_contain_text(f"“{name}” cannot be used: {problem}")
         wait_for_picture(page, FIRST_SCENE)
+        assert page.locator("#lown .answer").text_content() == result.text
     upload(page, scene(0))
     expect(page.get_by_role("alert")).to_be_hidden()
 
@@ -369,3 +387,96 @@ def test_the_key_by_keyboard_after_a_file_was_chosen(serve, visit, demo):
     expect(page.get_by_role("alert")).to_contain_text("did not accept")
     page.keyboard.type("t\n")
     check_panel(page, "lown", answer(demo, demo_request(0)))
+
+
+def test_a_file_chosen_before_the_key_is_read_once_the_key_is_typed(serve, visit):
+    page = visit(serve(api_key="s3cret"))
+    choose_file(page, png(scene(0)))
+    expect(page.locator("#reading")).to_contain_text("will be read")
+    page.get_by_label("API key").fill("s3cret")
+    wait_for_picture(page, scene(0))
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_file_is_kept_while_the_server_is_full_or_down(serve, visit, demo):
+    server = serve(budget=Budget(batch_size=1), max_waiting=0)
+    page = visit(server)
+
+    @contextmanager
+    def down():
+        page.route("**/v1/**", lambda route: route.abort())
+        yield
+        page.unroute("**/v1/**")
+
+    outages = {"^the server's queue": server.service.places(1), "^The server cannot": down()}
+    for index, (problem, outage) in enumerate(outages.items()):
+        with outage:
+            choose_file(page, png(scene(index)))
+            expect(page.get_by_role("alert")).to_contain_text(re.compile(problem))
+        ask(page)
+        check_panel(page, "lown", answer(demo, demo_request(index)))
+
+
+def test_stop_does_not_wait_for_a_file(server, visit):
+    page = visit(server)
+    sent, held = questions_sent(page), []
+    page.route("**/preview", lambda route: held.append(route))
+    choose_file(page, png(scene(0)))
+    with page.expect_response("**/v1/playground"):
+        ask(page)
+    wait_until(lambda: page.evaluate("true") and held)
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#lown .cost")).to_have_text("Stopped.")
+    held.pop().continue_()
+    wait_for_picture(page, scene(0))
+    assert sent == []
+
+
+def test_compare_after_back_and_with_room_for_one_request(serve, visit):
+    server = serve(budget=Budget(batch_size=1), max_waiting=0, defaults={"steps": 8})
+    page = visit(server)
+    expect(page.locator("#baseline")).to_be_hidden()
+    page.get_by_label("Compare with the baseline").check()
+    page.goto(f"{server.url}/health")
+    page.go_back()
+    expect(page.get_by_label("Compare with the baseline")).to_be_checked()
+    expect(page.locator("#baseline")).to_be_visible()
+    ask(page)
+    expect(page.locator("#verdict")).to_contain_text("FLOPs")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_question_of_spaces_is_not_sent(server, visit):
+    page = visit(server)
+    sent = questions_sent(page)
+    page.get_by_label("Question").fill(" \n ")
+    ask(page)
+    expect(page.get_by_role("alert")).to_have_text("Type a question first.")
+    check_is_clear(page)
+    assert sent == []
+
+
+@pytest.mark.parametrize(("max_tokens", "finish_reason"), [(96, "stop"), (20, "length")])
+def test_a_response_grows_and_a_cut_answer_says_so(serve, visit, demo, max_tokens, finish_reason):
+    options = {"gen_length": 8, "max_tokens": max_tokens}
+    result = demo.generate(PROMPT, [FIRST_SCENE], **options)
+    assert len(result.tokens) > 8 and result.finish_reason == finish_reason
+    page = visit(serve(defaults=options))
+    ask(page)
+    check_panel(page, "lown", result)
+    assert page.locator("#lown .answer > span").count() == len(result.tokens)
+    is_marked = "The answer is cut" in page.locator("#lown .notes").text_content()
+    assert is_marked == (finish_reason == "length")
+
+
+def test_a_pdf_shows_its_first_page_and_sends_them_all(server, visit, demo):
+    pytest.importorskip("pypdfium2")
+    document = saved(scene(0), "PDF", save_all=True, append_images=[scene(1)])
+    page = visit(server)
+    choose_file(page, document, "scan.pdf", "application/pdf")
+    wait_for_picture(page, models_view(demo, document))
+    expect(page.locator("#pages")).to_contain_text("Page 1 of 2")
+    ask(page)
+    check_panel(page, "lown", demo.generate(PROMPT, [document]))
+    upload(page, scene(0))
+    expect(page.locator("#pages")).to_be_hidden()

@@ -1,7 +1,9 @@
 """The routes that only the playground uses. These need no browser."""
 
 import pytest
+from PIL import Image
 
+from lown.vision.images import read_image
 from tests.helpers import answer, demo_request, scene
 from tests.server.servers import data_uri, error_of, png
 
@@ -34,3 +36,10 @@ def test_a_preview_opens_no_path_and_keeps_the_servers_limits(serve, tmp_path):
     error_of(server.http.post(PREVIEW, json={"url": ""}, headers=no_key), 401)
     error_of(server.http.get("/v1/playground", headers=no_key), 401)
     assert server.service.uploads.held == 0
+
+
+def test_a_preview_has_the_bars_that_the_model_sees(server):
+    wide = data_uri(png(Image.new("RGB", (300, 100), "red")))
+    view = read_image(server.http.post(PREVIEW, json={"url": wide}).json()["url"])
+    assert view.size == (128, 128)
+    assert (view.getpixel((64, 0)), view.getpixel((64, 64))) == ((127, 127, 127), (255, 0, 0))

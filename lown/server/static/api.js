@@ -5,6 +5,12 @@ import { byId } from "./page.js";
 /** The call may work once the visitor has typed the API key. */
 export class KeyError extends Error {}
 
+/** The call may work once the server has room. */
+export class BusyError extends Error {}
+
+/** The fault is in what was sent, so sending it again cannot help. */
+export class InputError extends Error {}
+
 export async function call(path, options = {}) {
   const key = byId("key").value.trim();
   if (/[^!-~]/.test(key)) {
@@ -27,7 +33,10 @@ export async function call(path, options = {}) {
     throw new KeyError("The server did not accept that API key.");
   }
   const body = await reply.json().catch(() => null); // a proxy's error is not JSON
-  throw new Error(body?.error?.message ?? `The server answered with status ${reply.status}.`);
+  const message = body?.error?.message ?? `The server answered with status ${reply.status}.`;
+  if (reply.status === 429) throw new BusyError(message);
+  if (reply.status === 400 || reply.status === 413) throw new InputError(message);
+  throw new Error(message);
 }
 
 /** Returns the model's name, each panel's settings, and the limit on a file. */

@@ -5,6 +5,7 @@ import { byId, element } from "./page.js";
 
 const SLOW_STEP_MS = 90;
 const NO_PICTURE = "There is no picture, so no word is marked. Every policy then decodes alike.";
+const IS_CUT = "The answer is cut: it reached the length limit.";
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Returns a token's element. The space before a marked word is left unmarked. */
@@ -85,7 +86,8 @@ export class Panel {
       if (choice.finish_reason) {
         cost = chunk.lown;
         this.#showText(text);
-        this.#showCost(cost, choice.finish_reason);
+        this.#showCost(cost);
+        if (choice.finish_reason === "length") this.notes.prepend(element("p", "warning", IS_CUT));
       }
     }
     signal.throwIfAborted();
@@ -125,12 +127,11 @@ export class Panel {
     this.spoken.textContent = sentences.join(" ");
   }
 
-  #showCost(cost, finishReason) {
+  #showCost(cost) {
     const forwards = this.#hasPicture
       ? `${cost.full_forwards} FULL + ${cost.text_forwards} TEXT-ONLY forwards`
       : `${cost.full_forwards + cost.text_forwards} forwards`;
     const work = `${flopsInWords(cost.executed_flops)}, ${cost.seconds.toFixed(2)} s`;
-    const ending = finishReason === "length" ? ". It reached the length limit." : "";
-    this.status.textContent = `${forwards}\n${work}${ending}`;
+    this.status.textContent = `${forwards}\n${work}`;
   }
 }

@@ -1,6 +1,6 @@
 // The picture that a question is about: one of the demo's scenes, a file, or none.
 
-import { KeyError, call, serverSettings } from "./api.js";
+import { InputError, call, serverSettings } from "./api.js";
 import { byId, element, showError } from "./page.js";
 
 const megabytes = (bytes) => `${Number((bytes / 1e6).toPrecision(3))} MB`;
@@ -9,23 +9,27 @@ function readAsDataUri(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error("the browser cannot read it."));
+    reader.onerror = () => reject(new InputError("the browser cannot read it."));
     reader.readAsDataURL(file);
   });
 }
 
-/** Returns a file's data URI, and a preview of the pixels that the server reads in it. */
+/** Returns a file's data URI, the model's view of its first page, and its number of pages. */
 async function readPicture(file, signal) {
-  if (file.size === 0) throw new Error("it is empty.");
+  if (file.size === 0) throw new InputError("it is empty.");
+  if (file.type === "image/svg+xml") {
+    throw new InputError("it is an SVG drawing. Save it as a PNG first.");
+  }
   const limit = (await serverSettings()).max_file_bytes;
   if (file.size > limit) {
-    throw new Error(`it is ${megabytes(file.size)}, and this server takes ${megabytes(limit)}.`);
+    throw new InputError(`it is larger than the ${megabytes(limit)} that this server takes.`);
   }
   // Browsers treat rotation and transparency in their own ways, so the server draws the preview.
   const uri = await readAsDataUri(file);
   const body = JSON.stringify({ url: uri });
   const reply = await call("v1/playground/preview", { method: "POST", body, signal });
-  return { uri, preview: (await reply.json()).url };
+  const { url, pages } = await reply.json();
+  return { uri, preview: url, pages };
 }
 
 export class Picture {
@@ -35,14 +39,14 @@ export class Picture {
   #reading = null; // the promise and the AbortController of that file's reading
   #onChange;
 
-  /** `onChange` is called as soon as the visitor chooses or removes a picture. */
+  /** `onChange` is called when another picture, or none, has taken the picture's place. */
   constructor(onChange) {
     this.#onChange = onChange;
   }
 
-  /** Returns the picture's data URI, or null. It waits for a new file, and throws if it is bad. */
+  /** Returns the picture's data URI, or null. A new file is read first, which may throw. */
   async uri() {
-    if (this.#newFile) await (this.#reading?.promise ?? this.#readNewFile());
+    while (this.#newFile) await (this.#reading?.promise ?? this.#readNewFile());
     return this.#uri;
   }
 
@@ -50,14 +54,19 @@ export class Picture {
   choose(uri) {
     this.#startChange(null);
     this.#show(uri, uri);
+    this.#onChange();
   }
 
   chooseFile(file) {
     if (!file) return;
     this.#startChange(file);
-    this.#readNewFile().catch((error) => {
-      if (error.name !== "AbortError") showError(error.message);
-    });
+    this.readWaitingFile();
+  }
+
+  /** Reads the new file, if there is one that is not being read. */
+  readWaitingFile() {
+    if (!this.#newFile || this.#reading) return;
+    this.#readNewFile().catch((error) => showError(error.message));
   }
 
   addScenes(scenes) {
@@ -79,45 +88,56 @@ export class Picture {
     this.#reading?.controller.abort();
     this.#reading = null;
     this.#isUntouched = false;
-    this.#setNewFile(file);
+    this.#newFile = file;
+    this.#showNewFile();
     showError("");
-    this.#onChange();
   }
 
   #readNewFile() {
     const controller = new AbortController();
     const promise = this.#read(this.#newFile, controller.signal);
     this.#reading = { controller, promise };
+    this.#showNewFile();
     return promise;
   }
 
   async #read(file, signal) {
     try {
-      const { uri, preview } = await readPicture(file, signal);
+      const { uri, preview, pages } = await readPicture(file, signal);
       signal.throwIfAborted();
-      this.#show(uri, preview);
+      this.#endReading(null);
+      this.#show(uri, preview, pages);
+      this.#onChange();
     } catch (error) {
-      signal.throwIfAborted(); // another picture has been chosen since
-      this.#reading = null;
-      if (error instanceof KeyError) throw error; // the file stays, and Ask reads it again
-      this.#setNewFile(null);
-      throw new Error(`“${file.name}” cannot be used: ${error.message}`);
+      if (signal.aborted) return; // another picture has been chosen since
+      if (error instanceof InputError) {
+        this.#endReading(null);
+        throw new Error(`“${file.name}” cannot be used: ${error.message}`);
+      }
+      this.#endReading(file); // the file is not at fault, so it waits to be read again
+      throw error;
     }
+  }
+
+  #endReading(waitingFile) {
     this.#reading = null;
-    this.#setNewFile(null);
+    this.#newFile = waitingFile;
+    this.#showNewFile();
   }
 
-  #setNewFile(file) {
-    this.#newFile = file;
-    byId("reading").textContent = file ? `Reading “${file.name}”…` : "";
-    byId("picture-area").setAttribute("aria-busy", Boolean(file));
+  #showNewFile() {
+    const name = `“${this.#newFile?.name}”`;
+    const status = this.#reading ? `Reading ${name}…` : `${name} will be read when you ask.`;
+    byId("reading").textContent = this.#newFile ? status : "";
+    byId("picture-area").setAttribute("aria-busy", Boolean(this.#newFile));
   }
 
-  #show(uri, preview) {
+  #show(uri, preview, pages = 1) {
     this.#uri = uri;
     byId("picture").hidden = !uri;
     byId("remove").hidden = !uri;
     byId("picture-hint").hidden = Boolean(uri);
+    byId("pages").textContent = pages > 1 ? `Page 1 of ${pages}. The model sees them all.` : "";
     if (uri) byId("picture").src = preview;
     for (const button of byId("scenes").children) {
       button.setAttribute("aria-pressed", button.firstChild.src === uri);

@@ -1,16 +1,19 @@
 // The playground's entry point: asking a question, and the page's events.
 
-import { KeyError, call, serverSettings } from "./api.js";
+import { BusyError, KeyError, call, serverSettings } from "./api.js";
 import { byId, showError } from "./page.js";
 import { Panel } from "./panel.js";
 import { Picture } from "./picture.js";
 import { clearVerdict, showVerdict } from "./verdict.js";
 
+const TYPING_PAUSE_MS = 300;
+const ADDRESS = /^(https?|file|blob|data):\S+$/;
 const lown = new Panel("lown");
 const baseline = new Panel("baseline");
-const picture = new Picture(discardAnswers);
+const picture = new Picture(onNewPicture);
 const isNarrow = matchMedia("(max-width: 48rem)"); // as in playground.css
 let running = null; // the AbortController of the question that is being answered
+let isWaitingForPicture = false; // whether that question has yet to be given its picture
 
 function setRunning(controller) {
   running = controller;
@@ -26,6 +29,15 @@ function discardAnswers() {
   clearVerdict();
 }
 
+function onNewPicture() {
+  if (!(running && isWaitingForPicture)) discardAnswers();
+}
+
+/** Returns a promise that is rejected when the signal aborts. */
+function abortOf(signal) {
+  return new Promise((_, reject) => signal.addEventListener("abort", () => reject(signal.reason)));
+}
+
 function showSettings(settings, seed = {}) {
   byId("model").textContent = `model: ${settings.model}`;
   lown.title.textContent = settings.options.policy === "lown" ? "lown" : "This server";
@@ -35,11 +47,13 @@ function showSettings(settings, seed = {}) {
 
 /** Returns the request that both panels share, and whether it has a picture. */
 async function makeRequest(question, signal) {
+  isWaitingForPicture = true;
   await scenesAdded;
   const settings = await serverSettings();
   signal.throwIfAborted();
   const uri = await picture.uri();
   signal.throwIfAborted();
+  isWaitingForPicture = false;
   const seed = settings.needs_seed ? { seed: Math.floor(Math.random() * 1e6) } : {};
   showSettings(settings, seed);
   const content = [{ type: "text", text: question }];
@@ -48,19 +62,36 @@ async function makeRequest(question, signal) {
 }
 
 async function ask() {
+  const question = byId("question").value;
+  if (!question.trim()) {
+    showError("Type a question first.");
+    return;
+  }
   discardAnswers();
   showError("");
   const controller = new AbortController();
   const { signal } = controller;
   setRunning(controller);
-  const prepared = makeRequest(byId("question").value, signal);
+  // A file's reading cannot be cut short, so Stop does not wait for it.
+  const prepared = Promise.race([makeRequest(question, signal), abortOf(signal)]);
 
+  async function runIn(panel, options) {
+    const { request, hasPicture } = await prepared;
+    return panel.run({ ...request, ...options }, hasPicture, signal);
+  }
+
+  const firstTries = [];
   /** Returns the panel's answer, or null if it has none. */
   async function answerIn(panel, options) {
     panel.clear("Waiting for the model…");
+    const firstTry = runIn(panel, options);
+    firstTries.push(firstTry);
     try {
-      const { request, hasPicture } = await prepared;
-      return await panel.run({ ...request, ...options }, hasPicture, signal);
+      return await firstTry.catch(async (error) => {
+        if (!(error instanceof BusyError) || firstTries.length === 1) throw error;
+        await Promise.allSettled(firstTries); // the other panel may have taken the last place
+        return runIn(panel, options);
+      });
     } catch (error) {
       if (running !== controller) return null; // a newer question or picture has the panel
       panel.status.textContent = signal.aborted ? "Stopped." : "No answer.";
@@ -88,15 +119,23 @@ async function addScenes() {
   picture.addScenes(scenes);
 }
 
-function showOrHideBaseline() {
-  baseline.section.hidden = byId("verdict").hidden = !byId("compare").checked;
+/** Goes on with what was waiting for the API key, if the key is now right. */
+async function tryKey() {
+  const settings = await serverSettings().catch(() => null); // it may be half typed
+  if (!settings || running) return;
+  showError("");
+  if (!byId("model").textContent) showSettings(settings);
+  picture.readWaitingFile();
 }
 
 function paste(event) {
   const [file] = event.clipboardData.files;
   const text = event.clipboardData.getData("text/plain").trim();
-  // Office programs add a picture of the text that was copied. File managers add the file's name.
-  if (!file || (text && !text.endsWith(file.name))) return;
+  if (!file) return;
+  // File managers add the file's name, and browsers its address. Any other text is what was copied,
+  // and an office program has added a picture of it.
+  const isPicture = !text || text.endsWith(file.name) || ADDRESS.test(text);
+  if (!isPicture) return;
   event.preventDefault();
   picture.chooseFile(file);
 }
@@ -125,7 +164,11 @@ byId("file").addEventListener("change", (event) => {
   picture.chooseFile(event.target.files[0]);
   event.target.value = ""; // so that the same file can be chosen again
 });
-byId("compare").addEventListener("change", showOrHideBaseline);
+let keyTimer = null;
+byId("key").addEventListener("input", () => {
+  clearTimeout(keyTimer);
+  keyTimer = setTimeout(tryKey, TYPING_PAUSE_MS);
+});
 byId("question").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -146,7 +189,6 @@ document.addEventListener("drop", (event) => {
   picture.chooseFile(event.dataTransfer.files[0]);
 });
 
-showOrHideBaseline(); // a browser may restore the switch after a reload
 const scenesAdded = addScenes().catch((error) => showError(error.message));
 serverSettings().then(showSettings, (error) => {
   if (!(error instanceof KeyError)) showError(error.message); // the key's field says enough
