@@ -101,6 +101,7 @@ class ResponsesReply:
             "output": [],
             "usage": None,
             "instructions": self._body.instructions,
+            "metadata": self._body.metadata or {},
             "max_output_tokens": self._body.max_output_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,

@@ -55,6 +55,11 @@ _INPUT_MESSAGES = _messages_schema(
     }
 )
 _MAX_TOKENS = Field(None, ge=1, description=OPTIONS["max_tokens"].help)
+# These are OpenAI's limits.
+_Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16),
+]
 
 
 class StreamOptions(BaseModel):
@@ -70,7 +75,10 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    model: str | None = Field(None, description="any name: the server has one model")
+    # The name is not kept, since a body that waits in the queue is outside the limit on bytes.
+    model: Annotated[str | None, AfterValidator(lambda _: None)] = Field(
+        None, description="any name: the server has one model"
+    )
     # The lengths are declared here, since one over the limit is lowered, and not refused.
     max_tokens: int | None = _MAX_TOKENS
     max_completion_tokens: int | None = _MAX_TOKENS
@@ -115,6 +123,7 @@ class ResponsesFields(Body):
 
     input: Annotated[str | list[Any], WithJsonSchema({"anyOf": [_TEXT, _INPUT_MESSAGES]})]
     instructions: str | None = Field(None, description="a system message, before the input")
+    metadata: _Metadata | None = Field(None, description="labels, which the reply repeats")
 
     def take_conversation(self) -> Conversation:
         items, self.input = self.input, []
@@ -178,11 +187,15 @@ def parse_body(schema: type[AnyBody], data: bytes | bytearray) -> AnyBody:
     try:
         return schema.model_validate(fields)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
+        raise _first_problem(error) from None
+
+
+def _first_problem(error: ValidationError) -> ApiError:
+    problem = error.errors(include_input=False)[0]
     name = str(problem["loc"][0])
     if problem["type"] == "value_error":  # from an option's own check, which names it
-        raise ApiError(400, str(problem["ctx"]["error"]), name)
-    raise ApiError(400, f"{name}: {problem['msg'][:200]}", name)
+        return ApiError(400, str(problem["ctx"]["error"]), name)
+    return ApiError(400, f"{name}: {problem['msg'][:200]}", name)
 
 
 def _translate_values(fields: dict[str, Any]) -> None:

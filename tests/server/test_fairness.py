@@ -1,6 +1,7 @@
 """No client holds up the others: by its uploads, its pictures, or a reply that it never reads."""
 
 import threading
+import tracemalloc
 
 import pytest
 from PIL import Image
@@ -109,3 +110,18 @@ def test_a_picture_that_exhausts_memory_gets_503(server, monkeypatch, error):
 
     monkeypatch.setattr("lown.vision.images.upright_rgb", fail)
     assert error_of(server.post(), 503)["code"] == "out_of_memory"
+
+
+def test_a_queued_request_does_not_hold_its_body(serve, gate):
+    server = serve()
+    size, count = 2**23, 4
+    tracemalloc.start()
+    try:
+        queued = [server.send_unread(model="m" * size, user="u" * size) for _ in range(count)]
+        wait_until(lambda: server.metric("lown_live_requests") == count)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    for connection in queued:
+        connection.close()
+    assert held < size

@@ -1,6 +1,8 @@
 """Bad requests, the limits and the key. Each refusal has OpenAI's shape and names its cause."""
 
+import gc
 import json
+import tracemalloc
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -196,3 +198,27 @@ def test_the_key(serve):
         server.openai.with_options(api_key="wrong").models.list()
     assert server.ask(max_tokens=2).choices
     assert server.metric("lown_requests_total", outcome="unauthorized") == 5
+
+
+def test_a_refused_body_is_freed_without_the_garbage_collector(server):
+    large = "x" * 2**22
+    picture = data_uri(large.encode())
+    refused = [
+        (CHAT, {"messages": question(), "stop": large}),
+        (CHAT, {"messages": question(url=picture)}),
+        (CHAT, {"messages": [{"role": large, "content": "?"}]}),
+        (RESPONSES, {"input": "?", "instructions": large}),
+        ("/v1/playground/preview", {"url": picture}),
+    ]
+    bodies = [(path, json.dumps(fields).encode()) for path, fields in refused]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for path, body in bodies:
+            for _ in range(8):
+                assert server.http.post(path, content=body).status_code == 400
+            held, _ = tracemalloc.get_traced_memory()
+            assert held < 6 * len(large), body[:80]  # the last one may not be freed yet
+    finally:
+        tracemalloc.stop()
+        gc.enable()

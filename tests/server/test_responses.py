@@ -84,3 +84,13 @@ def test_what_needs_state_or_a_format_is_refused(server):
     tolerated = {"text": {"format": {"type": "text"}}, "background": False, "include": ["a"]}
     reply = server.http.post(RESPONSES, json={"input": "hi", "max_output_tokens": 1, **tolerated})
     assert reply.json()["warnings"] == ["include is ignored"]
+
+
+def test_metadata_is_repeated(server):
+    fields = {"model": "any", "input": "?", "max_output_tokens": 2}
+    labels = {"job": "7"}
+    assert server.openai.responses.create(**fields, metadata=labels).metadata == labels
+    events = list(server.openai.responses.create(**fields, metadata=labels, stream=True))
+    assert events[0].response.metadata == events[-1].response.metadata == labels
+    too_long = server.http.post(RESPONSES, json=fields | {"metadata": {"job": "7" * 513}})
+    assert error_of(too_long, 400)["param"] == "metadata"
