@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from typing import TextIO, TypeVar
 
@@ -17,7 +16,7 @@ def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-class Progress:
+class Progress(tqdm):
     """Counts finished work. Use it in a `with` block.
 
     Args:
@@ -29,6 +28,8 @@ class Progress:
         enabled: false shows nothing.
     """
 
+    monitor_interval = 0  # tqdm would start a thread, even with nothing to show
+
     def __init__(
         self,
         total: int | None,
@@ -39,53 +40,31 @@ class Progress:
         leave: bool = True,
         enabled: bool = True,
     ) -> None:
-        self._total = total
-        self._label = label
-        self._unit = unit
-        self._initial = initial
-        self._count = initial
-        self._started = time.monotonic()
-        self._last_line_time = self._started
-        self._last_line_count: int | None = None
-        self._bar = None
-        if enabled and is_terminal(sys.stderr):
-            self._bar = tqdm(total=total, desc=label, unit=unit, initial=initial, leave=leave)
-        self._writes_lines = enabled and self._bar is None
+        self._is_log = enabled and not is_terminal(sys.stderr)
+        # A width of 0 gives the figures with no bar.
+        for_a_log = {"mininterval": SECONDS_BETWEEN_LINES, "ncols": 0, "leave": False}
+        style = for_a_log if self._is_log else {"leave": leave}
+        super().__init__(
+            desc=label,
+            total=total,
+            unit=unit,
+            initial=initial,
+            miniters=1,
+            disable=not enabled,
+            **style,
+        )
 
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        elif self._count != self._last_line_count:
-            self._write_line()
-
-    def update(self, finished: int = 1) -> None:
-        self._count += finished
-        if self._bar is not None:
-            self._bar.update(finished)
-        elif time.monotonic() - self._last_line_time >= SECONDS_BETWEEN_LINES:
-            self._write_line()
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        """Redraw the bar, or add a line to the log. Return whether there is a bar to erase."""
+        if not self._is_log:
+            return super().display(msg, pos)
+        is_closing = msg == ""
+        if self.n > self.initial or is_closing:
+            print(self, file=sys.stderr, flush=True)
+        return False
 
     def track(self, items: Iterable[Item]) -> Iterator[Item]:
         """Yield the items, and count each once its turn is over."""
         for item in items:
             yield item
             self.update()
-
-    def _write_line(self) -> None:
-        if not self._writes_lines:
-            return
-        self._last_line_time = time.monotonic()
-        self._last_line_count = self._count
-        line = tqdm.format_meter(
-            self._count,
-            self._total,
-            self._last_line_time - self._started,
-            ncols=0,  # the figures, with no bar
-            prefix=self._label or "",
-            unit=self._unit,
-            initial=self._initial,
-        )
-        print(line, file=sys.stderr, flush=True)

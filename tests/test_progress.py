@@ -2,14 +2,13 @@ import io
 import sys
 from types import SimpleNamespace
 
-from lown import progress
 from lown.progress import Progress
 from tests.helpers import demo_request
 
 
 def test_a_log_gets_an_occasional_line(capsys, monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("tqdm.std.time", lambda: clock.now)
     with Progress(1100, "captions", initial=1000) as shown:
         for _ in shown.track(range(100)):
             clock.now += 1
