@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from lown.cli import info
-from lown.cli.terminal import printable, wrapped
+from lown.cli.terminal import print_answer, printable, wrapped
 from lown.demo import PICTURE
 from lown.evaluation import demo_samples
 from lown.text.tokenizer import Tokenizer
@@ -83,9 +83,9 @@ def on_a_terminal(*arguments, columns=80):
 
 
 def test_the_answer_fills_in_on_a_terminal():
-    frames = on_a_terminal(*DEMO).split("\x1b[J")
-    blanks = [frame.count("_") for frame in frames[:-1]]
-    assert len(blanks) > 5 and blanks == sorted(blanks, reverse=True)
+    frames = on_a_terminal(*DEMO).split("\r\x1b[2K")  # which starts to erase one
+    blanks = [frame.count("_") for frame in frames[1:-1]]
+    assert len(set(blanks)) > 5 and blanks == sorted(blanks, reverse=True)
     assert "\x1b[1;33m purple\x1b[0m" in frames[-1]
 
 
@@ -100,7 +100,15 @@ def test_the_answer_fills_in_on_a_terminal():
 )
 def test_lines_wrap_between_words(pieces, rows):
     wrapped_rows = wrapped([(piece, "plain") for piece in pieces], columns=8)
-    assert ["".join(piece for piece, _ in row) for row in wrapped_rows] == rows
+    assert [row.plain for row in wrapped_rows] == rows
+
+
+@pytest.mark.parametrize(("no_color", "line"), [("", "\x1b[1;33m[a]\x1b[0m 1\n"), ("1", "[a] 1\n")])
+def test_no_color_leaves_out_every_style(monkeypatch, capsys, no_color, line):
+    monkeypatch.setattr("lown.cli.terminal.is_terminal", lambda _: True)
+    monkeypatch.setenv("NO_COLOR", no_color)
+    print_answer([("[a]", "full"), (" 1", "plain")])
+    assert capsys.readouterr().out == line
 
 
 def test_the_demo_shows_three_decoders_on_the_first_unseen_scene(cli, demo):
@@ -127,7 +135,7 @@ def test_the_demo_leaves_out_fast_where_there_is_no_cache(cli, without_extension
 def test_the_demo_draws_its_picture_and_fits_a_narrow_terminal():
     screen = on_a_terminal("demo", "--device", "cpu", "--pause", "0", columns=40)
     first_picture_row = screen.index("\x1b[38;5;")
-    lines = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", screen[first_picture_row:]).splitlines()
+    lines = re.sub(r"\x1b\[[?\d;]*[A-Za-z]", "", screen[first_picture_row:]).splitlines()
     assert lines.count("\u2580" * 36) == 18 and max(map(len, lines)) < 40
     assert "38;5;97;48;5;97m" in screen  # the purple square
 
@@ -144,7 +152,7 @@ def test_control_characters_do_not_reach_the_terminal(cli, monkeypatch):
     ("arguments", "message"),
     [
         ((*DEMO, "--gen-lenght", "4"), "did you mean '--gen-length'"),
-        (("generat",), "did you mean 'generate'"),
+        (("generat",), "invalid choice: 'generat' .*generate"),
         (("generate", "Hi"), "--model"),
         ((*DEMO, "two", "words"), "in quotes"),
         ((*DEMO, "--steps", "many"), "steps must be a whole number"),

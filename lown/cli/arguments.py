@@ -1,7 +1,6 @@
 """The flags that several commands share: the Python names, with dashes."""
 
 import argparse
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -13,15 +12,12 @@ from lown.text import readers
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake as a ValueError of one line, with the nearest valid word."""
+    """Reports a mistake as a ValueError, and names the flag nearest to an unknown one."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        if match := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
-            choices = match[2].replace("'", "").split(", ")
-            message = f"unknown choice {match[1]!r}: {suggestion(match[1], choices)}"
         raise ValueError(f"{message} (see `{self.prog} --help`)")
 
     def refuse(self, unknown: Sequence[str]) -> None:

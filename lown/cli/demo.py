@@ -1,7 +1,6 @@
 """Caption one scene with the bundled toy model: by default, with --fast, and by the baseline."""
 
 import argparse
-import os
 import sys
 from typing import Any
 
@@ -11,7 +10,7 @@ from PIL import Image
 import lown
 from lown import demo
 from lown.cli import drawing, terminal
-from lown.cli.terminal import is_terminal, note, print_paragraph, printable
+from lown.cli.terminal import has_colour, is_terminal, note, print_paragraph, printable
 from lown.decoding.result import Result, Step
 from lown.demo.scenes import Scene, grammar_score, make_scene
 from lown.errors import check_integer, check_number
@@ -75,15 +74,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _has_colour() -> bool:
-    return is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
-
-
 def _print_scene(scene: Scene, number: int, picture: Image.Image) -> None:
     print_paragraph(demo.NOTICE)
     columns = max(min(_PICTURE_COLUMNS, terminal.columns_of(sys.stdout)), 4)
     has_blocks = printable(drawing.UPPER_HALF) == drawing.UPPER_HALF
-    draw = drawing.in_colour if _has_colour() and has_blocks else drawing.in_outline
+    draw = drawing.in_colour if has_colour(sys.stdout) and has_blocks else drawing.in_outline
     print("", *draw(picture, columns), "", sep="\n")
     shapes = ", ".join(
         f"a {figure.colour} {figure.shape} at the {figure.corner}" for figure in scene.figures
@@ -96,7 +91,7 @@ def _print_legend() -> None:
     print_paragraph("  FULL: a forward that reads the image and the text.")
     print_paragraph("  TEXT-ONLY: a much cheaper forward that leaves the image out.")
     print_paragraph("  GFLOPs: the language model's executed FLOPs, in billions.")
-    if _has_colour():
+    if has_colour(sys.stdout):
         meaning = " was written by a FULL step, and a plain one by a step that skipped the image."
         terminal.print_answer([("A word in this colour", "full"), (meaning, "plain")], "  ")
 
@@ -116,12 +111,9 @@ def _decode_and_show(
         print_paragraph(f"  {result.text}")
         return result
     if is_terminal(sys.stderr):
-        live = terminal.LiveAnswer(model, pause)
-        try:
+        with terminal.live_answer(model, pause) as show:
             for response, trace in frames:
-                live.show(response, trace)
-        finally:
-            live.erase()
+                show(response, trace)
     terminal.print_answer(terminal.spans(model, result.tokens, result.trace), "  ")
     return result
 

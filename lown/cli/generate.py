@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import lown
 from lown import demo
 from lown.cli import arguments, data
-from lown.cli.terminal import LiveAnswer, cost_line, note, print_answer, printable, spans
+from lown.cli.terminal import cost_line, live_answer, note, print_answer, printable, spans
 from lown.decoding.lengths import fixed_length_cause
 from lown.decoding.result import Result
 from lown.engine.planning import check_options
@@ -119,14 +120,9 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> int:
         existing_file(args.video)
 
     model = lown.load(args.model, **arguments.load_options(args))
-    live = LiveAnswer(model, pause) if is_terminal(sys.stderr) and not args.json else None
-    try:
-        result = model.generate(
-            prompt, images, video=args.video, on_step=live.show if live else None, **options
-        )
-    finally:
-        if live:
-            live.erase()
+    is_watched = is_terminal(sys.stderr) and not args.json
+    with live_answer(model, pause) if is_watched else nullcontext() as show:
+        result = model.generate(prompt, images, video=args.video, on_step=show, **options)
     if args.model == "demo":
         note(demo.NOTICE + (f" The picture is {demo.PICTURE}" if images == [demo.PICTURE] else ""))
     if args.json:

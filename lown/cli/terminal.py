@@ -2,15 +2,18 @@
 
 import os
 import re
-import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Sequence
-from typing import TextIO
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, TextIO
 
 from rich.console import Console
+from rich.containers import Lines
+from rich.live import Live
 from rich.text import Text
+from rich.theme import Theme
 
 from lown.decoding.result import Result, Step
 from lown.engine.answer_text import text_pieces
@@ -19,7 +22,7 @@ from lown.progress import is_terminal
 
 # Control characters but newline and tab, text-direction overrides, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_STYLES = {"plain": "{}", "full": "\x1b[1;33m{}\x1b[0m", "mask": "\x1b[2m{}\x1b[0m"}
+_STYLES = Theme({"plain": "none", "full": "bold yellow", "mask": "dim"})
 Span = tuple[str, str]  # text, and its style
 
 
@@ -53,16 +56,17 @@ def print_paragraph(text: str, stream: TextIO | None = None) -> None:
 
 def columns_of(stream: TextIO) -> int:
     """Return the width to wrap at: all but the last column, since filling that can add a row."""
-    return max(_size_of(stream).columns - 1, 2)
+    return max(_console(stream).width - 1, 2)
 
 
-def _size_of(stream: TextIO) -> os.terminal_size:
-    try:
-        own = os.get_terminal_size(stream.fileno())
-    except (OSError, ValueError):
-        own = os.terminal_size((0, 0))
-    # This prefers COLUMNS and LINES, and then asks standard output, which may be a pipe.
-    return shutil.get_terminal_size((own.columns or 80, own.lines or 24))
+def has_colour(stream: TextIO) -> bool:
+    return is_terminal(stream) and not os.environ.get("NO_COLOR")
+
+
+def _console(stream: TextIO) -> Console:
+    # rich's own reading of NO_COLOR would keep bold and dim text.
+    colours: Literal["standard"] | None = "standard" if has_colour(stream) else None
+    return Console(file=stream, theme=_STYLES, color_system=colours, no_color=False)
 
 
 def flops_text(flops: float) -> str:
@@ -97,48 +101,34 @@ def spans(model: Model, tokens: Sequence[int], trace: Sequence[Step]) -> list[Sp
     ]
 
 
-def styled(text: Sequence[Span]) -> str:
-    if os.environ.get("NO_COLOR"):
-        return "".join(piece for piece, _ in text)
-    return "".join(_STYLES[style].format(piece) for piece, style in text if piece)
-
-
 def print_answer(text: Sequence[Span], indent: str = "") -> None:
     """Print to a terminal's standard output, in colour and wrapped between words."""
+    console = _console(sys.stdout)
     for row in wrapped(text, max(columns_of(sys.stdout) - len(indent), 2)):
-        print(indent + styled(row), flush=True)
+        console.print(Text(indent) + row)
 
 
-class LiveAnswer:
-    """Redraws the response on standard error after each step, and erases it at the end."""
+@contextmanager
+def live_answer(model: Model, pause: float) -> Iterator[Callable[[list[int], list[Step]], None]]:
+    """Yield a function that redraws a response on standard error. It is erased at the end."""
+    live = Live(
+        console=_console(sys.stderr), auto_refresh=False, transient=True, redirect_stdout=False
+    )
 
-    def __init__(self, model: Model, pause: float) -> None:
-        self._model = model
-        self._pause = pause
-        self._rows = 0
+    def show(response: list[int], trace: list[Step]) -> None:
+        live.update(wrapped(spans(model, response, trace), columns_of(sys.stderr)), refresh=True)
+        time.sleep(pause)
 
-    def show(self, response: list[int], trace: list[Step]) -> None:
-        # Wrapped here, and cut to the screen, so that the rows to erase are known.
-        rows = wrapped(spans(self._model, response, trace), columns_of(sys.stderr))
-        rows = rows[: max(_size_of(sys.stderr).lines - 2, 1)]
-        self.erase()
-        sys.stderr.write("".join(styled(row) + "\n" for row in rows))
-        sys.stderr.flush()
-        self._rows = len(rows)
-        time.sleep(self._pause)
-
-    def erase(self) -> None:
-        if self._rows:
-            sys.stderr.write(f"\r\x1b[{self._rows}A\x1b[J")
-            sys.stderr.flush()
-            self._rows = 0
+    with live:
+        try:
+            yield show
+        finally:
+            live.update("")  # or it is drawn whole once more, and what scrolls away stays
 
 
-def wrapped(text: Sequence[Span], columns: int) -> list[list[Span]]:
+def wrapped(text: Sequence[Span], columns: int) -> Lines:
     """Return rows of at most `columns`. Only a word that is longer than a row is split."""
-    whole = Text.assemble(*((piece.replace("\t", " "), style) for piece, style in text))
-    rows = []
-    for row in whole.wrap(Console(), columns):
+    rows = Text.assemble(*text).wrap(Console(), columns)
+    for row in rows:
         row.rstrip()
-        rows.append([(row.plain[start:end], str(style)) for start, end, style in row.spans])
     return rows
