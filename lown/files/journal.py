@@ -28,19 +28,25 @@ class Journal(Generic[Kept]):
     `done` holds the key and the value that `keep` makes of each finished record, and a later record
     replaces an earlier one. `keep` may refuse a record by raising.
 
-    A pipe or a device is written to, but holds nothing to resume.
+    A pipe or a device is written to, but holds nothing to resume. The records of `earlier` count as
+    done too, and that file is only read.
     """
 
     def __init__(
-        self, path: Path, ranks: Ranks, keep: Callable[[Record], tuple[str, Kept]]
+        self,
+        path: Path,
+        ranks: Ranks,
+        keep: Callable[[Record], tuple[str, Kept]],
+        earlier: Path | None = None,
     ) -> None:
         self.done: dict[str, Kept] = {}
         self._path = path
         self._ranks = ranks
         self._keep = keep
+        self._earlier = earlier
         self._num_answer_records = 0  # when `done` was last read, on the first process
         self._stream: BinaryIO | None = None
-        self._own = path if ranks.is_first else path.with_name(f"{path.name}.rank{ranks.rank}")
+        self._own = path if ranks.is_first else shard_of(path, ranks.rank)
 
     @contextmanager
     def opened(self, check: Callable[[], None]) -> Iterator[None]:
@@ -79,6 +85,14 @@ class Journal(Generic[Kept]):
         if self._stream is None:
             self._absorb(*self._read_all())
 
+    def collect(self) -> None:
+        """Take in the shards of processes that ran apart. Their errors replace the file's own."""
+        with locked(self._path):
+            shards, others = self._read_all()
+            self._ranks.run_on_first(lambda: self._compact(keeps_errors=False))
+            self._absorb(shards, others)
+            self._ranks.run_on_first(self._drop_replaced)
+
     def _read_all(self) -> tuple[list[Path], list[Record]]:
         """Fill `done`. Return the local shards and, on the first process, all shards' records."""
         ranks, path = self._ranks, self._path
@@ -95,7 +109,7 @@ class Journal(Generic[Kept]):
         others = list(distinct.values())
 
         def read_done() -> dict[str, Kept]:
-            every_record = itertools.chain(self._stored(), others)
+            every_record = itertools.chain(_records_in(self._earlier), self._stored(), others)
             kept = [self._keep(record) for record in every_record if "error" not in record]
             self._num_answer_records = len(kept)
             return dict(kept)
@@ -146,13 +160,13 @@ class Journal(Generic[Kept]):
             )
 
     def _stored(self) -> Iterable[Record]:
-        return records.read_records(self._path) if self._path.is_file() else ()
+        return _records_in(self._path)
 
     @contextmanager
     def _streaming(self) -> Iterator[None]:
         """Open a pipe once: its reader would take the first close for the end."""
         if self._ranks.size > 1:
-            raise ValueError(f"{self._path}: several processes need a regular file to write to")
+            raise _not_for_several(self._path)
         with naming_failures(self._path):
             self._stream = self._path.open("ab")
         try:
@@ -182,6 +196,20 @@ def locked(path: Path) -> Iterator[None]:
     finally:
         lock.release()
         Path(lock.lock_file).unlink(missing_ok=True)
+
+
+def shard_of(path: Path, rank: int) -> Path:
+    if path.exists() and not path.is_file():
+        raise _not_for_several(path)
+    return path.with_name(f"{path.name}.rank{rank}")
+
+
+def _not_for_several(path: Path) -> ValueError:
+    return ValueError(f"{path}: several processes need a regular file to write to")
+
+
+def _records_in(path: Path | None) -> Iterable[Record]:
+    return records.read_records(path) if path and path.is_file() else ()
 
 
 def _identity(record: Record) -> tuple:

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(days=7)
 
 
-def _rank_and_size() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """Return the rank and the number of processes. A lone process may have one variable set."""
     rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if not rank or not size or int(size) <= 1:
@@ -24,14 +24,17 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def is_first_process() -> bool:
-    return _rank_and_size()[0] == 0
+    return rank_and_size()[0] == 0
 
 
 class Ranks:
-    """This process's place among those that share a run, and the messages between them."""
+    """This process's place among those that share a run, and the messages between them.
 
-    def __init__(self) -> None:
-        self.rank, self.size = _rank_and_size()
+    With `is_alone` it acts as the only process, and so waits for no other.
+    """
+
+    def __init__(self, is_alone: bool = False) -> None:
+        self.rank, self.size = (0, 1) if is_alone else rank_and_size()
         self.is_first = self.rank == 0
         self.is_first_on_machine = self.is_first or os.environ.get("LOCAL_RANK", "0") == "0"
         if self.size > 1:

@@ -17,7 +17,7 @@ from lown.errors import INPUT_ERRORS
 from lown.files import records
 from lown.files.contents import media_digest
 from lown.files.entry import fingerprint
-from lown.files.journal import Journal
+from lown.files.journal import Journal, locked, shard_of
 from lown.files.migrations import Format1, Upgrader
 from lown.files.ranks import Ranks
 from lown.files.records import Record
@@ -78,7 +78,8 @@ class ResumableRun(Generic[Kept]):
         kind: the kind of record, which says which command wrote it.
         settings: what decides all of the answers, and so must not change when the run resumes.
         keep: takes from a record what the caller needs of its answer.
-        is_split: each process has queries of its own, so the run does not share them out.
+        shard: write only to the shard with this number, apart from the other processes. `ranks`
+            is then this process alone, and `collect_shards` later brings the shards together.
     """
 
     def __init__(
@@ -88,12 +89,12 @@ class ResumableRun(Generic[Kept]):
         settings: Mapping[str, Any],
         keep: Callable[[Record], Kept],
         ranks: Ranks,
-        is_split: bool = False,
+        shard: int | None = None,
     ) -> None:
         self._path = None if path is None else Path(path)
         self._keep = keep
         self._ranks = ranks
-        self._is_split = is_split
+        self._shard = shard
         stamp = {"kind": kind, "settings": settings, "versions": records.versions()}
         self._stamp = json.loads(json.dumps(stamp))  # as it will be read back
         self._upgrader = Upgrader(self._path, settings)
@@ -123,7 +124,12 @@ class ResumableRun(Generic[Kept]):
 
         with ExitStack() as stack:
             path = self._path or Path(stack.enter_context(tempfile.TemporaryDirectory()), "records")
-            self._journal = Journal(path, self._ranks, self._read_record)
+            if self._shard is None:
+                self._journal = Journal(path, self._ranks, self._read_record)
+            else:
+                own = shard_of(path, self._shard)
+                stack.enter_context(locked(path))
+                self._journal = Journal(own, self._ranks, self._read_record, earlier=path)
             stack.enter_context(self._journal.opened(check_all))
             yield
 
@@ -151,7 +157,7 @@ class ResumableRun(Generic[Kept]):
 
     def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
         """Return the part of some work that falls to this process."""
-        return items if self._is_split else items[self._ranks.rank :: self._ranks.size]
+        return items[self._ranks.rank :: self._ranks.size]
 
     def answer(
         self,
@@ -183,6 +189,11 @@ class ResumableRun(Generic[Kept]):
     def merge(self) -> None:
         """Bring `done` up to date with what every process has answered."""
         self._journal.merge()
+
+    def collect_shards(self) -> None:
+        """Bring the records of the runs that had a `shard` into the one file."""
+        assert self._path is not None
+        Journal(self._path, self._ranks, self._read_record).collect()
 
     def _outcomes(
         self, queries: Sequence[Query], load_model: Callable[[], Model], budget: Mapping[str, Any]

@@ -89,25 +89,32 @@ def same_as_generate(path, answers):
 
 @needs_harness
 @pytest.mark.slow
-def test_two_processes(task, tmp_path):
-    arguments = f"pretrained=demo,records={tmp_path}/records.jsonl,seed=None"
-    flags = (
-        "--tasks",
-        "scenes",
-        "--include_path",
-        tmp_path,
-        "--batch_size",
-        2,
-        "--output_path",
-        tmp_path / "out",
-    )
-    done = torchrun("lmms_eval", "--model", "lown", "--model_args", arguments, *flags)
-    results = list((tmp_path / "out").rglob("*results.json"))
-    assert results, done.stdout + done.stderr
-    assert json.loads(results[0].read_text())["results"]["scenes"][
-        "exact_match,none"
-    ] == pytest.approx(0.6)
-    same_as_generate(tmp_path / "records.jsonl", task)
+def test_two_processes_of_which_one_may_have_every_answer_cached(task, tmp_path, monkeypatch):
+    # The harness's cache is void after a commit to any repository that it is installed in.
+    monkeypatch.setenv("GIT_DIR", str(tmp_path))
+    records = tmp_path / "records.jsonl"
+    arguments = f"pretrained=demo,records={records},seed=None"
+    flags = ("--tasks", "scenes", "--include_path", tmp_path, "--batch_size", 2)
+    flags += ("--output_path", tmp_path / "out", "--use_cache", tmp_path / "responses")
+
+    def run():
+        done = torchrun("lmms_eval", "--model", "lown", "--model_args", arguments, *flags)
+        return done.returncode, done.stdout + done.stderr, list(tmp_path.rglob("*results.json"))
+
+    # The second process has the fourth document.
+    (tmp_path / "3.png").rename(tmp_path / "away.png")
+    status, log, results = run()
+    assert status != 0 and "1 sample failed" in log and not results, log
+    failed = {record["doc_id"]: "error" in record for record in read_jsonl(records)}
+    assert failed == {doc_id: doc_id == 3 for doc_id in range(5)}
+
+    (tmp_path / "away.png").rename(tmp_path / "3.png")
+    status, log, results = run()
+    assert status == 0 and results and "skipping model inference" in log, log
+    scores = json.loads(results[0].read_text())["results"]["scenes"]
+    assert scores["exact_match,none"] == pytest.approx(0.6)
+    same_as_generate(records, task)
+    assert list(tmp_path.glob("records.jsonl*")) == [records]
 
 
 @needs_harness

@@ -5,8 +5,8 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ from lown.evaluation.harness.output import ERROR_OPENING, NOTE_OPENING
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question, read_options
 from lown.files.entry import fingerprint
-from lown.files.ranks import Ranks
+from lown.files.ranks import Ranks, is_first_process, rank_and_size
 from lown.files.records import Record, read_records
 from lown.files.resuming import Query, ResumableRun, Stored
 from lown.files.settings import deciding_options
@@ -30,6 +30,7 @@ from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from lown.progress import Progress
 from lown.text.readers import read_flag
 
+_KIND = "lmms-eval"  # of its records
 _HARNESS_COMMAND = "lmms_eval.__main__"
 
 
@@ -88,18 +89,70 @@ class LownModel(lmms):
             name: read_load_option(name, text) for name, text in given.items() if text != "None"
         }
         self._options = read_options(options)
+        self._errors: list[str] = []  # this process's, until `_finish` reports them
 
     @functools.cached_property
     def _model(self) -> lown.Model:
         return lown.load(self._name, self.device, **self._load_options)
 
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+    @functools.cached_property
+    def _path(self) -> Path:
+        """The records. With no file of the user's, they must still outlive a run that fails."""
+        if self._records:
+            return Path(self._records)
+        return Path(tempfile.mkdtemp(prefix="lown-"), "records.jsonl")
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str | None]:
         keys, samples = self._samples(requests)
+        rank, num_processes = rank_and_size()
+        if num_processes == 1:
+            answers = self._answer_all(samples, shard=None)
+            self._finish(Ranks())
+        else:
+            # The harness does not call this on a process whose answers are all in its own cache.
+            # So nothing here may wait for another process, and they meet only in `clean`.
+            with _ending_every_process():
+                answers = self._answer_all(samples, shard=rank)
+        # The harness caches these before `clean` fails the run, and would later score a cached "".
+        will_fail = self._errors and not self._allow_errors
+        return [answers.get(key, None if will_fail else "") for key in keys]
+
+    def clean(self) -> None:
+        """Free the model. The harness calls this on every process, before it starts to judge."""
+        with suppress(AttributeError):  # it was never loaded
+            del self._model
+        super().clean()
         ranks = Ranks()
-        # With no file of the user's, the finished answers must still outlive a run that fails.
-        spare_folder = None if self._records else Path(tempfile.mkdtemp(prefix="lown-"))
-        path = self._records or Path(spare_folder or "", "records.jsonl")
-        answers, errors = self._answer_all(samples, path, ranks)
+        if ranks.size > 1:
+            with _ending_every_process():
+                ResumableRun(self._path, _KIND, self._settings, _keep, ranks).collect_shards()
+            self._finish(ranks)
+
+    def _answer_all(self, samples: Mapping[str, _Sample], shard: int | None) -> dict[str, str]:
+        """Return this process's answers by their keys, and note its errors."""
+        kept_errors = {} if self._retry_errors else _stored_errors(self._records)
+        run = ResumableRun(self._path, _KIND, self._settings, _keep, Ranks(is_alone=True), shard)
+        # The think switch changes no picture, so stored answers are checked with no model.
+        with run.resumed(lambda key: self._query(samples[key]) if key in samples else None):
+            todo = [sample for sample in samples.values() if self._needs_answer(run, sample)]
+            think_switch = None
+            if any(sample.key not in kept_errors for sample in todo):
+                self._refuse_other_model(self._settings["digest"], run.done)
+                think_switch = self._model.parts.family.think_switch
+            queries = [self._query(each, think_switch, kept_errors.get(each.key)) for each in todo]
+            self._errors += self._answer(run, queries)
+        return {
+            key: samples[key].question.answer(run.done[key].answer.text or "")
+            for key in samples.keys() & run.done.keys()
+        }
+
+    def _finish(self, ranks: Ranks) -> None:
+        """Fail if a sample failed on any process. All must call it."""
+        shares = ranks.broadcast(ranks.gather(self._errors))
+        errors = [error for share in shares for error in share]
+        path = self._path
+        self._errors = []
+        del self._path  # so that a later call gets a new spare folder
         if errors and not self._allow_errors:
             _fail(
                 f"{_count(errors)} failed, first {errors[0]}. The other answers are kept: with "
@@ -108,39 +161,8 @@ class LownModel(lmms):
             )
         if errors and ranks.is_first:
             _note(f"{_count(errors)} failed and got an empty answer, first {errors[0]}")
-        if spare_folder:
-            shutil.rmtree(spare_folder)
-        return [answers.get(key, "") for key in keys]
-
-    def _answer_all(
-        self, samples: Mapping[str, _Sample], path: str | Path, ranks: Ranks
-    ) -> tuple[dict[str, str], list[str]]:
-        """Return this process's answers by their keys, and the errors of all processes."""
-        kept_errors = {} if self._retry_errors else _stored_errors(self._records)
-        settings = self._settings()
-        run = ResumableRun(path, "lmms-eval", settings, _keep, ranks, is_split=True)
-        # The think switch changes no picture, so stored answers are checked with no model.
-        with run.resumed(lambda key: self._query(samples[key]) if key in samples else None):
-            todo = [sample for sample in samples.values() if self._needs_answer(run, sample)]
-            think_switch = None
-            if any(sample.key not in kept_errors for sample in todo):
-                self._refuse_other_model(settings["digest"], run.done)
-                think_switch = self._model.parts.family.think_switch
-            queries = [self._query(each, think_switch, kept_errors.get(each.key)) for each in todo]
-            errors = self._answer(run, queries, shows_progress=ranks.is_first)
-
-        shares = ranks.broadcast(ranks.gather(errors))
-        answers = {
-            key: samples[key].question.answer(run.done[key].answer.text or "")
-            for key in samples.keys() & run.done.keys()
-        }
-        return answers, [error for share in shares for error in share]
-
-    def clean(self) -> None:
-        """Free the model. The harness calls this before it starts a local judge."""
-        with suppress(AttributeError):  # it was never loaded
-            del self._model
-        super().clean()
+        if not self._records:
+            shutil.rmtree(path.parent)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         raise ValueError("lown decodes answers and gives no likelihoods: use a generate_until task")
@@ -166,7 +188,7 @@ class LownModel(lmms):
             question = self._question(request).repeated(copy)
             samples[key] = _Sample(key, task, split, doc_id, doc_to_visual, question)
         ignored = {setting for sample in samples.values() for setting in sample.question.ignored}
-        if ignored and Ranks().is_first:
+        if ignored and is_first_process():
             _note(f"these settings of the tasks do not apply here: {', '.join(sorted(ignored))}")
         return keys, samples
 
@@ -183,8 +205,9 @@ class LownModel(lmms):
         except ValueError as error:
             raise ValueError(f"{task}: {error}") from error
 
+    @functools.cached_property
     def _settings(self) -> dict[str, Any]:
-        """Return what decides the answers, without loading the model."""
+        """What decides the answers. It is told without loading the model."""
         options = LoadOptions(**self._load_options)
         loading = options.settings()
         if adapter := adapter_digest(self._name, loading.get("adapter")):
@@ -235,15 +258,13 @@ class LownModel(lmms):
             hashed=hashed,
         )
 
-    def _answer(
-        self, run: ResumableRun[_Answer], queries: Sequence[Query], shows_progress: bool
-    ) -> list[str]:
+    def _answer(self, run: ResumableRun[_Answer], queries: Sequence[Query]) -> list[str]:
         """Record each query's answer or error. Return the errors."""
         outcomes = run.answer(
             queries,
             lambda: self._model,
             {"batch_size": self._batch_size},
-            Progress(len(queries), "lown", enabled=shows_progress),
+            Progress(len(queries), "lown", enabled=is_first_process()),
             describe=lambda *_: {"dtype": str(self._model.dtype)},
         )
         return [
@@ -278,6 +299,15 @@ def _fail(message: str) -> NoReturn:
     if main_module == _HARNESS_COMMAND or _HARNESS_COMMAND in sys.modules:
         raise SystemExit(f"{ERROR_OPENING}{message}")
     raise ValueError(message)
+
+
+@contextmanager
+def _ending_every_process() -> Iterator[None]:
+    """Exit on bad input. The launcher then stops the other processes, which would wait for ever."""
+    try:
+        yield
+    except INPUT_ERRORS as error:
+        _fail(str(error))
 
 
 def _note(message: str) -> None:
