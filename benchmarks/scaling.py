@@ -62,7 +62,7 @@ def decoded_frames(_: Path, count: int) -> Work:
 
 def megapixels(folder: Path, count: int) -> Work:
     Image.radial_gradient("L").resize((4000, 250 * count)).convert("RGB").save(folder / "a.jpg")
-    tiling = random_model("tiny").parts.tiling
+    tiling = random_model("tiny").parts.vision.tiling
     return lambda: tiling.anyres_tiles(read_image(folder / "a.jpg"))
 
 

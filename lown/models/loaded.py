@@ -1,7 +1,6 @@
 """A loaded checkpoint: everything that requests share, and nothing that a decode changes."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -48,15 +47,6 @@ class LoadedModel:
     @property
     def banned_ids(self) -> list[int]:
         return [self.mask_id, *self.ids_of(self.family.banned)]
-
-    @property
-    def tiling(self) -> Any:
-        """The vision encoder's `Tiling`, in a family that cuts images into tiles."""
-        return self.vision.tiling
-
-    @property
-    def single_image_mode(self) -> str:
-        return self.tiling.single_image_mode
 
     def backend_of(self, op: str) -> str:
         """Return the backend for `predict` or `certify_and_select`: the reference if it failed."""

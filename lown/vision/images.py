@@ -272,7 +272,7 @@ def _open_with_pillow(file: IO[bytes]) -> Image.Image:
         if head.startswith(_JPEG_XL_SIGNATURES):
             return _open_jpeg_xl(file)
         if head[8:] not in _HEIF_BRANDS:
-            raise ValueError("not an image, or one in a format that Pillow cannot read") from None
+            raise ValueError("not an image, or one in a format that lown cannot read") from None
     try:
         import pillow_heif
     except ImportError:

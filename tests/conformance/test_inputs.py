@@ -25,7 +25,7 @@ same_pillow = pytest.mark.skipif(
 
 
 def test_llada_v_geometry(tiny):
-    tiling = tiny("llada-v").parts.tiling
+    tiling = tiny("llada-v").parts.vision.tiling
     for row in read("llada-v", "preprocessing"):
         layout = tiling.anyres_layout(row["width"], row["height"])
         assert layout.grid == (row["grid_rows"], row["grid_columns"]), row

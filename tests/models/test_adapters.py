@@ -192,7 +192,8 @@ def test_llavas_pickle_is_refused_with_a_command_that_converts_it(
     (folder / "config.json").write_text(json.dumps({"image_aspect_ratio": "square"}))
     model = lown.load("demo", "cpu", adapter=folder)
     assert torch.equal(weights(model)[PROJECTOR], projector)
-    assert (demo.parts.single_image_mode, model.parts.single_image_mode) == ("pad", "square")
+    assert demo.parts.vision.tiling.single_image_mode == "pad"
+    assert model.parts.vision.tiling.single_image_mode == "square"
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_lavida_options_and_text(tiny, tiny_folder, tmp_path):
     config["image_grid_pinpoints"] = str([tuple(pair) for pair in config["image_grid_pinpoints"]])
     (folder / "config.json").write_text(json.dumps(config))
     model, case = lown.load(folder, "cpu"), cases.named("lavida", "plain")
-    assert model.parts.tiling == tiny("lavida").parts.tiling
+    assert model.parts.vision.tiling == tiny("lavida").parts.vision.tiling
 
     draft = [1000, 126085, 126086, 1001, 126348, 1002, 126081]
     result = model.generate("Hello", gen_length=7, draft=draft, suffix=[1003])

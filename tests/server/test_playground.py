@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 import lown
 from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
-from lown.engine.scheduler import Budget
+from lown.engine.budget import Budget
 from lown.server.playground import SCENES
 from lown.vision.images import read_image
 from tests.helpers import answer, demo_request, scene
