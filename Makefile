@@ -87,7 +87,7 @@ dry-run-counts: $(DRY_VENV)/.installed
 # memory than exists, and expect torch's own error.
 sanitize: $(VENV)/.dev
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r lown lown_kernels tests pyproject.toml build/sanitize
+	cp -r lown lown_kernels support tests pyproject.toml build/sanitize
 	PATH="$(abspath $(BIN)):$$PATH" LOWN_SANITIZE=ON $(BIN)/python setup.py -q build_ext --build-lib build/sanitize
 	ldd build/sanitize/lown_kernels/_C.*.so | grep libasan
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \

@@ -22,7 +22,7 @@ from benchmarks.measuring import extra_peak_bytes, report_figure
 from lown.demo import PROMPT
 from lown.evaluation import compare, demo_samples, read_samples
 from lown.evaluation.table import comparison_cells, markdown_table
-from tests.files import data_forms
+from support import data_forms
 
 ROOT = Path(__file__).parent.parent
 TIMED_ROWS = (10_000, 100_000)

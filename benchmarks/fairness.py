@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks.measuring import seconds
 from lown.server.config import ServerConfig
 from lown.server.worker import IDLE_SECONDS
-from tests.server.servers import (
+from support.servers import (
     CHAT,
     RESPONSES,
     Running,

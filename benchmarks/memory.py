@@ -21,7 +21,7 @@ from lown.evaluation.table import markdown_table
 from lown.layers.precisions import device_problem
 from lown.models.loading import open_model
 from lown.models.options import LoadOptions
-from tests.checkpoints import write_hollow
+from support.checkpoints import write_hollow
 
 # Each quantisation, with its dtype and the card that it is meant for, in GB.
 TARGETS = {

@@ -19,8 +19,8 @@ from lown.models.family import Family
 from lown.models.mmada import FIRST_IMAGE_ID, MMADA
 from lown.vision.magvit import MagvitConfig, MagvitEncoder
 from lown.vision.qwen2_vl import Preprocessing, Qwen2VLConfig, Qwen2VLEncoder
-from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
-from tests.checkpoints import shard_names
+from support.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
+from support.checkpoints import shard_names
 
 Shapes = dict[str, torch.Size]
 _SHARDS = 3

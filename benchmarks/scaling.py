@@ -26,7 +26,7 @@ from lown.vision.images import read_image
 from lown.vision.sampling import FrameSampling
 from lown.vision.sources import hold_video_file
 from lown.vision.tiling import Tiling
-from tests.clips import write_clip
+from support.clips import write_clip
 
 Work = Callable[[], object]
 

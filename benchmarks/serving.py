@@ -24,8 +24,8 @@ from benchmarks.measuring import seconds
 from benchmarks.results import store
 from lown.demo import PROMPT
 from lown.server.worker import IDLE_SECONDS
-from tests.helpers import drain, scene
-from tests.server.servers import CHAT, Running, in_a_process, png, question, wait_until
+from support.helpers import drain, scene
+from support.servers import CHAT, Running, in_a_process, png, question, wait_until
 
 CLIENTS = 16
 MAX_WAITING = 16

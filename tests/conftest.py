@@ -2,15 +2,19 @@ import functools
 import os
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
+from huggingface_hub import constants, hf_api
 from PIL import Image
 
 import lown
 from lown.cli import main
 from lown.demo import CHECKPOINT
+from lown.engine import scheduler
 from lown_kernels import backends, extension
-from tests import checkpoints
+from support import checkpoints
+from support.mock_hub import MockHub
 
 # Must precede Triton's first import. Tests that compile kernels do so in another process.
 if not torch.cuda.is_available():
@@ -79,3 +83,29 @@ def cli(capsys, monkeypatch):
 @pytest.fixture
 def demo_copy(tmp_path):
     return shutil.copytree(CHECKPOINT, tmp_path / "model")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on loopback, which the real client talks to."""
+    if not hasattr(huggingface_hub, "get_cached_repo_tree"):
+        pytest.skip("an older client binds its address and its cache as it is imported")
+    mock = MockHub()
+    template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    mock.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """However loaded the machine, a request joins as soon as there is room for it."""
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 60)

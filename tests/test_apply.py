@@ -7,8 +7,8 @@ import torch
 
 import lown
 from lown.engine.planning import make_plan
-from tests.conformance import cases
-from tests.helpers import encoded
+from support import cases
+from support.helpers import encoded
 
 TOKENIZER = SimpleNamespace(encode=lambda text, add_special_tokens: [int(i) for i in text.split()])
 

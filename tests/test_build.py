@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import python
+from support.helpers import python
 
 
 def test_a_failed_build_installs_anyway_and_says_why(tmp_path, pytestconfig):

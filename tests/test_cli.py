@@ -17,7 +17,7 @@ from lown.cli.terminal import print_answer, printable, wrapped
 from lown.demo import PICTURE
 from lown.evaluation import demo_samples
 from lown.text.tokenizer import Tokenizer
-from tests.helpers import answer, python
+from support.helpers import answer, python
 
 DEMO = ("generate", "--model", "demo", "--device", "cpu")
 

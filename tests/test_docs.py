@@ -8,7 +8,7 @@ import torch
 import lown_kernels
 from benchmarks import manual
 from lown.models.loading import FAMILIES
-from tests.helpers import answer, demo_request
+from support.helpers import answer, demo_request
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]

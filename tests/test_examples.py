@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.helpers import python
+from support.helpers import python
 
 
 def test_the_two_ways_to_lown_agree_and_look_less(pytestconfig):

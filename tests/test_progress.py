@@ -3,7 +3,7 @@ import sys
 from types import SimpleNamespace
 
 from lown.progress import Progress
-from tests.helpers import demo_request
+from support.helpers import demo_request
 
 
 def test_a_log_gets_an_occasional_line(capsys, monkeypatch):

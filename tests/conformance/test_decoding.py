@@ -5,9 +5,9 @@ import pytest
 import lown
 from lown.decoding.schedules import Schedule
 from lown.layers.flops import FlopModel
-from tests.checkpoints import read
-from tests.conformance import cases
-from tests.helpers import write_jsonl
+from support import cases
+from support.checkpoints import read
+from support.helpers import write_jsonl
 
 
 @pytest.mark.parametrize(("family", "case"), cases.params(*cases.FAMILIES))

@@ -13,10 +13,10 @@ from lown.text.chat import PLACEHOLDER, make_turns
 from lown.vision.pixels import normalise
 from lown.vision.qwen2_vl import Preprocessing
 from lown.vision.sampling import FrameSampling, time_instruction
-from tests.byte_tokenizer import load_byte_tokenizer
-from tests.checkpoints import read
-from tests.conformance import cases
-from tests.helpers import embedded_prompt, encoded, forwards_of, predict_view, sequence_of
+from support import cases
+from support.byte_tokenizer import load_byte_tokenizer
+from support.checkpoints import read
+from support.helpers import embedded_prompt, encoded, forwards_of, predict_view, sequence_of
 
 same_pillow = pytest.mark.skipif(
     int(PIL.__version__.split(".")[0]) < 13,

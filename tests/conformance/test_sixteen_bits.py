@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.checkpoints import load_tiny, read
-from tests.conformance import cases
+from support import cases
+from support.checkpoints import load_tiny, read
 
 # From each family's own code: its dtype, and whether it rotates queries and keys in float32.
 UPSTREAM = {

@@ -15,9 +15,9 @@ from lown.decoding import selection
 from lown.decoding.schedules import Schedule
 from lown.integrations import decode as custom
 from lown_kernels.reference.noise import gumbel
-from tests.backends import BACKENDS, device_of
-from tests.helpers import steps_of
-from tests.kernels.walk import walk
+from support.backends import BACKENDS, device_of
+from support.helpers import steps_of
+from support.walk import walk
 
 VOCAB, MASK = 8, 7
 POLICIES = ["lown", "baseline", "routing", "routing+order", "period:3"]

@@ -1,16 +1,14 @@
 import pytest
 
-from lown.engine import scheduler
 from lown.engine.picture_cache import picture_cache
 from lown.engine.runner import Runner
-from tests.engine.test_batching import ragged_requests
-from tests.helpers import answer
+from support.helpers import answer
+from support.requests import ragged_requests
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """However loaded the machine, a request joins as soon as there is room for it."""
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 60)
+def always_patient(patient):
+    """Every test here expects requests to join at once."""
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import lown
 from lown.engine.arena import bytes_per_token
 from lown.engine.planning import make_plan
 from lown_kernels import KVViews
-from tests.engine.churn import Churn, fail_forwards, watch_the_arena
-from tests.engine.test_batching import same
-from tests.helpers import answer, demo_request, drain
+from support.churn import Churn, fail_forwards, watch_the_arena
+from support.helpers import answer, demo_request, drain
+from support.requests import same
 
 SLOW = {"policy": "baseline", "stop": []}  # one token a step, to the end
 LARGE = demo_request(cache="prefix", gen_length=4, **SLOW)

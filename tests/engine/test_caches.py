@@ -7,8 +7,8 @@ import torch
 import lown
 from lown.engine.planning import make_plan
 from lown.layers.attention import SpanAttention
-from tests.conformance import cases
-from tests.helpers import answer, demo_request, forwards_of, predict_view, steps_of
+from support import cases
+from support.helpers import answer, demo_request, forwards_of, predict_view, steps_of
 
 
 @pytest.mark.parametrize(

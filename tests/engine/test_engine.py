@@ -15,10 +15,10 @@ import lown
 from lown.engine import engine as engine_module
 from lown.engine import scheduler
 from lown.vision import sources
-from tests.conformance import cases
-from tests.engine.churn import fail_forwards
-from tests.engine.test_batching import same
-from tests.helpers import (
+from support import cases
+from support.churn import fail_forwards
+from support.editing import rewrite
+from support.helpers import (
     answer,
     demo_request,
     drain,
@@ -27,7 +27,7 @@ from tests.helpers import (
     write_jsonl,
     write_requests,
 )
-from tests.models.test_loading import rewrite
+from support.requests import same
 
 
 def test_docstring_example():

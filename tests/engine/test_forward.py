@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lown
 from lown.engine.planning import make_plan
-from tests.conformance import cases
-from tests.helpers import answer, demo_request, steps_of
+from support import cases
+from support.helpers import answer, demo_request, steps_of
 
 
 class Launches(TorchDispatchMode):

@@ -11,9 +11,9 @@ from lown.layers.transformer import Transformer
 from lown.models import warm_up
 from lown_kernels.backends import triton_kernels
 from lown_kernels.plans import Plans
-from tests.backends import TRITON, device_of
-from tests.helpers import answer, one_layer, steps_of
-from tests.models.weights import logits
+from support.backends import TRITON, device_of
+from support.helpers import answer, one_layer, steps_of
+from support.weights import logits
 
 
 @pytest.fixture(autouse=True)

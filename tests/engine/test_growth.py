@@ -12,10 +12,10 @@ from lown.engine.arena import bytes_per_token
 from lown.engine.planning import make_plan
 from lown.engine.settled_text import SettledText
 from lown.evaluation import certificate_reliability, image_dependence
-from tests.checkpoints import read
-from tests.conformance import cases
-from tests.engine.test_batching import POLICIES, same
-from tests.helpers import answer, demo_request, drain, steps_of
+from support import cases
+from support.checkpoints import read
+from support.helpers import answer, demo_request, drain, steps_of
+from support.requests import POLICIES, same
 
 
 def growing_requests():

@@ -13,7 +13,7 @@ from lown.engine.media import lift_media, media_paths
 from lown.evaluation import Sample, compare
 from lown.evaluation.samples import media_problem
 from lown.files.contents import media_digest
-from tests.helpers import scene, steps_of
+from support.helpers import scene, steps_of
 
 
 def user(*parts):

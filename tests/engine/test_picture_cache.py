@@ -9,7 +9,7 @@ import pytest
 import lown
 from lown.demo import PROMPT
 from lown.engine.picture_cache import MAX_PICTURES, picture_cache
-from tests.helpers import scene
+from support.helpers import scene
 
 
 @pytest.fixture

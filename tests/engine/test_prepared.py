@@ -3,7 +3,7 @@ import torch
 
 import lown
 from lown.demo import PROMPT
-from tests.helpers import answer, demo_request, scene, steps_of
+from support.helpers import answer, demo_request, scene, steps_of
 
 
 @pytest.mark.parametrize(

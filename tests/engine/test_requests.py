@@ -14,8 +14,8 @@ from lown.engine.planning import check_options, make_plan
 from lown.models import llada
 from lown.request import FIELDS, OPTIONS, read_option
 from lown.text.chat import PLACEHOLDER, make_turns
-from tests.byte_tokenizer import load_byte_tokenizer
-from tests.helpers import answer, demo_request, python, scene, steps_of
+from support.byte_tokenizer import load_byte_tokenizer
+from support.helpers import answer, demo_request, python, scene, steps_of
 
 IMAGE = {"type": "image"}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lown.engine.single_forward import Snapshot
-from tests.helpers import answer, demo_request, forwards_of
+from support.helpers import answer, demo_request, forwards_of
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 3.0, "seed": 1}])

@@ -10,7 +10,7 @@ from PIL import Image, ImageSequence
 
 import lown
 from lown.demo import PROMPT
-from tests.helpers import answer, demo_request, scene
+from support.helpers import answer, demo_request, scene
 
 COUNT = 4
 

@@ -11,8 +11,8 @@ from lown.decoding.state import State
 from lown.engine.answer_text import result_with_text
 from lown.engine.planning import make_plan
 from lown.models.llada import RELEASED_IDS
-from tests.byte_tokenizer import write_byte_tokenizer
-from tests.helpers import answer, demo_request
+from support.byte_tokenizer import write_byte_tokenizer
+from support.helpers import answer, demo_request
 
 # In the byte-level alphabet, Ġ is a space and Ċ a newline. The last two tokens split "é".
 PIECES = ["The", "Ġmeaning", "Ġof", "Ġlife", ".Ċ", "Ġcaf", "Ã", "©", "<|eot_id|>"]

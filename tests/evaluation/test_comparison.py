@@ -10,7 +10,7 @@ import lown
 from lown.evaluation import Sample, certificate_reliability, compare, demo_samples, image_dependence
 from lown.evaluation.report import render_report
 from lown.evaluation.scoring import score, share_of_baseline
-from tests.helpers import (
+from support.helpers import (
     answer,
     demo_request,
     read_jsonl,

@@ -15,7 +15,7 @@ from lown.evaluation.harness.questions import Question
 from lown.evaluation.harness.reproduction import Reproduction
 from lown.models.llada import CHAT
 from lown.text.chat import make_turns
-from tests.helpers import read_jsonl, scene, torchrun, write_jsonl
+from support.helpers import read_jsonl, scene, torchrun, write_jsonl
 
 needs_harness = pytest.mark.skipif(
     not importlib.util.find_spec("lmms_eval"), reason="needs lmms-eval"
@@ -49,7 +49,7 @@ def visuals(doc):
 @pytest.fixture
 def task(tmp_path, cli, monkeypatch, few_tasks):
     """Four pictures and a clip. Three of the five expected answers are `lown generate`'s own."""
-    clips = pytest.importorskip("tests.clips", reason="needs PyAV")
+    clips = pytest.importorskip("support.clips", reason="needs PyAV")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     files = [tmp_path / f"{index}.png" for index in range(4)]

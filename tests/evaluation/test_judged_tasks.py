@@ -6,8 +6,8 @@ import json
 import pytest
 
 from lown.demo import PROMPT
-from tests.evaluation.stand_ins import serving_judge, write_data_set
-from tests.helpers import scene
+from support.helpers import scene
+from support.stand_ins import serving_judge, write_data_set
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lmms_eval"), reason="needs lmms-eval")
 

@@ -9,7 +9,7 @@ from lown.evaluation import Sample, compare, demo_samples, metrics
 from lown.evaluation.scoring import choose_metric, score
 from lown.evaluation.table import comparison_cells
 from lown.evaluation.variants import Variant
-from tests.helpers import demo_request, read_jsonl, write_requests
+from support.helpers import demo_request, read_jsonl, write_requests
 
 sacrebleu = pytest.importorskip("sacrebleu")
 EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 4, "--json")

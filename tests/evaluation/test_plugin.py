@@ -14,11 +14,11 @@ from lown.demo import PROMPT
 from lown.evaluation.harness.output import last_error
 from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import Question
-from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
-from tests.checkpoints import write_tiny
-from tests.evaluation.stand_ins import ask_plugin
-from tests.files.helpers import STORED
-from tests.helpers import read_jsonl, scene, write_jsonl
+from support.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
+from support.checkpoints import write_tiny
+from support.helpers import read_jsonl, scene, write_jsonl
+from support.stand_ins import ask_plugin
+from support.stored_records import STORED
 
 plugin = pytest.importorskip("lown.evaluation.harness.plugin", reason="needs lmms-eval")
 

@@ -9,8 +9,8 @@ import pytest
 from lown.evaluation import Sample, compare, demo_samples, tune
 from lown.evaluation.figures import score_against_flops
 from lown.evaluation.report import render_report
-from tests.checkpoints import read
-from tests.conformance import cases
+from support import cases
+from support.checkpoints import read
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 import lown
 from lown.demo import PROMPT
 from lown.evaluation import Sample, compare
-from tests.helpers import read_jsonl, scene, write_jsonl, write_requests
+from support.helpers import read_jsonl, scene, write_jsonl, write_requests
 
 EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 2)
 

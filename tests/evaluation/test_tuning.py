@@ -9,7 +9,7 @@ from lown.evaluation import Sample, compare, demo_samples, tune
 from lown.evaluation.ladder import default_ladder
 from lown.evaluation.tuning import split
 from lown.evaluation.variants import Variant
-from tests.helpers import answer, demo_request, read_jsonl, write_jsonl
+from support.helpers import answer, demo_request, read_jsonl, write_jsonl
 
 TUNE = ("tune", "--model", "demo", "--device", "cpu")
 # From the cheapest to the dearest. The suffix tells a scripted metric whose answer it sees.

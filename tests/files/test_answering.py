@@ -11,14 +11,14 @@ import pytest
 
 from lown.evaluation import compare, demo_samples
 from lown.files.records import read_records
-from tests.files.helpers import STORED, read_csv
-from tests.helpers import (
+from support.helpers import (
     answer,
     demo_request,
     read_jsonl,
     write_jsonl,
     write_requests,
 )
+from support.stored_records import STORED, read_csv
 
 
 def command(folder, *extra):

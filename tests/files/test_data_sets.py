@@ -15,10 +15,10 @@ from lown.demo import PROMPT
 from lown.engine.planning import make_plan
 from lown.evaluation import Sample, read_samples
 from lown.vision.images import read_image
-from tests.evaluation.stand_ins import write_data_set
-from tests.files import data_forms
-from tests.files.data_forms import png_bytes, write_tar, write_tsv
-from tests.helpers import answer, demo_request, read_jsonl, scene, write_jsonl
+from support import data_forms
+from support.data_forms import png_bytes, write_tar, write_tsv
+from support.helpers import answer, demo_request, read_jsonl, scene, write_jsonl
+from support.stand_ins import write_data_set
 
 datasets = pytest.importorskip("datasets", minversion="5.2")
 pytestmark = pytest.mark.filterwarnings("ignore:the data's field")

@@ -6,7 +6,7 @@ import pytest
 
 from lown.files.entries import Selection, read_entries
 from lown.files.outputs import write_csv
-from tests.helpers import write_jsonl
+from support.helpers import write_jsonl
 
 ROWS = [
     {"prompt": 'Qu\'est-ce, là; "ça"?', "image": "in/a b.png", "answer": "42", "steps": 4},

@@ -13,9 +13,9 @@ from lown.files.drafts import remove_stray_drafts
 from lown.files.folders import list_media
 from lown.files.outputs import write_atomically
 from lown.files.walking import find_files
-from tests.documents import THUMBNAIL, pdf, tiff
-from tests.files.helpers import read_csv
-from tests.helpers import answer, demo_request, read_jsonl, scene
+from support.documents import THUMBNAIL, pdf, tiff
+from support.helpers import answer, demo_request, read_jsonl, scene
+from support.stored_records import read_csv
 
 NAMES = ["a.png", "b.v2.PNG", "trip [1]/c.bmp", "trip [1]/deep/猫 d.png"]
 
@@ -138,7 +138,7 @@ def test_seeded_globs_match_as_the_standard_librarys_do(tmp_path):
 
 
 def test_a_video_takes_only_the_options_for_videos(caption, photos, output):
-    clips = pytest.importorskip("tests.clips", reason="needs PyAV")
+    clips = pytest.importorskip("support.clips", reason="needs PyAV")
     clips.write_clip(photos / "clip.mp4", 5)
     assert caption("--max-frames", 2, "--image-mode", "pad", "--steps", 1)[0] == 0
     (record,) = (record for record in read_jsonl(output) if "video" in record)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.files.helpers import STORED, read_csv
-from tests.helpers import read_jsonl, write_jsonl
-from tests.models.editing import rewrite
+from support.editing import rewrite
+from support.helpers import read_jsonl, write_jsonl
+from support.stored_records import STORED, read_csv
 
 DEMO = ("--model", "demo", "--device", "cpu")
 SHORT = (*DEMO, "--gen-length", 8)

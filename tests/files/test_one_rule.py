@@ -8,8 +8,8 @@ import pytest
 
 from lown.evaluation import read_samples
 from lown.vision.payloads import unwrap
-from tests.files.data_forms import write_tar
-from tests.helpers import write_jsonl
+from support.data_forms import write_tar
+from support.helpers import write_jsonl
 
 pyarrow = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from lown.files.outputs import write_csv, write_text
-from tests.files.helpers import read_csv
-from tests.helpers import answer, demo_request, read_jsonl, scene
+from support.helpers import answer, demo_request, read_jsonl, scene
+from support.stored_records import read_csv
 
 DEMO = ("--model", "demo", "--device", "cpu")
 EVALUATE = ("evaluate", *DEMO, "--limit", 1, "--gen-length", 2)

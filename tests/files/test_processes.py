@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from tests.helpers import read_jsonl, scene, torchrun, write_jsonl, write_requests
+from support.helpers import read_jsonl, scene, torchrun, write_jsonl, write_requests
 
 DEMO = ("--model", "demo", "--device", "cpu", "--steps", 8)
 

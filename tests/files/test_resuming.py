@@ -10,10 +10,9 @@ from safetensors.torch import save_file
 from lown.demo import CHECKPOINT, PROMPT
 from lown.files import journal
 from lown.files.records import read_records
-from tests.evaluation.stand_ins import ask_plugin
-from tests.helpers import scene, write_jsonl
-from tests.models.editing import edit_json, rewrite
-from tests.models.test_hub import hub  # noqa: F401
+from support.editing import edit_json, rewrite
+from support.helpers import scene, write_jsonl
+from support.stand_ins import ask_plugin
 
 
 class Setup:

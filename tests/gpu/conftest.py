@@ -2,7 +2,11 @@ import pytest
 import torch
 
 import lown
-from tests.engine.conftest import patient  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def always_patient(patient):
+    """Every test here expects requests to join at once."""
 
 
 @pytest.fixture(autouse=True)

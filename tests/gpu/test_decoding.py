@@ -15,10 +15,9 @@ from lown.models import warm_up
 from lown.models.loading import FAMILIES
 from lown_kernels import attend
 from lown_kernels.backends import triton_kernels
-from tests.conformance import cases
-from tests.engine.test_batching import ragged_requests
-from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run, sync_mode
-from tests.helpers import (
+from support import cases, toy_family
+from support.gpu import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run, sync_mode
+from support.helpers import (
     answer,
     demo_request,
     forwards_of,
@@ -27,8 +26,7 @@ from tests.helpers import (
     python,
     steps_of,
 )
-from tests.models import toy_family
-from tests.models.test_new_family import toy_requests
+from support.requests import ragged_requests, toy_requests
 
 pytestmark = ON_THE_FAST_PATHS
 GRAPHS = pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from lown.engine.planning import make_plan
-from tests.checkpoints import load_tiny
-from tests.conformance import cases
-from tests.gpu.helpers import ON_THE_FAST_PATHS, sync_mode
-from tests.helpers import encoded
+from support import cases
+from support.checkpoints import load_tiny
+from support.gpu import ON_THE_FAST_PATHS, sync_mode
+from support.helpers import encoded
 
 pytestmark = ON_THE_FAST_PATHS
 

@@ -14,15 +14,19 @@ import torch
 
 import lown
 from benchmarks.scripted import repeated_iteration
-from lown.decoding import transfer
-from lown.decoding.state import State
 from lown.engine import arena, buckets, graphs
 from lown.engine.picture_cache import picture_cache
 from lown.engine.runner import Runner
-from lown.text.chat import PLACEHOLDER
-from tests.engine.churn import Churn, watch_the_arena
-from tests.gpu.helpers import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run
-from tests.helpers import answer, demo_request, drain, one_layer, scene
+from support.churn import Churn, watch_the_arena
+from support.gpu import (
+    ON_THE_FAST_PATHS,
+    assert_as_on_the_cpu,
+    cached,
+    events_of_a_step,
+    needs_dry_run,
+    short,
+)
+from support.helpers import answer, demo_request, drain, one_layer, scene
 
 pytestmark = ON_THE_FAST_PATHS
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -38,19 +42,6 @@ def model(model, monkeypatch):
 @pytest.fixture(scope="module")
 def demo():
     return one_layer(lown.load("demo", "cpu"))
-
-
-def short(index, gen_length=5, **options):
-    """A request that repeats one short forward, whatever the model predicts.
-
-    The dry run remembers its launches, so a test is fastest with requests that another has used.
-    """
-    options = {"policy": "period:99", "stop": [], **options}
-    return lown.Request([10, PLACEHOLDER, 11], [scene(index)], gen_length=gen_length, **options)
-
-
-def cached(index, gen_length=5):
-    return short(index, gen_length, policy="baseline", cache="prefix")
 
 
 @pytest.mark.parametrize("make", [short, cached])
@@ -324,31 +315,6 @@ def test_a_request_that_runs_out_of_device_memory_fails_alone(model, demo):
         outcomes = dict(model.generate_stream(requests))
     assert "out of memory" in str(outcomes[1])
     assert_as_on_the_cpu([outcomes[0], outcomes[2]], demo, requests[::2])
-
-
-def events_of_a_step(model, requests, steps_before):
-    """No value is computed: every read gives zeros, and each step unmasks one position."""
-    import dry_cuda
-
-    def advance(state, prediction, cached):
-        real_advance(
-            state, prediction._replace(unmask=np.arange(len(prediction.tokens)) == 0), cached
-        )
-
-    download, real_advance = transfer.download, State.advance
-    engine = lown.Engine(model)
-    for request in requests:
-        engine.add(request)
-    with (
-        dry_cuda.values(False),
-        mock.patch.object(transfer, "download", lambda tensor: np.zeros_like(download(tensor))),
-        mock.patch.object(State, "advance", advance),
-    ):
-        for _ in range(steps_before):
-            engine.step()
-        with dry_cuda.log() as events:
-            engine.step()
-    return events
 
 
 @needs_dry_run

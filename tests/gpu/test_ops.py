@@ -7,8 +7,8 @@ import torch
 
 from lown_kernels import certify_and_select, predict
 from lown_kernels.plans import Plan
-from tests.gpu.helpers import needs_dry_run, sync_mode
-from tests.kernels.step import full_step
+from support.gpu import needs_dry_run, sync_mode
+from support.step import full_step
 
 pytestmark = pytest.mark.gpu
 

@@ -9,11 +9,10 @@ from safetensors.torch import save_file
 import lown
 from lown.layers.precisions import QUANTIZED_LAYERS
 from lown.models.loading import FAMILIES
-from tests.checkpoints import load_tiny
-from tests.gpu.helpers import ON_THE_FAST_PATHS, needs_dry_run
-from tests.gpu.test_graphs import cached, events_of_a_step, short
-from tests.helpers import answer, demo_request, steps_of
-from tests.models.weights import logits
+from support.checkpoints import load_tiny
+from support.gpu import ON_THE_FAST_PATHS, cached, events_of_a_step, needs_dry_run, short
+from support.helpers import answer, demo_request, steps_of
+from support.weights import logits
 
 pytestmark = ON_THE_FAST_PATHS
 

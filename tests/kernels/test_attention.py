@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lown_kernels import KVViews, attend
-from tests.backends import BACKENDS, TRITON, device_of, on
+from support.backends import BACKENDS, TRITON, device_of, on
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lown_kernels as ops
-from tests.backends import BACKENDS, device_of
+from support.backends import BACKENDS, device_of
 
 NO_GRADIENT = "computes no gradient"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lown_kernels import add_rms_norm, rotate_and_store, swiglu
-from tests.backends import TRITON, on
+from support.backends import TRITON, on
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 pytestmark = [

@@ -5,7 +5,7 @@ import torch
 
 from lown_kernels import extension, predict
 from lown_kernels.reference.noise import gumbel, philox
-from tests.backends import TRITON, device_of, on
+from support.backends import TRITON, device_of, on
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 INF, NAN = math.inf, math.nan

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lown_kernels import add_rms_norm, quantize_rows, rotate_and_store, swiglu
-from tests.backends import BACKENDS, device_of, on
+from support.backends import BACKENDS, device_of, on
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 H4 = torch.tensor([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]], dtype=torch.float64)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lown_kernels import MAX_LENGTH, certify_and_select, select_confident, select_top
-from tests.backends import BACKENDS, device_of, on
-from tests.kernels.walk import accepted, walk
+from support.backends import BACKENDS, device_of, on
+from support.walk import accepted, walk
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 MASK = 99

@@ -31,8 +31,8 @@ from lown_kernels.ops import (
     w8a8,
 )
 from lown_kernels.rules import GUESS, ConfidenceRule
-from tests.backends import BACKENDS, needs_triton, on
-from tests.kernels.step import full_step
+from support.backends import BACKENDS, needs_triton, on
+from support.step import full_step
 from tests.kernels.test_selection import random_batch
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from lown_kernels import W8A8Linear, cpu_product, quantize_rows, swiglu, tune_w8a8, w8a8_matmul
 from lown_kernels.backends import triton_kernels
-from tests.backends import BACKENDS, TRITON, device_of, on
+from support.backends import BACKENDS, TRITON, device_of, on
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 on_every_backend = pytest.mark.parametrize("backend", BACKENDS)

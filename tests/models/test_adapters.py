@@ -17,10 +17,10 @@ from lown.checkpoints.opening import adapter_digest
 from lown.demo import CHECKPOINT
 from lown.models.loading import FAMILIES
 from lown.vision.siglip import TOWER
-from tests import checkpoints
-from tests.checkpoints import load_tiny
-from tests.helpers import answer, demo_request, read_jsonl, write_requests
-from tests.models.weights import TOKEN_IDS, logits, weights
+from support import checkpoints
+from support.checkpoints import load_tiny
+from support.helpers import answer, demo_request, read_jsonl, write_requests
+from support.weights import TOKEN_IDS, logits, weights
 
 UP = "model.layers.1.mlp.up_proj"
 PROJECTOR = "model.mm_projector.2.weight"

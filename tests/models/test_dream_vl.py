@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 import lown
 from lown.engine.planning import make_plan
 from lown.models.dream_vl import END_OF_TEXT, END_OF_TURN, RELEASED_IDS
-from tests.byte_tokenizer import write_bare_vocabulary
-from tests.conformance import cases
-from tests.helpers import answer, scene, steps_of
+from support import cases
+from support.byte_tokenizer import write_bare_vocabulary
+from support.helpers import answer, scene, steps_of
 
 CASE = cases.named("dream-vl", "a_token_a_step")
 PROMPT = CASE["input_ids"]

@@ -19,11 +19,11 @@ from lown.models import llada
 from lown.models.loading import open_model
 from lown.models.options import LoadOptions
 from lown.vision.siglip import NEWLINE, TOWER
-from tests.byte_tokenizer import write_byte_tokenizer
-from tests.checkpoints import read
-from tests.helpers import answer, demo_request, encoded, scene
-from tests.models.editing import edit_json, rewrite, stored_tensors
-from tests.models.weights import logits, weights
+from support.byte_tokenizer import write_byte_tokenizer
+from support.checkpoints import read
+from support.editing import edit_json, rewrite, stored_tensors
+from support.helpers import answer, demo_request, encoded, scene
+from support.weights import logits, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

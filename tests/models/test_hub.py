@@ -13,32 +13,10 @@ import lown
 from lown.demo import CHECKPOINT
 from lown.models.identity import model_digest
 from lown.models.options import LoadOptions
-from tests.models.editing import edit_json, rewrite
-from tests.models.mock_hub import MockHub
+from support.editing import edit_json, rewrite
 
 UP = "model.layers.1.mlp.up_proj"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    from huggingface_hub import constants, hf_api
-
-    if not hasattr(huggingface_hub, "get_cached_repo_tree"):
-        pytest.skip("an older client binds its address and its cache as it is imported")
-    mock = MockHub()
-    template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", mock.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    mock.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    yield mock
-    mock.close()
 
 
 @pytest.fixture

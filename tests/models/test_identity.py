@@ -14,7 +14,7 @@ from lown.files.migrations import weights_digest
 from lown.models import identity
 from lown.models.identity import model_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
-from tests.models.editing import edit_json
+from support.editing import edit_json
 
 UP = "base_model.model.model.layers.1.mlp.up_proj"
 

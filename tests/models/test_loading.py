@@ -11,10 +11,10 @@ import lown
 from lown.demo import CHECKPOINT
 from lown.models.loading import FAMILIES
 from lown.vision.siglip import TOWER
-from tests.byte_tokenizer import write_byte_tokenizer
-from tests.conformance import cases
-from tests.helpers import answer, demo_request, embedded_prompt, scene, sequence_of
-from tests.models.editing import rewrite
+from support import cases
+from support.byte_tokenizer import write_byte_tokenizer
+from support.editing import rewrite
+from support.helpers import answer, demo_request, embedded_prompt, scene, sequence_of
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -10,7 +10,7 @@ from benchmarks.random_models import llada_v_files
 from lown import devices
 from lown.checkpoints.files import StoredTensor
 from lown.models.loading import FAMILIES
-from tests.checkpoints import load_tiny, write_hollow
+from support.checkpoints import load_tiny, write_hollow
 
 
 class WeightWasReadError(Exception):

@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from lown.vision import magvit
-from tests.byte_tokenizer import write_byte_tokenizer
-from tests.checkpoints import load_tiny
-from tests.conformance import cases
-from tests.helpers import answer, scene, sequence_of, steps_of
+from support import cases
+from support.byte_tokenizer import write_byte_tokenizer
+from support.checkpoints import load_tiny
+from support.helpers import answer, scene, sequence_of, steps_of
 
 CASE = cases.named("mmada", "wide")
 

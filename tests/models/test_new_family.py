@@ -1,7 +1,5 @@
 """The engine on a family that it has never heard of."""
 
-import itertools
-
 import pytest
 import torch
 from torch.nn.functional import linear, rms_norm, silu
@@ -9,8 +7,9 @@ from torch.nn.functional import linear, rms_norm, silu
 import lown
 from lown.engine.planning import make_plan
 from lown.models.loading import FAMILIES
-from tests.helpers import answer, encoded, scene, steps_of
-from tests.models import toy_family as toy
+from support import toy_family as toy
+from support.helpers import answer, encoded, scene, steps_of
+from support.requests import toy_requests
 
 
 @pytest.fixture
@@ -83,20 +82,6 @@ def test_it_decodes_as_its_literal_forward(
     result = answer(model, request)
     assert model.family == "toy" and steps_of(result) == steps_of(expected)
     assert result.text == " ".join(f"w{token}" for token in expected.tokens)
-
-
-def toy_requests(**options):
-    mixes = itertools.product(["prefix", "dual"], ["lown", "baseline"], [False, True])
-    return [
-        lown.Request(
-            "w7 " * index,
-            [scene(index)],
-            block_length=4,
-            stop=[],
-            **{"cache": cache, "policy": policy, "prefix_lm": prefix_lm} | options,
-        )
-        for index, (cache, policy, prefix_lm) in enumerate(mixes)
-    ]
 
 
 def test_cached_and_batched_it_gives_its_solo_tokens(model):

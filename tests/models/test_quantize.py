@@ -12,9 +12,9 @@ import lown
 from lown.layers import quantized
 from lown.layers.precisions import QUANTIZED_LAYERS, check_quantize, device_problem
 from lown.models.loading import FAMILIES
-from tests.checkpoints import load_tiny
-from tests.helpers import answer, demo_request, scene, steps_of
-from tests.models.weights import Stored, logits
+from support.checkpoints import load_tiny
+from support.helpers import answer, demo_request, scene, steps_of
+from support.weights import Stored, logits
 
 CPU = torch.device("cpu")
 # The rounding error of a product of normal values, as a share of its norm.

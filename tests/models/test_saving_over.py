@@ -12,8 +12,8 @@ from lown.checkpoints import files
 from lown.checkpoints.checkpoint import Checkpoint
 from lown.demo import CHECKPOINT
 from lown.models import identity
-from tests.models.editing import edit_json, rewrite, stored_tensors
-from tests.models.weights import weights
+from support.editing import edit_json, rewrite, stored_tensors
+from support.weights import weights
 
 NORM = "model.norm.weight"
 

@@ -12,7 +12,7 @@ for _library in ("fastapi", "uvicorn", "prometheus_client", "httpx", "openai"):
 @pytest.fixture
 def serve(demo):
     """Starts servers on threads of this process, and stops them after the test."""
-    from tests.server.servers import on_a_thread
+    from support.servers import on_a_thread
 
     with ExitStack() as servers:
         yield lambda model=demo, **config: servers.enter_context(on_a_thread(model, **config))
@@ -21,7 +21,7 @@ def serve(demo):
 @pytest.fixture(scope="module")
 def server(demo):
     """One server for a file's tests. A test that reads the metrics starts its own."""
-    from tests.server.servers import on_a_thread
+    from support.servers import on_a_thread
 
     with on_a_thread(demo) as running:
         yield running

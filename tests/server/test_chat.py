@@ -7,8 +7,8 @@ import pytest
 
 from lown.demo import PROMPT
 from lown.request import OPTIONS
-from tests.helpers import answer, demo_request, scene
-from tests.server.servers import data_uri, image_part, joined, png, question, wait_until
+from support.helpers import answer, demo_request, scene
+from support.servers import data_uri, image_part, joined, png, question, wait_until
 
 
 def without_time(cost):

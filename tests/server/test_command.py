@@ -12,8 +12,8 @@ from PIL import Image
 
 import lown
 from lown.server import listening
-from tests.helpers import answer, demo_request, python
-from tests.server.servers import (
+from support.helpers import answer, demo_request, python
+from support.servers import (
     data_uri,
     error_of,
     in_a_process,

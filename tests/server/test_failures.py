@@ -9,8 +9,8 @@ import torch
 import lown
 from lown.engine.budget import Budget
 from lown.server import worker
-from tests.engine.test_engine import fail_forwards
-from tests.server.servers import error_of, wait_until
+from support.churn import fail_forwards
+from support.servers import error_of, wait_until
 
 
 def held(server):

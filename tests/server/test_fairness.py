@@ -12,8 +12,8 @@ from lown.server.config import ServerConfig
 from lown.server.errors import ApiError
 from lown.server.uploads import SMALL_BYTES, ByteBudget
 from lown.vision.tiling import Tiling
-from tests.helpers import answer, demo_request
-from tests.server.servers import (
+from support.helpers import answer, demo_request
+from support.servers import (
     PATIENCE,
     data_uri,
     error_of,

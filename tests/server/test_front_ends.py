@@ -11,9 +11,9 @@ from lown.engine.planning import check_options
 from lown.server.config import ServerConfig
 from lown.server.lengths import fit_lengths
 from lown.server.schema import ChatRequest
-from tests.helpers import answer, demo_request
-from tests.server.servers import joined, question
-from tests.server.vocabulary import respelled
+from support.helpers import answer, demo_request
+from support.servers import joined, question
+from support.vocabulary import respelled
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 

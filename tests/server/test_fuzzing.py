@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.server.servers import CHAT, RESPONSES, question
+from support.servers import CHAT, RESPONSES, question
 
 schemathesis = pytest.importorskip("schemathesis")
 hypothesis = pytest.importorskip("hypothesis")

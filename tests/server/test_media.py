@@ -14,9 +14,9 @@ from PIL import Image
 from lown.demo import PROMPT
 from lown.server.config import MediaHost
 from lown.vision.images import read_image
-from tests.documents import pdf, tiff
-from tests.helpers import answer, demo_request, scene
-from tests.server.servers import data_uri, error_of, png, question
+from support.documents import pdf, tiff
+from support.helpers import answer, demo_request, scene
+from support.servers import data_uri, error_of, png, question
 
 
 class Pictures(BaseHTTPRequestHandler):

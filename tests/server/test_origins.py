@@ -2,7 +2,7 @@
 
 import json
 
-from tests.server.servers import CHAT, error_of
+from support.servers import CHAT, error_of
 
 BODY = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
 APP = "https://app.example"

@@ -16,9 +16,9 @@ from lown.demo.scenes import make_scene
 from lown.engine.budget import Budget
 from lown.server.playground import SCENES
 from lown.vision.images import read_image
-from tests.helpers import answer, demo_request, scene
-from tests.server.servers import CHAT, PATIENCE, data_uri, png, wait_until
-from tests.server.vocabulary import respelled
+from support.helpers import answer, demo_request, scene
+from support.servers import CHAT, PATIENCE, data_uri, png, wait_until
+from support.vocabulary import respelled
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

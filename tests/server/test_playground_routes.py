@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from lown.vision.images import read_image
-from tests.helpers import answer, demo_request, scene
-from tests.server.servers import data_uri, error_of, png
+from support.helpers import answer, demo_request, scene
+from support.servers import data_uri, error_of, png
 
 PREVIEW = "/v1/playground/preview"
 

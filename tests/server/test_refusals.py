@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 from lown.engine.budget import Budget
-from tests.helpers import scene
-from tests.server.servers import (
+from support.helpers import scene
+from support.servers import (
     CHAT,
     RESPONSES,
     data_uri,

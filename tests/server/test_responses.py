@@ -5,8 +5,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from lown.demo import PROMPT
-from tests.helpers import answer, demo_request, scene
-from tests.server.servers import RESPONSES, data_uri, error_of, png
+from support.helpers import answer, demo_request, scene
+from support.servers import RESPONSES, data_uri, error_of, png
 
 PICTURE = {"type": "input_image", "image_url": data_uri(png(scene(0))), "detail": "auto"}
 QUESTION = {"role": "user", "content": [PICTURE, {"type": "input_text", "text": PROMPT}]}

@@ -6,8 +6,8 @@ import pytest
 
 import lown
 from lown.engine.settled_text import SettledText
-from tests.helpers import answer, demo_request
-from tests.server.vocabulary import BYTE_LEVEL, respelled
+from support.helpers import answer, demo_request
+from support.vocabulary import BYTE_LEVEL, respelled
 
 # In a byte-level vocabulary, "we have here" becomes the three bytes of "€", and "it" a byte that
 # begins a character and is never followed by the rest of it.

@@ -11,7 +11,7 @@ from lown.engine.media import lift_media
 from lown.engine.planning import make_quiet_plan
 from lown.errors import PromptTooLongError, collect_notices, notify
 from lown.text.messages import MAX_MESSAGES, MessageError, parse_messages
-from tests.helpers import scene
+from support.helpers import scene
 
 HELLO = {"role": "user", "content": "hello"}
 

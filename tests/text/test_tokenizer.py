@@ -11,7 +11,7 @@ from lown.models.dream_vl import DREAM_VL
 from lown.models.llada_v import LLADA_V
 from lown.models.mmada import FIRST_IMAGE_ID, MMADA
 from lown.text.chat import PLACEHOLDER, make_turns
-from tests.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
+from support.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
 
 IMAGE = {"type": "image"}
 

@@ -14,8 +14,8 @@ import lown
 from lown.files.contents import media_digest
 from lown.vision.images import image_size, read_image
 from lown.vision.pages import Page
-from tests.documents import tiff
-from tests.helpers import scene
+from support.documents import tiff
+from support.helpers import scene
 
 CLEAN = scene(3).crop((0, 0, 128, 96))
 GREY = CLEAN.convert("L")

@@ -19,8 +19,8 @@ from lown.evaluation.samples import media_problem
 from lown.vision.pages import Page
 from lown.vision.sampling import FrameSampling
 from lown.vision.sources import hold_frames, hold_pages, hold_video_file
-from tests.documents import THUMBNAIL, pdf, tiff
-from tests.helpers import scene, steps_of
+from support.documents import THUMBNAIL, pdf, tiff
+from support.helpers import scene, steps_of
 
 SCENES = [scene(index) for index in range(3)]
 DOT = Image.new("L", (1, 1))

@@ -13,8 +13,8 @@ from lown.engine.prompt import EncodedPrompt
 from lown.layers.fused import LayerKernels
 from lown.vision.pruning import sensitive_and_diverse, zoo_directions
 from lown.vision.siglip import normalise
-from tests.conformance import cases
-from tests.helpers import answer, embedded_prompt, sequence_of, steps_of
+from support import cases
+from support.helpers import answer, embedded_prompt, sequence_of, steps_of
 
 CASES = [("llada-v", "two_images_anyres"), ("lavida", "infill"), ("vidlada", "draft_suffix")]
 

@@ -15,9 +15,9 @@ from lown.vision import video as video_module
 from lown.vision.sampling import FrameSampling
 from lown.vision.sources import hold_video_file
 from lown.vision.video import probe
-from tests.helpers import steps_of
+from support.helpers import steps_of
 
-clips = pytest.importorskip("tests.clips", reason="needs PyAV")
+clips = pytest.importorskip("support.clips", reason="needs PyAV")
 FORMATS = pytest.mark.parametrize("suffix", [".mp4", ".webm"])
 
 

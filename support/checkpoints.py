@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import lown
 
-DATA = Path(__file__).parent / "conformance" / "data"
+DATA = Path(__file__).parents[1] / "tests" / "conformance" / "data"
 
 
 def read(family, name):

@@ -4,7 +4,7 @@ import json
 
 from safetensors.torch import load_file
 
-from tests import checkpoints
+from support import checkpoints
 
 
 def edit_json(path, **changes):

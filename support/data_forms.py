@@ -6,7 +6,7 @@ import io
 import json
 import tarfile
 
-from tests.helpers import write_jsonl
+from support.helpers import write_jsonl
 
 
 def png_bytes(picture):

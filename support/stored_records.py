@@ -1,7 +1,7 @@
 import csv
 from pathlib import Path
 
-STORED = Path(__file__).parent / "format_1"
+STORED = Path(__file__).parents[1] / "tests" / "files" / "format_1"
 
 
 def read_csv(path):

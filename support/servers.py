@@ -21,7 +21,7 @@ from lown.demo import PROMPT
 from lown.server import listening
 from lown.server.app import make_app
 from lown.server.config import ServerConfig
-from tests.helpers import scene
+from support.helpers import scene
 
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
@@ -107,7 +107,7 @@ def in_a_process(log, *flags, key=None):
             stdout=output,
             stderr=output,
             env=environment,
-            cwd=Path(__file__).parents[2],
+            cwd=Path(__file__).parents[1],
         )
     try:
         wait_until(lambda: "(the API)" in log.read_text() or process.poll() is not None)

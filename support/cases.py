@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import lown
-from tests.checkpoints import DATA, read
+from support.checkpoints import DATA, read
 
 FAMILIES = ("llada-v", "lavida", "vidlada", "dream-vl", "mmada")
 

@@ -1,0 +1,1 @@
+"""What several tests and benchmarks share: checkpoints, files, servers and requests to run on."""
