@@ -85,21 +85,21 @@ def _try_fast_paths(backend: str, device: torch.device) -> dict[str, str]:
 
 
 def _try_w8a8(backend: str, device: torch.device) -> dict[str, Any]:
-    """Return how eight-bit products run here and, on a GPU, their speed-up by number of rows."""
+    """Return how int8 matmuls run here and, on a GPU, their speed-up by number of rows."""
     if problem := device_problem("w8a8", device):
         return {"status": f"off: it {problem}", "speedups": {}}
     if device.type == "cpu":
         if cpu_paths()["w8a8_matmul"] == "int8":
-            return {"status": "int8 products, through VNNI", "speedups": {}}
+            return {"status": "int8 matmuls, through VNNI", "speedups": {}}
         return {
-            "status": "float32 products, for want of VNNI: it saves only memory",
+            "status": "float32 matmuls, for want of VNNI: it saves only memory",
             "speedups": {},
         }
     sizes = replace(_LLADA_V_SIZES, recipe="w8a8")
     if problem := checked_kernels(backend, device, torch.float16, sizes).problems["w8a8_matmul"]:
         return {"status": f"off: {problem}", "speedups": {}}
     speedups = tune_w8a8(sizes.matrix_shapes, device, torch.float16)
-    return {"status": "int8 products, on the integer tensor cores", "speedups": speedups}
+    return {"status": "int8 matmuls, on the integer tensor cores", "speedups": speedups}
 
 
 def _status(

@@ -16,7 +16,7 @@ _MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens"
 
 
 @dataclass(frozen=True)
-class Lengths:
+class ServedLengths:
     """How much is decoded first, and how much the client may get."""
 
     gen_length: int
@@ -36,7 +36,9 @@ class Lengths:
         )
 
 
-def fit_lengths(body: Body, config: ServerConfig, model_length: int, num_prefilled: int) -> Lengths:
+def fit_lengths(
+    body: Body, config: ServerConfig, model_length: int, num_prefilled: int
+) -> ServedLengths:
     """Return a request's lengths. The client has written the first `num_prefilled` positions."""
     given = body.options()
     options = {**config.defaults, **given}
@@ -90,7 +92,7 @@ def fit_lengths(body: Body, config: ServerConfig, model_length: int, num_prefill
             f"in a response of {gen_length}: raise gen_length, or the server's --max-gen-length",
             code=CONTEXT_TOO_LONG,
         )
-    return Lengths(gen_length, steps, max_tokens, usual_length)
+    return ServedLengths(gen_length, steps, max_tokens, usual_length)
 
 
 def _max_tokens(body: Body) -> int | None:

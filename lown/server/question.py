@@ -11,7 +11,7 @@ from lown.models.loaded import LoadedModel
 from lown.request import Request, applicable_defaults, without_speed_ups
 from lown.server.config import MAX_STOPS, ServerConfig
 from lown.server.errors import CONTEXT_TOO_LONG, ApiError
-from lown.server.lengths import Lengths, fit_lengths
+from lown.server.lengths import ServedLengths, fit_lengths
 from lown.server.schema import SEEDS, Body
 from lown.text.messages import Media, Message
 from lown.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Question:
     body: Body
     messages: list[dict[str, Any]]  # their parts only mark where the media go
     prefill: Prefill
-    lengths: Lengths
+    lengths: ServedLengths
 
 
 def read_question(

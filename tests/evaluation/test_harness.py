@@ -11,7 +11,7 @@ from lown.demo import PROMPT
 from lown.evaluation.harness import paper
 from lown.evaluation.harness.paper_table import Outcome, table_cells
 from lown.evaluation.harness.presets import find_preset
-from lown.evaluation.harness.questions import Question
+from lown.evaluation.harness.questions import TaskQuestion
 from lown.evaluation.harness.reproduction import Reproduction
 from lown.models.llada import CHAT
 from lown.text.chat import make_turns
@@ -181,7 +181,7 @@ def test_presets():
     assert [find_preset(name, "mmbench_en_dev").steps for name in ("paper", "llada-v")] == [16, 2]
     assert find_preset("paper", "mmerealworld") is None
     generic = {"max_new_tokens": 999, "until": ["ASSISTANT"], "temperature": 0.2}
-    question = Question.read(
+    question = TaskQuestion.read(
         "Why?", generic, find_preset("paper", "docvqa_val"), {"policy": "baseline"}
     )
     assert question.request([], " /{}") == lown.Request(
@@ -189,19 +189,21 @@ def test_presets():
     )
     assert question.answer(" A cat.") == "A cat"
     assert (
-        Question.read("", {}, find_preset("paper", "mlvu_test"), {}).answer("<think>A</think> B")
+        TaskQuestion.read("", {}, find_preset("paper", "mlvu_test"), {}).answer(
+            "<think>A</think> B"
+        )
         == "B"
     )
 
 
 def test_the_harnesss_conventions():
-    assert Question.read("", {"until": ["\n\n"]}, None, {}).answer("a\n\nb") == "a\n\nb"
-    assert Question.read("", {"until": ["\n"], "steps": 4.0}, None, {}).answer("a\nb") == "a"
+    assert TaskQuestion.read("", {"until": ["\n\n"]}, None, {}).answer("a\n\nb") == "a\n\nb"
+    assert TaskQuestion.read("", {"until": ["\n"], "steps": 4.0}, None, {}).answer("a\nb") == "a"
     with pytest.raises(ValueError, match="did you mean 'steps'"):
-        Question.read("", {"stpes": 2}, None, {})
+        TaskQuestion.read("", {"stpes": 2}, None, {})
     for context, parts in [
         ("<image> <image>\nWhich?", ["", None, " ", None, "\nWhich?"]),
         ("Is <image> <image>?", ["Is ", None, " ", None, "?"]),
     ]:
-        request = Question.read(context, {}, None, {}).request([scene(0), scene(1)], None)
+        request = TaskQuestion.read(context, {}, None, {}).request([scene(0), scene(1)], None)
         assert make_turns(request.prompt, 2, CHAT)[1].parts == parts

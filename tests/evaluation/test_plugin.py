@@ -13,7 +13,7 @@ import lown
 from lown.demo import PROMPT
 from lown.evaluation.harness.output import last_error
 from lown.evaluation.harness.presets import PRESETS, find_preset
-from lown.evaluation.harness.questions import Question
+from lown.evaluation.harness.questions import TaskQuestion
 from support.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
 from support.checkpoints import write_tiny
 from support.helpers import read_jsonl, scene, write_jsonl
@@ -138,9 +138,9 @@ def test_a_tasks_top_p_applies_when_it_samples(tmp_path):
     ask([[]], gen_kwargs, records=tmp_path / "records.jsonl")
     with pytest.raises(ValueError, match="has changed"):
         ask([[]], gen_kwargs | {"top_p": 0.5}, records=tmp_path / "records.jsonl")
-    sampled = Question.read("Why?", {"temperature": 1, "top_p": 0.9}, None, {})
+    sampled = TaskQuestion.read("Why?", {"temperature": 1, "top_p": 0.9}, None, {})
     assert sampled.options == {"temperature": 1.0, "top_p": 0.9}
-    greedy = Question.read("Why?", {"top_k": 1}, None, {})
+    greedy = TaskQuestion.read("Why?", {"top_k": 1}, None, {})
     assert "top_k" not in greedy.options and greedy.ignored == ("top_k=1",)
 
 
@@ -179,7 +179,7 @@ def test_a_preset_covers_only_the_tasks_that_it_means(name):
 
 def test_dream_vls_preset_asks_as_its_own_evaluation_does():
     preset = find_preset("dream-vl", "mmmu_val")
-    question = Question.read("Is <image> <image>?", {"until": ["Q:"]}, preset, {})
+    question = TaskQuestion.read("Is <image> <image>?", {"until": ["Q:"]}, preset, {})
     request = question.request(["a.png", "b.png"], None)
     assert (request.prompt, request.images) == ("Is  ?", ["a.png"])
     assert (request.gen_length, request.steps, request.min_pixels) == (3, 1, 200704)

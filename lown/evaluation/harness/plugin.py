@@ -19,7 +19,7 @@ from lown.devices import choose_device
 from lown.errors import INPUT_ERRORS, check_choice, check_integer, one_line
 from lown.evaluation.harness.output import ERROR_OPENING, NOTE_OPENING
 from lown.evaluation.harness.presets import PRESETS, find_preset
-from lown.evaluation.harness.questions import Question, read_options
+from lown.evaluation.harness.questions import TaskQuestion, read_options
 from lown.files.entry import fingerprint
 from lown.files.ranks import Ranks, is_first_process, rank_and_size
 from lown.files.records import Record, read_records
@@ -43,11 +43,11 @@ class _Sample:
     split: str
     doc_id: int
     doc_to_visual: Callable[[Any], Any] | None
-    question: Question
+    question: TaskQuestion
 
 
 @dataclass(frozen=True, slots=True)
-class _Answer:
+class _StoredText:
     """What is needed of a finished record."""
 
     text: str | None
@@ -192,7 +192,7 @@ class LownModel(lmms):
             _note(f"these settings of the tasks do not apply here: {', '.join(sorted(ignored))}")
         return keys, samples
 
-    def _question(self, request: Any) -> Question:
+    def _question(self, request: Any) -> TaskQuestion:
         context, gen_kwargs, *_, task, _ = request.args
         preset = find_preset(self._preset, task) if self._preset else None
         if self._preset and not preset:
@@ -201,7 +201,7 @@ class LownModel(lmms):
                 "gen_length and steps"
             )
         try:
-            return Question.read(context, gen_kwargs, preset, self._options)
+            return TaskQuestion.read(context, gen_kwargs, preset, self._options)
         except ValueError as error:
             raise ValueError(f"{task}: {error}") from error
 
@@ -223,11 +223,13 @@ class LownModel(lmms):
         del shared["accept"]  # a preset may set it, so each fingerprint holds it
         return {**model, "preset": self._preset, **loading, **shared}
 
-    def _needs_answer(self, run: ResumableRun[_Answer], sample: _Sample) -> bool:
+    def _needs_answer(self, run: ResumableRun[_StoredText], sample: _Sample) -> bool:
         request = lown.Request("", **sample.question.options)
         return run.needs_answer(sample.key, request, lambda: self._model)
 
-    def _refuse_other_model(self, digest: str | None, done: Mapping[str, Stored[_Answer]]) -> None:
+    def _refuse_other_model(
+        self, digest: str | None, done: Mapping[str, Stored[_StoredText]]
+    ) -> None:
         """Load the model, and check what could not be told before."""
         if self._records is not None and self._model.parts.digest != digest:
             raise ValueError(f"{self._name} changed while it was being loaded: run this again")
@@ -258,7 +260,7 @@ class LownModel(lmms):
             hashed=hashed,
         )
 
-    def _answer(self, run: ResumableRun[_Answer], queries: Sequence[Query]) -> list[str]:
+    def _answer(self, run: ResumableRun[_StoredText], queries: Sequence[Query]) -> list[str]:
         """Record each query's answer or error. Return the errors."""
         outcomes = run.answer(
             queries,
@@ -280,8 +282,8 @@ class LownModel(lmms):
         return sample.doc_to_visual(document) or []
 
 
-def _keep(record: Record) -> _Answer:
-    return _Answer(record["text"], record["dtype"])
+def _keep(record: Record) -> _StoredText:
+    return _StoredText(record["text"], record["dtype"])
 
 
 def _stored_errors(path: str | None) -> dict[str, str]:

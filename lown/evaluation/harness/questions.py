@@ -58,7 +58,7 @@ def _stop_strings(gen_kwargs: Mapping[str, Any]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Question:
+class TaskQuestion:
     """A task's text, and the options that it is decoded with."""
 
     context: str
@@ -74,7 +74,7 @@ class Question:
         gen_kwargs: Mapping[str, Any],
         preset: Preset | None,
         options: Mapping[str, Any],
-    ) -> "Question":
+    ) -> "TaskQuestion":
         """Return the question with its options.
 
         Each source overrides those before it: the task's generic keys, the preset, model_args,
@@ -108,7 +108,7 @@ class Question:
         until = [] if preset and preset.trims_as_llada_v else _stop_strings(gen_kwargs)
         return cls(context, final, preset, tuple(until), tuple(ignored))
 
-    def repeated(self, copy: int) -> "Question":
+    def repeated(self, copy: int) -> "TaskQuestion":
         """Return a copy with a seed of its own. Where no seed is given, each copy draws one."""
         if self.options.get("seed") is None:
             return self
