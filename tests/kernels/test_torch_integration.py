@@ -32,8 +32,8 @@ from lown_kernels.ops import (
 )
 from lown_kernels.rules import GUESS, ConfidenceRule
 from support.backends import BACKENDS, needs_triton, on
+from support.batches import random_batch
 from support.step import full_step
-from tests.kernels.test_selection import random_batch
 
 
 class Recorder(TorchDispatchMode):
