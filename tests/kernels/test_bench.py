@@ -23,7 +23,8 @@ def case_of(op):
 
 def test_every_registered_op_has_a_case():
     names = torch._C._dispatch_get_all_op_names()
-    assert {name[6:] for name in names if name.startswith("lown::")} == set(cases.OPS)
+    registered = {name[6:] for name in names if name.startswith("lown::")}
+    assert registered == {*cases.OPS, "without_gradient", "require_zero_gradient"}  # no kernels
 
 
 def test_every_baseline_does_its_ops_job(monkeypatch):
