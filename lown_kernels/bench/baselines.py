@@ -4,6 +4,8 @@ An *eager* baseline is the fastest plain PyTorch that we know for the job. A *re
 method of the published decoders. Each returns what its op does, so that the two can be compared.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -80,15 +82,17 @@ def select_confident_recipe(probabilities: Tensor, candidates: Tensor, factor: f
 def certify_eager(
     text: Tensor,
     anchor: Tensor,
-    confidence: Tensor,
+    log_confidence: Tensor,
     response: Tensor,
     candidates: Tensor,
     k: int,
     fresh: Tensor,
+    factor: float,
 ) -> tuple[Tensor, Tensor]:
-    """Take LOWN's step for a whole batch with one sort, and with none of the op's options."""
+    """Take LOWN's step for a whole batch with one sort, accepting by the factor rule."""
     length = text.shape[1]
-    order = confidence.masked_fill(~candidates, -torch.inf).argsort(descending=True, stable=True)
+    scores = log_confidence.masked_fill(~candidates, -torch.inf)
+    order = scores.argsort(descending=True, stable=True)
     positions = torch.arange(length, device=order.device).expand_as(order)
     rank = torch.empty_like(order).scatter_(1, order, positions)
 
@@ -100,7 +104,8 @@ def certify_eager(
     passes = candidates & agrees & ~repeats
     certified = passes.gather(1, order).cumprod(1).sum(1, keepdim=True)
     is_enough = certified >= candidates.sum(1, keepdim=True).clamp(max=k)
-    when_stale = (rank < certified) & is_enough
+    is_sure = (rank + 2) * -log_confidence.expm1() <= factor
+    when_stale = (rank < certified) & is_enough & (is_sure | (rank < k))
 
     disagreements_first = (rank + agrees * length).masked_fill(~candidates, 2 * length)
     top = disagreements_first.topk(k, largest=False).indices
@@ -111,18 +116,19 @@ def certify_eager(
 def certify_recipe(
     text: Tensor,
     anchor: Tensor,
-    confidence: Tensor,
+    log_confidence: Tensor,
     response: Tensor,
     candidates: Tensor,
     k: int,
     fresh: Tensor,
+    factor: float,
 ) -> tuple[Tensor, Tensor]:
     """Read every row to the host, and walk its candidates one at a time, as the paper does."""
-    tensors = (text, anchor, confidence, response, candidates, fresh)
+    tensors = (text, anchor, log_confidence, response, candidates, fresh)
     unmask = torch.zeros(candidates.shape, dtype=torch.bool)
     needs_full = torch.zeros(fresh.shape, dtype=torch.bool)
     for row, lists in enumerate(zip(*(tensor.tolist() for tensor in tensors), strict=True)):
-        chosen = _walk(k, *lists)
+        chosen = _walk(k, factor, *lists)
         unmask[row, chosen] = True
         needs_full[row] = not chosen
     return unmask, needs_full
@@ -130,16 +136,17 @@ def certify_recipe(
 
 def _walk(
     k: int,
+    factor: float,
     text: list[int],
     anchor: list[int],
-    confidence: list[float],
+    log_confidence: list[float],
     response: list[int],
     candidates: list[bool],
     fresh: bool,
 ) -> list[int]:
     """Return the positions that one row unmasks."""
     order = [position for position, is_candidate in enumerate(candidates) if is_candidate]
-    order.sort(key=lambda position: -confidence[position])
+    order.sort(key=lambda position: -log_confidence[position])
     if fresh:
         return sorted(order, key=lambda position: text[position] == anchor[position])[:k]
     certified = []
@@ -149,7 +156,11 @@ def _walk(
             break
         response[position] = anchor[position]
         certified.append(position)
-    return certified if len(certified) >= min(k, len(order)) else []
+    if len(certified) < min(k, len(order)):
+        return []
+    doubts = [-math.expm1(log_confidence[position]) for position in certified]
+    num_sure = sum((n + 1) * doubt <= factor for n, doubt in enumerate(doubts, 1))
+    return certified[: max(num_sure, k)]
 
 
 def add_rms_norm_recipe(

@@ -94,16 +94,31 @@ def _select_confident(batch: int, length: int, device: torch.device) -> Calls:
 
 
 def _certify_and_select(batch: int, length: int, device: torch.device) -> Calls:
-    confidence, candidates = _confidences(batch, length, device)
+    """The op is called as the engine calls it by default, with each option given by row."""
+    probabilities, candidates = _confidences(batch, length, device)
     anchor = torch.randint(1, VOCAB, (batch, length), device=device)
     text = anchor + (torch.rand(batch, length, device=device) < 0.1)
     response = anchor * ~candidates  # 0 is the mask
     fresh = torch.arange(batch, device=device) % 2 == 1
-    inputs = (text, anchor, confidence, response, candidates, 2)
+    inputs = (text, anchor, probabilities.log(), response, candidates)
+    k, factor = 2, 1.0
+    options = {
+        "k": k,
+        "whole_prefix": True,
+        "disagreement_first": True,
+        "also_top": 0,
+        "repeatable_token": -1,
+        "take_last": False,
+        "accept": [factor, 0.0],
+        "parallel": [0.0, 0.0],
+    }
+    by_row: dict[str, Any] = {
+        name: torch.tensor([value] * batch, device=device) for name, value in options.items()
+    }
     return Calls(
-        partial(ops.certify_and_select, *inputs, fresh=fresh),
-        partial(baselines.certify_eager, *inputs, fresh),
-        partial(baselines.certify_recipe, *inputs, fresh),
+        partial(ops.certify_and_select, *inputs, **by_row, fresh=fresh, log=True),
+        partial(baselines.certify_eager, *inputs, k, fresh, factor),
+        partial(baselines.certify_recipe, *inputs, k, fresh, factor),
         recipe_reads_back=True,
     )
 
