@@ -28,11 +28,14 @@ PerRow<T> column(const TensorInfo& tensor) {
   return {T{}, tensor.data, tensor.dtype, tensor.stride[0]};
 }
 
-// For a tensor that Python has checked.
-TensorInfo inspect(py::handle tensor) {
-  if (const auto info = torch_objects->inspect(tensor)) return *info;
+// For what was read from a tensor that Python has checked.
+template <typename T>
+T required(const std::optional<T>& read) {
+  if (read) return *read;
   throw std::invalid_argument("the C++ backend takes only tensors that have memory on the CPU");
 }
+
+TensorInfo inspect(py::handle tensor) { return required(torch_objects->inspect(tensor)); }
 
 // For an option that Python has checked: None, a number or a tensor.
 template <typename T>
@@ -42,11 +45,20 @@ PerRow<T> per_row(py::handle option) {
   return is_number ? PerRow<T>{option.cast<T>()} : column<T>(inspect(option));
 }
 
-// For a rule that Python has checked: None, or a factor and a threshold.
-ConfidenceRule confidence_rule(py::handle rule) {
-  if (rule.is_none()) return {};
-  const auto pair = rule.cast<py::tuple>();
-  return {per_row<float>(py::object(pair[0])), per_row<float>(py::object(pair[1]))};
+// Takes None, a parsed factor and threshold, or a float32 [batch, 2] tensor of them.
+// Returns nothing for any other tensor.
+std::optional<ConfidenceRule> confidence_rule(py::handle rule, int64_t batch) {
+  if (rule.is_none()) return ConfidenceRule{};
+  if (PyTuple_Check(rule.ptr())) {
+    const auto [factor, threshold] = rule.cast<std::pair<float, float>>();
+    return ConfidenceRule{{factor}, {threshold}};
+  }
+  const auto pairs = torch_objects->inspect(rule);
+  if (!pairs || pairs->dtype != DType::kFloat32 || pairs->dimensions != 2) return std::nullopt;
+  if (pairs->size[0] != batch || pairs->size[1] != 2) return std::nullopt;
+  ConfidenceRule by_row{column<float>(*pairs), column<float>(*pairs)};
+  if (batch > 0) by_row.threshold.data = static_cast<const float*>(pairs->data) + pairs->stride[1];
+  return by_row;
 }
 
 void run_selection(void (*select)(const SelectArgs&, int), const SelectArgs& args) {
@@ -114,8 +126,11 @@ py::object bind_select(const py::tuple& tensors, const py::tuple& options, py::h
       return py::none();
     }
   }
-  args.accept = confidence_rule(accept);
-  args.parallel = confidence_rule(parallel);
+  const auto accept_rule = confidence_rule(accept, args.batch);
+  const auto parallel_rule = confidence_rule(parallel, args.batch);
+  if (!accept_rule || !parallel_rule) return py::none();
+  args.accept = *accept_rule;
+  args.parallel = *parallel_rule;
   args.scale = Scale(scale);
 
   const py::object unmask = torch.empty(DType::kBool, args.batch, args.length);
@@ -141,7 +156,7 @@ void bind_select_top(py::handle confidence, py::handle candidates, py::handle k,
   args.confidence = scores.matrix();
   args.candidates = inspect(candidates).matrix();
   args.k = per_row<int64_t>(k);
-  args.parallel = confidence_rule(rule);
+  args.parallel = required(confidence_rule(rule, args.batch));
   args.scale = Scale(scale);
   args.unmask = static_cast<bool*>(torch_objects->address(unmask));
   run_selection(select_top, args);

@@ -16,11 +16,15 @@ PROBABILITIES, LOGARITHMS, GUESS = 0, 1, 2
 class ConfidenceRule(NamedTuple):
     """The n-th highest probability c is sure if (n + 1) * (1 - c) <= factor and c >= threshold.
 
-    Each is one number or a [batch] tensor, in which 0 is off.
+    In each, 0 is off.
     """
 
-    factor: float | Tensor
-    threshold: float | Tensor
+    factor: float
+    threshold: float
+
+
+# One rule for all rows, or a float32 [batch, 2] tensor of each row's factor and threshold.
+Rules = ConfidenceRule | Tensor
 
 
 def parse_rule(text: object, name: str = "rule") -> ConfidenceRule:
@@ -49,13 +53,18 @@ def parse_rule(text: object, name: str = "rule") -> ConfidenceRule:
     )
 
 
-def read_rule(name: str, rule: object, batch: int, device: torch.device) -> ConfidenceRule:
+def read_rule(name: str, rule: object, batch: int, device: torch.device) -> Rules:
     """Return the rule of an op's argument, which is a text or a [batch, 2] tensor."""
     if not isinstance(rule, Tensor):
         return parse_rule(rule, name)
     check_tensor(name, rule, (torch.float32,), device)
     check_shape(name, rule, [batch, 2])
-    return ConfidenceRule(*rule.detach().unbind(1))
+    return rule
+
+
+def parse_if_text(name: str, rule: object) -> Rules | None:
+    """Return what `read_rule` would, but leave the checks of a tensor to the extension."""
+    return rule if rule is None or isinstance(rule, Tensor) else parse_rule(rule, name)
 
 
 def read_scale(log: object) -> int:

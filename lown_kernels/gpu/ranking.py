@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lown_kernels import rules
 from lown_kernels.gpu.launching import jit, launch, option_arguments, read_option
-from lown_kernels.rules import ConfidenceRule
+from lown_kernels.rules import Rules
 from lown_kernels.sizes import next_power_of_2
 
 # From its top bit, a key is: a spare bit, a grade (32 bits), and the inverted position (13 bits).
@@ -108,12 +108,18 @@ def count(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_rule(
-    factor: tl.tensor, threshold: tl.tensor, rule_stride: tl.tensor, row: tl.tensor
+    factor: tl.tensor,
+    threshold: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the row's factor and threshold, in float32 whether they were numbers or tensors."""
+    """Return the row's factor and threshold, in float32 whether they were numbers or a tensor."""
+    if stride is not None:
+        threshold += stride
     zero = tl.zeros((), tl.float32)
-    row_factor = zero + read_option(factor, rule_stride, row)
-    row_threshold = zero + read_option(threshold, rule_stride, row)
+    row_factor = zero + read_option(factor, row_stride, row)
+    row_threshold = zero + read_option(threshold, row_stride, row)
     return row_factor, row_threshold
 
 
@@ -147,8 +153,9 @@ def top_kernel(
     confidence_ptr: tl.tensor, confidence_row_stride: tl.tensor, confidence_stride: tl.tensor,
     candidates_ptr: tl.tensor, candidates_row_stride: tl.tensor, candidates_stride: tl.tensor,
     k: tl.tensor, k_stride: tl.tensor,
-    factor: tl.tensor, threshold: tl.tensor, rule_stride: tl.tensor, scale: tl.tensor,
-    unmask_ptr: tl.tensor, length: tl.tensor, INFINITY: tl.constexpr, BLOCK: tl.constexpr,
+    factor: tl.tensor, threshold: tl.tensor, rule_row_stride: tl.tensor, rule_stride: tl.tensor,
+    scale: tl.tensor, unmask_ptr: tl.tensor, length: tl.tensor,
+    INFINITY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Choose a row's first `k` candidates, or those that meet a rule if they are more."""
     row = tl.program_id(0).to(tl.int64)
@@ -169,7 +176,7 @@ def top_kernel(
     # 2. Select.
     wanted = tl.minimum(tl.maximum(read_option(k, k_stride, row), 0), count(is_candidate))
     if factor is not None:
-        row_factor, row_threshold = read_rule(factor, threshold, rule_stride, row)
+        row_factor, row_threshold = read_rule(factor, threshold, rule_row_stride, rule_stride, row)
         if tl.maximum(row_factor, row_threshold) > 0:
             num_sure = count_sure(
                 confidence_ptrs, is_candidate, is_candidate, row_factor, row_threshold, scale, BLOCK
@@ -188,12 +195,14 @@ def row_options(confidence: Tensor, positions_per_warp: int = 128) -> dict[str, 
     }
 
 
-def rule_arguments(rule: ConfidenceRule | None) -> tuple[Any, Any, int | None]:
-    """Return a rule as the three arguments that `read_rule` takes."""
+def rule_arguments(rule: Rules | None) -> tuple[Any, ...]:
+    """Return a rule as the four arguments that `read_rule` takes."""
     if rule is None:
-        return None, None, None
-    factor, rule_stride = option_arguments(rule.factor)
-    return factor, rule.threshold, rule_stride
+        return None, None, None, None
+    if isinstance(rule, Tensor):
+        # Whole, and not as two columns: a plan can repeat a launch only on its call's own tensors.
+        return rule, rule, *rule.stride()
+    return *rule, None, None
 
 
 def launch_top(
@@ -201,7 +210,7 @@ def launch_top(
     candidates: Tensor,
     k: Tensor | int,
     unmask: Tensor,
-    rule: ConfidenceRule | None = None,
+    rule: Rules | None = None,
     scale: int = rules.GUESS,
 ) -> None:
     batch, length = confidence.shape

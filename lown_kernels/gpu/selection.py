@@ -24,7 +24,7 @@ from lown_kernels.gpu.ranking import (
     rule_arguments,
 )
 from lown_kernels.plans import Launched
-from lown_kernels.rules import GUESS, ConfidenceRule
+from lown_kernels.rules import GUESS, Rules
 
 
 @triton.jit
@@ -72,8 +72,10 @@ def selection_kernel(
     repeatable: tl.tensor, repeatable_stride: tl.tensor,
     take_last: tl.tensor, take_last_stride: tl.tensor,
     # The two rules, which are None where they are left out.
-    accept_factor: tl.tensor, accept_threshold: tl.tensor, accept_stride: tl.tensor,
-    parallel_factor: tl.tensor, parallel_threshold: tl.tensor, parallel_stride: tl.tensor,
+    accept_factor: tl.tensor, accept_threshold: tl.tensor,
+    accept_row_stride: tl.tensor, accept_stride: tl.tensor,
+    parallel_factor: tl.tensor, parallel_threshold: tl.tensor,
+    parallel_row_stride: tl.tensor, parallel_stride: tl.tensor,
     scale: tl.tensor,
     # The contiguous outputs.
     unmask_ptr: tl.tensor, needs_full_ptr: tl.tensor, certified_ptr: tl.tensor,
@@ -125,7 +127,9 @@ def selection_kernel(
         num_top = tl.maximum(read_option(also_top, also_top_stride, row), 0)
         num_top = tl.minimum(num_top, num_candidates)
         if parallel_factor is not None:
-            factor, threshold = read_rule(parallel_factor, parallel_threshold, parallel_stride, row)
+            factor, threshold = read_rule(
+                parallel_factor, parallel_threshold, parallel_row_stride, parallel_stride, row
+            )
             if tl.maximum(factor, threshold) > 0:
                 num_sure = count_sure(
                     confidence_ptrs, is_candidate, is_candidate, factor, threshold, scale, BLOCK
@@ -137,7 +141,9 @@ def selection_kernel(
     elif has_enough & (read_option(whole_prefix, whole_prefix_stride, row) == 0):
         unmask = first_n(keys, need)
     elif accept_factor is not None:
-        factor, threshold = read_rule(accept_factor, accept_threshold, accept_stride, row)
+        factor, threshold = read_rule(
+            accept_factor, accept_threshold, accept_row_stride, accept_stride, row
+        )
         if has_enough & (tl.maximum(factor, threshold) > 0):
             num_sure = count_sure(
                 confidence_ptrs, is_candidate, is_certified, factor, threshold, scale, BLOCK
@@ -158,8 +164,8 @@ def launch_selection(
     tensors: Sequence[Tensor],
     options: Sequence[Tensor | int],
     outputs: Sequence[Tensor | None],
-    accept: ConfidenceRule | None = None,
-    parallel: ConfidenceRule | None = None,
+    accept: Rules | None = None,
+    parallel: Rules | None = None,
     scale: int = GUESS,
 ) -> Launched | None:
     """Take the inputs, the options and the outputs each in the kernel's order."""

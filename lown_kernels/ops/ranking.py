@@ -20,7 +20,7 @@ from lown_kernels.arguments import (
 )
 from lown_kernels.backends import resolve_backend, triton_kernels
 from lown_kernels.reference import ranking as reference
-from lown_kernels.rules import GUESS, ConfidenceRule, read_rule, read_scale, split_rule
+from lown_kernels.rules import GUESS, Rules, read_rule, read_scale, split_rule
 
 MAX_LENGTH = 8192
 _TENSORS = (("confidence", FLOATS), ("candidates", FLAGS))
@@ -113,7 +113,7 @@ def check_batch_of_responses(
 
 def _checked_rule(
     confidence: Tensor, candidates: Tensor, rule: object, log: object
-) -> tuple[ConfidenceRule, int]:
+) -> tuple[Rules, int]:
     check_batch_of_responses(_TENSORS, (confidence, candidates))
     return read_rule("rule", rule, confidence.shape[0], confidence.device), read_scale(log)
 
@@ -131,7 +131,7 @@ def _run(
     candidates: Tensor,
     k: Tensor | int,
     backend: str | None,
-    rule: ConfidenceRule | None = None,
+    rule: Rules | None = None,
     scale: int = GUESS,
 ) -> Tensor:
     backend = resolve_backend(backend, confidence.device)

@@ -21,7 +21,7 @@ from lown_kernels.backends import resolve_backend, triton_kernels
 from lown_kernels.ops.ranking import MAX_LENGTH, check_batch_of_responses
 from lown_kernels.plans import Plans
 from lown_kernels.reference import selection as reference
-from lown_kernels.rules import GUESS, ConfidenceRule, read_rule, read_scale, split_rule
+from lown_kernels.rules import Rules, parse_if_text, read_rule, read_scale, split_rule
 
 _TENSORS = (
     ("text_tokens", INTEGERS),
@@ -154,7 +154,7 @@ def _checked(tensors: Sequence[Tensor], options: Sequence[Any]) -> tuple:
 
 def _checked_rules(
     like: Tensor, accept: object, parallel: object, log: object
-) -> tuple[ConfidenceRule | None, ConfidenceRule | None, int]:
+) -> tuple[Rules | None, Rules | None, int]:
     batch, device = like.shape[0], like.device
     return (
         None if accept is None else read_rule("accept", accept, batch, device),
@@ -185,11 +185,13 @@ def _run(
 ) -> Decision:
     # The extension recognises valid CPU arguments itself, far faster than `_checked` can.
     native = extension.native if backend is None or backend == "cpp" else None
-    is_plain = accept is None and parallel is None and log is None
-    if native and is_plain and not getattr(tensors[0], "is_cuda", False):
-        outputs = native.try_certify_and_select(
-            tensors, options, None, None, GUESS, return_order, MAX_LENGTH
+    if native and not getattr(tensors[0], "is_cuda", False):
+        rules = (
+            parse_if_text("accept", accept),
+            parse_if_text("parallel", parallel),
+            read_scale(log),
         )
+        outputs = native.try_certify_and_select(tensors, options, *rules, return_order, MAX_LENGTH)
         if outputs:
             return Decision(*outputs)
     arguments = (*tensors, *options, accept, parallel, log, return_order, backend)

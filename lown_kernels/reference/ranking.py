@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from lown_kernels.rules import GUESS, LOGARITHMS, ConfidenceRule
+from lown_kernels.rules import GUESS, LOGARITHMS, Rules
 
 
 def select_top(
-    confidence: Tensor, candidates: Tensor, k: Tensor | int, rule: ConfidenceRule | None, scale: int
+    confidence: Tensor, candidates: Tensor, k: Tensor | int, rule: Rules | None, scale: int
 ) -> Tensor:
     """Return each row's first `k` candidates, or its sure ones if those are more."""
     rank = by_confidence(confidence.contiguous(), candidates.contiguous()).argsort(1)
@@ -37,16 +37,22 @@ def stable_groups(order: Tensor, group: Tensor) -> Tensor:
     return order.gather(1, group.gather(1, order).argsort(dim=1, stable=True))
 
 
-def is_on(rule: ConfidenceRule, like: Tensor) -> Tensor:
-    factor, threshold = (column(part, like, torch.float32) for part in rule)
+def _rule_columns(rule: Rules, like: Tensor) -> list[Tensor]:
+    """Return the factors and the thresholds, each as [batch, 1]."""
+    parts = rule.unbind(1) if isinstance(rule, Tensor) else rule
+    return [column(part, like, torch.float32) for part in parts]
+
+
+def is_on(rule: Rules, like: Tensor) -> Tensor:
+    factor, threshold = _rule_columns(rule, like)
     return (factor > 0) | (threshold > 0)
 
 
 def is_sure(
-    confidence: Tensor, candidates: Tensor, rank: Tensor, rule: ConfidenceRule, scale: int
+    confidence: Tensor, candidates: Tensor, rank: Tensor, rule: Rules, scale: int
 ) -> Tensor:
     """Return whether each position is a candidate that meets the rule at its rank."""
-    factor, threshold = (column(part, rank, torch.float32) for part in rule)
+    factor, threshold = _rule_columns(rule, rank)
     values = confidence.float().to(widest_float(confidence.device))
     are_logarithms = torch.full_like(candidates[:, :1], scale == LOGARITHMS)
     if scale == GUESS:

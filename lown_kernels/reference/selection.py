@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lown_kernels.reference.ranking import by_confidence, column, is_on, is_sure, stable_groups
-from lown_kernels.rules import ConfidenceRule
+from lown_kernels.rules import Rules
 
 
 def certify_and_select(
     tensors: Sequence[Tensor],
     options: Sequence[Tensor | int],
-    accept: ConfidenceRule | None,
-    parallel: ConfidenceRule | None,
+    accept: Rules | None,
+    parallel: Rules | None,
     scale: int,
     return_order: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import lown
 from lown_kernels import certify_and_select, predict
-from lown_kernels.plans import Plan
+from lown_kernels.backends import triton_kernels
+from lown_kernels.ops import prediction, selection
+from lown_kernels.plans import Plan, Plans
 from support.gpu import needs_dry_run, sync_mode
 from support.step import full_step
 
@@ -69,19 +72,30 @@ def test_a_kept_build_is_used_only_for_arguments_that_it_suits():
         torch.testing.assert_close(scores.cpu().double(), expected.values, rtol=1e-4, atol=0)
 
 
-def test_a_plan_serves_only_calls_with_its_signature(monkeypatch):
+@pytest.fixture
+def planned(monkeypatch):
+    """The arguments of each call that a plan has served. Both ops start with no plans."""
+    if not triton_kernels().launching._KEEPS_BUILDS:
+        pytest.skip("this Triton's launches are not planned")
+    served, run = [], Plan.run
+    monkeypatch.setattr(Plan, "run", lambda plan, given: served.append(given) or run(plan, given))
+    for module in (prediction, selection):
+        monkeypatch.setattr(module, "_plans", Plans())
+    return served
+
+
+def test_a_plan_serves_only_calls_with_its_signature(planned):
     """Each call is made on three sets of tensors, of which the first passes one tensor twice."""
-    runs, run = [], Plan.run
-    monkeypatch.setattr(Plan, "run", lambda *given: runs.append(1) or run(*given))
     calls = [
         lambda t: predict(t.logits),
         lambda t: predict(t.logits, banned=[t.logits[0, 0].argmax().item()], score="margin"),
-        lambda t: predict(t.logits[:, 1:], temperature=t.heat[:, :4], seed=3),
+        lambda t: predict(t.logits[:, 1:], temperature=t.heat[:, :4].clone(), seed=3),
         lambda t: predict(t.logits, temperature=t.heat, seed=4, confidence=False),
         lambda t: certify_and_select(*t.step, 1, accept="factor:1").unmask,
         lambda t: certify_and_select(*t.step, 2, fresh=True, parallel="threshold:0.5").unmask,
         lambda t: certify_and_select(*t.step, t.k, fresh=True, return_order=True).order,
         lambda t: certify_and_select(*t.step, 1, fresh=True, parallel=t.heat[:, :2]).unmask,
+        lambda t: certify_and_select(*t.step, 1, fresh=True, parallel=t.heat.T[:2, :2]).unmask,
     ]
 
     def tensors(seed, device):
@@ -94,13 +108,24 @@ def test_a_plan_serves_only_calls_with_its_signature(monkeypatch):
             step=step, logits=logits.to(device), heat=heat.to(device), k=k.to(device)
         )
 
-    for seed in range(3):
-        for call in calls:
+    for call in calls:
+        for seed in range(3):
+            planned.clear()
             ours, expected = (call(tensors(seed, device)) for device in ("cuda", "cpu"))
             torch.testing.assert_close(ours, expected, check_device=False, rtol=1e-3, atol=1e-5)
-    assert len(runs) >= 9
+        assert len(planned) == 1
     with pytest.raises(ValueError, match=r"^k "):
         certify_and_select(*tensors(1, "cuda").step, 1.0, accept="factor:1")
+
+
+def test_the_engines_selection_runs_from_a_plan(planned, monkeypatch):
+    model = lown.load("demo", "cuda", cuda_graphs=False)
+    first = model.generate("What is here?", gen_length=3, stop=[])
+    planned.clear()
+    monkeypatch.delattr(selection, "_checked")  # which any call with no plan needs
+    second = model.generate("What is here?", gen_length=3, stop=[])
+    assert second.tokens == first.tokens
+    assert any(arguments[0].dtype == torch.int64 for arguments in planned)
 
 
 def test_a_plan_is_not_reused_for_other_strides_or_dtypes():

@@ -19,6 +19,7 @@ from lown_kernels import gpu
 from lown_kernels.gpu import attention, launching, prediction, selection, w8a8
 from lown_kernels.rules import ConfidenceRule
 
+FACTOR = ConfidenceRule(1.0, 0.0)
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_86": GPUTarget("cuda", 86, 32),
@@ -62,8 +63,7 @@ def select(batch, length, k=2, dtype=torch.float32, order=False, per_row=False, 
         options = [tokens[:, 0], *[flags[:, 0]] * 3, tokens[:, 0], tokens[:, 0], flags[:, 0]]
     outputs = (flags, flags[:, 0], tokens.int()[:, 0], tokens if order else None)
     tensors = [tokens, tokens, tokens.to(dtype), tokens, flags]
-    rule = accept and ConfidenceRule(*accept)
-    selection.launch_selection(tensors, options, outputs, rule, rule)
+    selection.launch_selection(tensors, options, outputs, accept, accept)
 
 
 def top(batch, length, k, rule=None):
@@ -129,12 +129,10 @@ CASES = {
     "select 128, bfloat16, sorted": lambda: select(32, 128, dtype=torch.bfloat16, order=True),
     "select 1024, sorted": lambda: select(32, 1024, order=True),
     "select 128, float64": lambda: select(1, 128, dtype=torch.float64),
-    "select 128, accept": lambda: select(1, 128, dtype=torch.bfloat16, accept=(1.0, 0.0)),
-    "select 1024, accept by row": lambda: select(
-        8, 1024, per_row=True, accept=torch.ones(2, 8).unbind()
-    ),
+    "select 128, accept": lambda: select(1, 128, dtype=torch.bfloat16, accept=FACTOR),
+    "select 1024, accept by row": lambda: select(8, 1024, per_row=True, accept=torch.ones(8, 2)),
     "top 65 to 128": lambda: [top(1, 128, 1), top(16, 65, 0), top(3, 96, 16)],
-    "top 1024, by a rule": lambda: top(4, 1024, 1, ConfidenceRule(1.0, 0.0)),
+    "top 1024, by a rule": lambda: top(4, 1024, 1, FACTOR),
     "predict 1 to 512 rows": lambda: [predict(rows, torch.bfloat16) for rows in (1, 16, 33, 512)],
     "predict argmax": lambda: predict(32, torch.float32, confidence=False),
     "predict sampled": lambda: predict(32, torch.float16, temperature=1.0),

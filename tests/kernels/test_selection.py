@@ -158,6 +158,12 @@ def as_tensor(rules):
     return tensor
 
 
+def test_a_tensor_of_rules_may_have_any_strides(backend):
+    tensors, options = certifiable_batch(0, 12, 32, torch.float32)
+    rules = ACCEPT_RULES * 2
+    check_accept(backend, tensors, options, as_tensor(rules).T.contiguous().T, rules, tensors[2])
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_the_parallel_rules_match_their_statement(backend, seed):
     rng, batch = random.Random(seed), 10 if backend == "triton" else 200
@@ -301,7 +307,11 @@ def test_row_offsets_past_32_bits(backend):
         ("accept", "factor"),
         ("accept", "threshold:2"),
         ("accept", 0.9),
+        ("accept", (1.0, 0.0)),
         ("accept", torch.zeros(2)),
+        ("accept", torch.zeros(1, 2)),
+        ("accept", torch.zeros(2, 2, dtype=torch.float16)),
+        ("accept", torch.zeros(2, 2, device="meta")),
         ("repeatable_token", 2**63),
         ("parallel", "factor:0"),
         ("parallel", torch.zeros(2, 3)),

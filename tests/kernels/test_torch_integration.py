@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lown.demo import PICTURE
 from lown_kernels import (
     BackendError,
     KVViews,
@@ -188,6 +189,11 @@ def test_one_graph_serves_every_size(backend):
             inputs = (torch.randn(*shape, 20), torch.randint(20, shape), torch.randint(2, shape))
             inputs = [on(backend, tensor) for tensor in inputs]
             torch.testing.assert_close(compiled(*inputs, k), step(*inputs, k))
+
+
+def test_a_decode_on_a_cpu_skips_the_selections_python_checks(demo, monkeypatch):
+    monkeypatch.delattr(selection, "_checked")
+    assert demo.generate("Describe the image.", images=[PICTURE], parallel="factor:1").text
 
 
 def test_the_registered_ops_check_their_arguments_too():
