@@ -71,13 +71,17 @@ class Torch {
     }
   }
 
-  // Nothing unless it is a dense CPU tensor of up to three dimensions and a known dtype.
+  // Nothing unless it is a dense tensor that `tensor_info` takes, whose memory holds its values.
+  // That of a lazily negated view, such as `z.conj().imag`, holds their negatives.
   std::optional<TensorInfo> inspect(py::handle tensor) const {
     if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
       return std::nullopt;
     }
     try {
-      return describe(tensor);
+      const auto info = describe(tensor);
+      const bool has_sign = info && info->dtype != DType::kBool;
+      if (has_sign && call(tensor, is_neg_).ptr() == Py_True) return std::nullopt;
+      return info;
     } catch (py::error_already_set& error) {  // sparse and nested tensors have no plain memory
       if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_BufferError)) throw;
       return std::nullopt;
@@ -125,7 +129,7 @@ class Torch {
 
   py::object tensor_type_, empty_, get_num_threads_, to_dlpack_, cpu_, dtypes_[kDTypes];
   int (*tensor_from_object_)(void*, dlpack::Tensor*) = nullptr;
-  py::object data_ptr_ = name("data_ptr");
+  py::object data_ptr_ = name("data_ptr"), is_neg_ = name("is_neg");
   py::tuple empty_keywords_ = py::make_tuple(name("dtype"), name("device"));
 };
 

@@ -1,4 +1,8 @@
-"""Checks that the ops share, and the decision to go through torch's dispatcher."""
+"""Checks that the ops share, and the decision to go through torch's dispatcher.
+
+A kernel reads memory, where a lazily negated view such as `z.conj().imag` holds the negatives of
+its values. So each tensor passes through `resolve_neg` on its way to one.
+"""
 
 import numbers
 from collections.abc import Sequence
@@ -64,6 +68,7 @@ def per_row(
 ) -> Tensor:
     """Check an option given as a tensor, and return it with one entry for each row."""
     check_tensor(name, tensor, dtypes, device)
+    tensor = tensor.resolve_neg()
     rows = 1
     for size in shape:
         rows *= size

@@ -86,7 +86,8 @@ def _signature(arguments: tuple) -> tuple:
         if kind in _PLAIN_TYPES:
             signature += (kind, each)
         elif kind is Tensor and each.layout is torch.strided and not each.is_nested:
-            signature += (each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % 16)
+            signature += (each.shape, each.stride(), each.dtype, each.device)
+            signature += (each.data_ptr() % 16, each.is_neg())
         else:
             return ()
     return tuple(signature)

@@ -59,7 +59,7 @@ def read_rule(name: str, rule: object, batch: int, device: torch.device) -> Rule
         return parse_rule(rule, name)
     check_tensor(name, rule, (torch.float32,), device)
     check_shape(name, rule, [batch, 2])
-    return rule
+    return rule.resolve_neg()
 
 
 def parse_if_text(name: str, rule: object) -> Rules | None:

@@ -15,6 +15,7 @@ from lown_kernels.gpu.launching import (
     NEEDS_CONSTANT_BOUNDS,
     architecture,
     ceil_div,
+    contiguous,
     jit,
     launch,
     multiprocessors,
@@ -262,7 +263,7 @@ def launch_attention(
     launch(
         attention_kernel, (most_tiles * splits * heads,), device,
         queries, *queries.stride()[:2], keys, *keys.stride()[:2], values, *values.stride()[:2],
-        query_offsets.contiguous(), key_starts.contiguous(), key_lengths.contiguous(),
+        contiguous(query_offsets), contiguous(key_starts), contiguous(key_lengths),
         partials, log_totals, requests, rows, tokens, splits, head_dim**-0.5 * _LOG2_E,
         HEADS=heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim, DIMS=dims,
         SPANS=max(next_power_of_2(requests + 2), 32), QUERIES=tiles.queries, KEYS=tiles.keys,

@@ -65,9 +65,15 @@ def loop_bound(number: int) -> Any:
     return tl.constexpr(number) if NEEDS_CONSTANT_BOUNDS else number
 
 
+def contiguous(tensor: Tensor) -> Tensor:
+    """Return the tensor with its values in order in memory, even if it is a negated view."""
+    return tensor.contiguous().resolve_neg()
+
+
 def readable_rows(rows: Tensor) -> Tensor:
     """Return the rows with their values side by side, and with 32-bit offsets within a tile."""
-    return rows if rows.stride(-1) == 1 and rows.stride(0) < 2**23 else rows.contiguous()
+    is_readable = rows.stride(-1) == 1 and rows.stride(0) < 2**23 and not rows.is_neg()
+    return rows if is_readable else contiguous(rows)
 
 
 @functools.cache

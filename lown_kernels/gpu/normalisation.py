@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import ceil_div, jit, launch
+from lown_kernels.gpu.launching import ceil_div, contiguous, jit, launch
 from lown_kernels.gpu.quantization import store_quantized, whole_row_options
 from lown_kernels.recipes import Rows, empty_result
 
@@ -52,7 +52,7 @@ def add_rms_norm(
     options = whole_row_options(width)
     launch(
         add_rms_norm_kernel, (ceil_div(num_rows, options["ROWS"]),), hidden.device,
-        hidden.contiguous(), None if update is None else update.contiguous(), weight.contiguous(),
+        contiguous(hidden), None if update is None else contiguous(update), contiguous(weight),
         None if update is None else total, *normed_and_scales, num_rows, float(eps), **options,
     )  # fmt: skip
     return total, normed

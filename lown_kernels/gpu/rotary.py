@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import ceil_div, jit, launch
+from lown_kernels.gpu.launching import ceil_div, contiguous, jit, launch
 from lown_kernels.sizes import next_power_of_2
 
 # A pair is the two values that one angle turns. On an H100, 512 to 2,048 are equally fast.
@@ -67,12 +67,14 @@ def rotate_and_store(
     if cache is None or slots is None:
         vectors = rows * (query_heads + kv_heads)
         destination: tuple = (None, None, None, None)
+    elif cache.is_neg():
+        raise ValueError("cache must not be a lazily negated view, which Triton cannot write to")
     else:
         vectors = rows * all_heads
-        destination = (cache, cache.stride(0), cache.shape[1], slots.contiguous())
+        destination = (cache, cache.stride(0), cache.shape[1], contiguous(slots))
     launch(
         rotary_kernel, (ceil_div(vectors, vectors_per_program),), heads.device,
-        heads.contiguous(), rotary.contiguous(), rotated, *destination, rows,
+        contiguous(heads), contiguous(rotary), rotated, *destination, rows,
         QUERY_HEADS=query_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         VECTORS=vectors_per_program, PAIRS=pairs, num_warps=4,
     )  # fmt: skip

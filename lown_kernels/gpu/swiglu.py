@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import ceil_div, jit, launch
+from lown_kernels.gpu.launching import ceil_div, contiguous, jit, launch
 from lown_kernels.gpu.quantization import store_quantized, whole_row_options
 from lown_kernels.recipes import Rows, empty_result
 from lown_kernels.sizes import next_power_of_2
@@ -47,6 +47,6 @@ def swiglu(gate_up: Tensor, quantize: str | None = None) -> Rows:
     programs = ceil_div(num_rows, options["ROWS"]) * ceil_div(width, options["COLUMNS"])
     launch(
         swiglu_kernel, (programs,), gate_up.device,
-        gate_up.contiguous(), *output_and_scales, num_rows, **options,
+        contiguous(gate_up), *output_and_scales, num_rows, **options,
     )  # fmt: skip
     return output

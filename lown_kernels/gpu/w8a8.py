@@ -6,7 +6,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lown_kernels.gpu.launching import INTERPRETED, ceil_div, jit, launch, loop_bound, readable_rows
+from lown_kernels.gpu.launching import (
+    INTERPRETED,
+    ceil_div,
+    contiguous,
+    jit,
+    launch,
+    loop_bound,
+    readable_rows,
+)
 
 # Programs that run together cover this many tiles of rows, so that the L2 cache serves both inputs.
 ROW_TILES_PER_BAND = tl.constexpr(8)
@@ -129,12 +137,12 @@ def launch_w8a8(
     num_rows, width = values.shape
     num_outputs = len(weight_values)
     # A missing bias is passed as one of length 0, so that one build serves layers with and without.
-    bias_and_length = (result, 0) if bias is None else (bias.contiguous(), num_outputs)
+    bias_and_length = (result, 0) if bias is None else (contiguous(bias), num_outputs)
     programs = ceil_div(num_rows, tile.rows) * ceil_div(num_outputs, tile.outputs)
     launch(
         w8a8_kernel, (programs,), values.device,
-        values, values.stride(0), scales.contiguous(),
-        weight_values, weight_values.stride(0), weight_scales.contiguous(),
+        values, values.stride(0), contiguous(scales),
+        weight_values, weight_values.stride(0), contiguous(weight_scales),
         *bias_and_length, result, result.stride(0),
         num_rows, num_outputs, loop_bound(width),
         ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth, DOTS=tile.dots,

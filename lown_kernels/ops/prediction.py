@@ -120,6 +120,7 @@ def _checked(
         check_tensor("banned", banned, INTEGERS, device)
         if banned.dim() != 1:
             raise ValueError(f"banned must have one dimension, not shape {list(banned.shape)}")
+        banned = banned.resolve_neg()
     elif banned is not None:
         if not hasattr(banned, "__iter__"):
             raise ValueError(f"banned must be a sequence or a tensor of token ids, not {banned!r}")
@@ -204,6 +205,7 @@ def _run(
     tokens, scores = _empty_outputs(logits, confidence)
     if tokens.numel() == 0:
         return tokens, scores
+    logits = logits.resolve_neg()
     # Two leading strides let a block slice, logits[:, a:b], be read where it lies. A lone row
     # keeps its stride too, which `view` would change, and so shares the build of many rows.
     cube = logits.flatten(0, -3) if logits.dim() >= 3 else logits[(None,) * (3 - logits.dim())]

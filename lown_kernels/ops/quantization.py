@@ -72,7 +72,7 @@ def _run(rows: Tensor, recipe: str, backend: str | None) -> QuantizedRows:
         return triton_kernels().quantize_rows(rows, recipe)
     if backend == "cpp" and recipe == "w8a8":
         quantized = _fake(rows, recipe, backend)
-        extension.native.quantize_rows(rows.reshape(-1, rows.shape[-1]), *quantized)
+        extension.native.quantize_rows(rows.resolve_neg().reshape(-1, rows.shape[-1]), *quantized)
         return quantized
     return reference.quantize_rows(rows.detach(), recipe)
 

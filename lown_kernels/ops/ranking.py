@@ -140,6 +140,7 @@ def _run(
     unmask = _empty_output(confidence, candidates)
     if unmask.numel() == 0:
         return unmask
+    confidence = confidence.resolve_neg()
     if backend == "triton":
         triton_kernels().launch_top(confidence, candidates, k, unmask, rule, scale)
     else:

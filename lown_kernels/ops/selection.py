@@ -199,6 +199,7 @@ def _run(
         return Decision(*plan.run(arguments))
 
     options = _checked(tensors, options)
+    tensors = tuple(tensor.resolve_neg() for tensor in tensors)
     rules = _checked_rules(tensors[0], accept, parallel, log)
     backend = resolve_backend(backend, tensors[0].device)
     if backend == "reference":
