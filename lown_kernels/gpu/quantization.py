@@ -31,7 +31,9 @@ def _swap_pairs(pairs: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     # A pair's integer sum, less one of them, is exactly the other. It compiles to a move between
     # registers, as `tl.flip` does, and the interpreter runs it far faster.
     bits = pairs.to(tl.int32, bitcast=True)
-    return (tl.sum(bits, AXIS, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+    others = tl.sum(bits, AXIS, keep_dims=True) - bits
+    # Triton 3.2's interpreter sums in 64 bits, which the first cast undoes. Compiled, it is free.
+    return others.to(tl.uint32).to(tl.float32, bitcast=True)
 
 
 @triton.jit

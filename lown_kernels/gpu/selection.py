@@ -110,8 +110,8 @@ def selection_kernel(
         confidence_ptr, confidence_stride, response_ptr, response_stride,
         candidates_ptr, candidates_stride, INFINITY,
     )  # fmt: skip
-    may_repeat = tokens == read_option(repeatable, repeatable_stride, row)
-    fails = disagrees | (tokens < 0) | (repeats & ~may_repeat)
+    is_guarded = tokens != read_option(repeatable, repeatable_stride, row)
+    fails = disagrees | (tokens < 0) | (repeats & is_guarded)
     is_certified = keys > tl.max(tl.where(fails, keys, -1), 0)
     num_certified = count(is_certified)
 
