@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -41,7 +42,7 @@ def resources(build):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(build.asm["cubin"])
         cubin.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
         usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {

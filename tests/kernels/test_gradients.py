@@ -127,7 +127,10 @@ def test_no_gradient_is_lost_in_a_cache(backend):
     else:
         assert (gradient(store(heads), heads)[:, 2] == 2).all()
     if backend != "reference":
-        with pytest.raises(RuntimeError, match=f"with a cache {NO_GRADIENT}"):
+        # torch 2.6 reports an error that is raised in a trace without its message.
+        is_old = torch.__version__ < "2.7"
+        message = "Observed exception" if is_old else f"with a cache {NO_GRADIENT}"
+        with pytest.raises(RuntimeError, match=message):
             compiled(store)(heads)
 
 
