@@ -59,14 +59,14 @@ BlockSum sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
       if constexpr (kWeighted) weighted[i % 2] += term * exponent;
     }
   }
-  const Floats total = sums[0] + sums[1] + sums[2] + sums[3];
+  const Floats merged = sums[0] + sums[1] + sums[2] + sums[3];
   const auto add = [](float a, float b) { return a + b; };
-  return {fold(total, add) * (1 / kScale),
+  return {fold(merged, add) * (1 / kScale),
           kWeighted ? fold(weighted[0] + weighted[1], add) * (1 / (kScale * kLog2E)) : 0.0f,
           fold(highest, [](float a, float b) { return a > b ? a : b; })};
 }
 
-// What the scores need to know of every token but the top one, relative to the top logit.
+// What the scores need to know of every token but the top one, relative to the row's max.
 struct Others {
   double sum = 0, weighted = 0;  // as in BlockSum
   double highest = kLowest;
@@ -78,7 +78,7 @@ struct Others {
   }
 
   // The top token joins the others, since a new one is `rise` above it.
-  void take_top(double rise) {
+  void take_new_max(double rise) {
     const double scale = __builtin_exp(-rise);
     sum += 0x1p64;
     weighted = scale > 0 ? (weighted - rise * sum) * scale : 0;
@@ -86,14 +86,14 @@ struct Others {
     highest = -rise;
   }
 
-  double confidence(Score score, double chosen_below_top) const {
-    const double total = 1 + sum * 0x1p-64;
-    const double log_total = __builtin_log1p(sum * 0x1p-64);
+  double confidence(Score score, double chosen_below_max) const {
+    const double row_sum = 1 + sum * 0x1p-64;
+    const double log_sum = __builtin_log1p(sum * 0x1p-64);
     switch (score) {
-      case Score::kMargin: return -__builtin_expm1(highest) / total;
-      case Score::kLogMargin: return __builtin_log1p(-__builtin_exp(highest)) - log_total;
-      case Score::kEntropy: return weighted * 0x1p-64 / total - log_total;
-      default: return chosen_below_top - log_total;
+      case Score::kMargin: return -__builtin_expm1(highest) / row_sum;
+      case Score::kLogMargin: return __builtin_log1p(-__builtin_exp(highest)) - log_sum;
+      case Score::kEntropy: return weighted * 0x1p-64 / row_sum - log_sum;
+      default: return chosen_below_max - log_sum;
     }
   }
 };
@@ -144,8 +144,8 @@ template <typename T, bool kWeighted>
 Prediction scan(const LogitRow& row) {
   alignas(64) float buffer[kBlock];
   const bool sampling = row.temperature > 0;
-  float top = kLowest;
-  int64_t top_token = 0, next_ban = 0;
+  float row_max = kLowest;
+  int64_t argmax = 0, next_ban = 0;
   Others others;
   Sample sample;
 
@@ -157,40 +157,40 @@ Prediction scan(const LogitRow& row) {
       return next_ban < row.banned_count && row.banned[next_ban] < start + count;
     };
     // Most blocks hold nothing special, and are read where they lie.
-    if (!sampling && row.stride == 1 && count == kBlock && top > kLowest && !ban_here()) {
+    if (!sampling && row.stride == 1 && count == kBlock && row_max > kLowest && !ban_here()) {
       if (row.confidence) {
-        const BlockSum block = sum_exp<kWeighted>(source, kBlock, top, upcoming);
+        const BlockSum block = sum_exp<kWeighted>(source, kBlock, row_max, upcoming);
         if (block.highest <= 0) {
           others.add(block);
           continue;
         }
-      } else if (largest(source, kBlock) <= top) {
+      } else if (largest(source, kBlock) <= row_max) {
         continue;
       }
     }
 
     const int padded = copy_block(source, row.stride, count, buffer);
     while (ban_here()) buffer[row.banned[next_ban++] - start] = kLowest;
-    const float block_top = largest(buffer, padded);
-    if (sampling && block_top + row.temperature * kLargestGumbel > sample.score) {
+    const float block_max = largest(buffer, padded);
+    if (sampling && block_max + row.temperature * kLargestGumbel > sample.score) {
       sample.update(row, buffer, padded, start);
     }
-    if (block_top > top) {
+    if (block_max > row_max) {
       int at = 0;
-      while (buffer[at] != block_top) ++at;
+      while (buffer[at] != block_max) ++at;
       buffer[at] = kLowest;
-      others.take_top(double(block_top) - top);
-      top = block_top;
-      top_token = start + at;
+      others.take_new_max(double(block_max) - row_max);
+      row_max = block_max;
+      argmax = start + at;
     }
-    const float base = top > kLowest ? top : 0.0f;
+    const float base = row_max > kLowest ? row_max : 0.0f;
     if (row.confidence) others.add(sum_exp<kWeighted>(buffer, padded, base, upcoming));
   }
 
-  const double below_top = sampling ? double(sample.logit) - top : 0.0;
-  const double confidence = others.confidence(row.score, below_top);
-  return {sampling ? sample.token : top_token,
-          __builtin_isfinite(top) ? float(confidence) : __builtin_nanf("")};
+  const double below_max = sampling ? double(sample.logit) - row_max : 0.0;
+  const double confidence = others.confidence(row.score, below_max);
+  return {sampling ? sample.token : argmax,
+          __builtin_isfinite(row_max) ? float(confidence) : __builtin_nanf("")};
 }
 
 template <typename T>

@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 
 def predict_eager(logits: Tensor) -> tuple[Tensor, Tensor]:
     logits = logits.float()
-    top, tokens = logits.max(-1)
-    total = (logits - top[:, None]).exp_().sum(-1)
-    return tokens, -total.log()
+    row_max, tokens = logits.max(-1)
+    row_sum = (logits - row_max[:, None]).exp_().sum(-1)
+    return tokens, -row_sum.log()
 
 
 def predict_recipe(logits: Tensor) -> tuple[Tensor, Tensor]:

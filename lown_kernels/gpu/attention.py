@@ -23,11 +23,11 @@ from lown_kernels.gpu.launching import (
 )
 from lown_kernels.sizes import next_power_of_2
 
-LOWEST = tl.constexpr(float("-inf"))
+NEG_INF = tl.constexpr(float("-inf"))
 LOOPS_BY_WHILE = tl.constexpr(NEEDS_CONSTANT_BOUNDS)
-MOST_SPLITS = tl.constexpr(8)
+MAX_SPLITS = tl.constexpr(8)
 _LOG2_E = 1.4426950408889634
-_FEWEST_KEYS_PER_SPLIT = 256
+_MIN_KEYS_PER_SPLIT = 256
 _MERGED_AT_ONCE = 512  # output elements for one program of the merge
 
 
@@ -35,10 +35,10 @@ _MERGED_AT_ONCE = 512  # output elements for one program of the merge
 class Tiles:
     """How one program is shaped."""
 
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+    block_m: int  # queries
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
     per_multiprocessor: int  # programs that fit at once, by their registers and shared memory
 
 
@@ -50,7 +50,7 @@ def _pick(values: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _add_keys(
-    weighted: tl.tensor, total: tl.tensor, top: tl.tensor, queries: tl.tensor, scale: tl.tensor,
+    acc: tl.tensor, row_sum: tl.tensor, row_max: tl.tensor, queries: tl.tensor, scale: tl.tensor,
     key_ptrs: tl.tensor, value_ptrs: tl.tensor, in_head: tl.tensor, is_key: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Return the online softmax after one more tile. `is_key` is `None` for a full tile."""
@@ -61,15 +61,13 @@ def _add_keys(
     keys = tl.load(key_ptrs, mask, other=0.0)
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if is_key is not None:
-        scores = tl.where(is_key[None, :], scores, LOWEST)
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_top[:, None])
-    decay = tl.exp2(top - new_top)
+        scores = tl.where(is_key[None, :], scores, NEG_INF)
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    decay = tl.exp2(row_max - new_max)
     values = tl.load(value_ptrs, mask, other=0.0)
-    weighted = tl.dot(
-        weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
-    )
-    return weighted, total * decay + tl.sum(weights, 1), new_top
+    acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+    return acc, row_sum * decay + tl.sum(weights, 1), new_max
 
 
 @jit(
@@ -83,17 +81,17 @@ def attention_kernel(
     keys_ptr: tl.tensor, key_stride: tl.tensor, key_head_stride: tl.tensor,
     values_ptr: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
     query_offsets_ptr: tl.tensor, key_starts_ptr: tl.tensor, key_lengths_ptr: tl.tensor,
-    output_ptr: tl.tensor, log_totals_ptr: tl.tensor,
+    output_ptr: tl.tensor, lse_ptr: tl.tensor,
     requests: tl.tensor, rows: tl.tensor, tokens: tl.tensor, splits: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
-    SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    NUM_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend from one tile of queries, in one head, to one split of their request's keys."""
     # The tile varies slowest, so the programs that have no rows are scheduled last.
     program = tl.program_id(0)
-    head = program % HEADS
-    split = program // HEADS % splits
-    tile = program // HEADS // splits
+    head = program % NUM_HEADS
+    split = program // NUM_HEADS % splits
+    tile = program // NUM_HEADS // splits
 
     # 1. Find this tile's request. The rows before the first request and after the last are two
     # more spans, with no keys, so that every row of the output is written.
@@ -105,13 +103,13 @@ def attention_kernel(
     key_lengths = tl.load(key_lengths_ptr + request, is_request, other=0).to(tl.int64)
     begins = tl.minimum(tl.maximum(begins, 0), rows).to(tl.int32)
     ends = tl.where(request == requests, rows, tl.minimum(ends, rows)).to(tl.int32)
-    tile_counts = tl.cdiv(tl.maximum(ends - begins, 0), QUERIES)
+    tile_counts = tl.cdiv(tl.maximum(ends - begins, 0), BLOCK_M)
     first_tiles = tl.cumsum(tile_counts, 0) - tile_counts
     is_mine = (first_tiles <= tile) & (tile < first_tiles + tile_counts)
     row_end = _pick(ends, is_mine)
     if row_end == 0:
         return
-    row = _pick(begins + (tile - first_tiles) * QUERIES, is_mine) + tl.arange(0, QUERIES)
+    row = _pick(begins + (tile - first_tiles) * BLOCK_M, is_mine) + tl.arange(0, BLOCK_M)
     key_start = _pick(key_starts, is_mine)
     key_length = _pick(key_lengths, is_mine)
     is_outside = (key_length < 0) | (
@@ -120,86 +118,86 @@ def attention_kernel(
     key_length = tl.where(is_outside, 0, key_length).to(tl.int32)
 
     # 2. Take this split's share of the keys, in whole tiles.
-    share = tl.cdiv(tl.cdiv(key_length, splits), KEYS) * KEYS
+    share = tl.cdiv(tl.cdiv(key_length, splits), BLOCK_N) * BLOCK_N
     key_count = tl.maximum(tl.minimum(share, key_length - split * share), 0)
     key_start += split * share
-    whole_tiles_end = key_count // KEYS * KEYS
+    whole_tiles_end = key_count // BLOCK_N * BLOCK_N
 
-    dim = tl.arange(0, DIMS)
+    dim = tl.arange(0, BLOCK_D)
     in_head = dim < HEAD_DIM
     is_row = row < row_end
     row = row.to(tl.int64)
     queries_ptr += head.to(tl.int64) * query_head_stride
     query_mask = is_row[:, None] & in_head[None, :]
     queries = tl.load(queries_ptr + row[:, None] * query_stride + dim[None, :], query_mask, 0.0)
-    kv_head = (head // GROUP).to(tl.int64)
-    key = tl.arange(0, KEYS)
+    kv_head = (head // GROUP_SIZE).to(tl.int64)
+    key = tl.arange(0, BLOCK_N)
     keys_ptr += key_start * key_stride + kv_head * key_head_stride
     values_ptr += key_start * value_stride + kv_head * value_head_stride
     key_offsets = key[:, None] * key_stride + dim[None, :]
     value_offsets = key[:, None] * value_stride + dim[None, :]
 
     # 3. Attend to the whole tiles, and then to what is left.
-    weighted = tl.zeros((QUERIES, DIMS), tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    top = tl.full((QUERIES,), LOWEST, tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    row_max = tl.full((BLOCK_M,), NEG_INF, tl.float32)
     if LOOPS_BY_WHILE:  # only for the interpreter of a Triton before 3.8, which cannot run `for`
         done = tl.zeros((), tl.int32)
         while done < whole_tiles_end:
-            weighted, total, top = _add_keys(
-                weighted, total, top, queries, scale,
+            acc, row_sum, row_max = _add_keys(
+                acc, row_sum, row_max, queries, scale,
                 keys_ptr + key_offsets, values_ptr + value_offsets, in_head, None,
             )  # fmt: skip
-            keys_ptr += KEYS * key_stride
-            values_ptr += KEYS * value_stride
-            done += KEYS
+            keys_ptr += BLOCK_N * key_stride
+            values_ptr += BLOCK_N * value_stride
+            done += BLOCK_N
     else:
-        for _ in range(0, whole_tiles_end, KEYS):
-            weighted, total, top = _add_keys(
-                weighted, total, top, queries, scale,
+        for _ in range(0, whole_tiles_end, BLOCK_N):
+            acc, row_sum, row_max = _add_keys(
+                acc, row_sum, row_max, queries, scale,
                 keys_ptr + key_offsets, values_ptr + value_offsets, in_head, None,
             )  # fmt: skip
-            keys_ptr += KEYS * key_stride
-            values_ptr += KEYS * value_stride
+            keys_ptr += BLOCK_N * key_stride
+            values_ptr += BLOCK_N * value_stride
     if whole_tiles_end < key_count:
-        weighted, total, top = _add_keys(
-            weighted, total, top, queries, scale, keys_ptr + key_offsets,
+        acc, row_sum, row_max = _add_keys(
+            acc, row_sum, row_max, queries, scale, keys_ptr + key_offsets,
             values_ptr + value_offsets, in_head, whole_tiles_end + key < key_count,
         )  # fmt: skip
 
-    # 4. Store the output, or this split's part of it with its weight.
-    total = tl.where(key_count > 0, total, 1.0)
-    output = weighted * tl.where(is_outside, float("nan"), 1 / total)[:, None]
-    place = (row * HEADS + head) * splits + split
+    # 4. Store the output, or this split's part of it with its log-sum-exp, in base 2.
+    row_sum = tl.where(key_count > 0, row_sum, 1.0)
+    output = acc * tl.where(is_outside, float("nan"), 1 / row_sum)[:, None]
+    place = (row * NUM_HEADS + head) * splits + split
     output_ptrs = output_ptr + place[:, None] * HEAD_DIM + dim[None, :]
     tl.store(output_ptrs, output.to(output_ptr.dtype.element_ty), query_mask)
-    if log_totals_ptr is not None:
-        tl.store(log_totals_ptr + place, top + tl.log2(total), is_row)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + place, row_max + tl.log2(row_sum), is_row)
 
 
 @jit("partials_ptr", "output_ptr")
 def attention_merge_kernel(
-    partials_ptr: tl.tensor, log_totals_ptr: tl.tensor, output_ptr: tl.tensor,
+    partials_ptr: tl.tensor, lse_ptr: tl.tensor, output_ptr: tl.tensor,
     vectors: tl.tensor, splits: tl.tensor,
-    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, VECTORS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Average the splits' outputs by their softmax totals. A vector is one head of one row."""
-    vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
-    split = tl.arange(0, MOST_SPLITS)
-    dim = tl.arange(0, DIMS)
+    """Average the splits' outputs by their log-sum-exps. A vector is one head of one row."""
+    vector = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    split = tl.arange(0, MAX_SPLITS)
+    dim = tl.arange(0, BLOCK_D)
     place = vector[:, None] * splits + split[None, :]
     exists = (vector < vectors)[:, None] & (split < splits)[None, :]
-    log_totals = tl.load(log_totals_ptr + place, exists, other=LOWEST)
+    lse = tl.load(lse_ptr + place, exists, other=NEG_INF)
     partials = tl.load(
         partials_ptr + place[:, :, None] * HEAD_DIM + dim[None, None, :],
         exists[:, :, None] & (dim < HEAD_DIM)[None, None, :],
         other=0.0,
     )
-    top = tl.max(log_totals, 1)
-    has_keys = top > LOWEST
-    weights = tl.exp2(log_totals - tl.where(has_keys, top, 0.0)[:, None])
-    total = tl.where(has_keys, tl.sum(weights, 1), 1.0)
-    output = tl.sum(partials * weights[:, :, None], 1) / total[:, None]
+    max_lse = tl.max(lse, 1)
+    has_keys = max_lse > NEG_INF
+    weights = tl.exp2(lse - tl.where(has_keys, max_lse, 0.0)[:, None])
+    row_sum = tl.where(has_keys, tl.sum(weights, 1), 1.0)
+    output = tl.sum(partials * weights[:, :, None], 1) / row_sum[:, None]
     tl.store(
         output_ptr + vector[:, None] * HEAD_DIM + dim[None, :],
         output.to(output_ptr.dtype.element_ty),
@@ -207,24 +205,26 @@ def attention_merge_kernel(
     )
 
 
-def choose_tiles(dtype: torch.dtype, dims: int, device: torch.device) -> Tiles:
+def choose_tiles(dtype: torch.dtype, block_d: int, device: torch.device) -> Tiles:
     target = architecture(device)
     # Triton uses no tensor cores for these, and any larger tile spills registers.
     if dtype == torch.float32 or (isinstance(target, int) and target < 80):
-        return Tiles(queries=16, keys=2048 // dims, warps=8, stages=2, per_multiprocessor=1)
+        return Tiles(
+            block_m=16, block_n=2048 // block_d, num_warps=8, num_stages=2, per_multiprocessor=1
+        )
     if target == 90:
         # An H100 timed 13 tiles, with 32 to 3,097 queries a request. This one was within 10% of
         # the fastest, except on a single request of 168 tokens, where it was 28% slower.
-        return Tiles(queries=64, keys=64, warps=4, stages=3, per_multiprocessor=2)
+        return Tiles(block_m=64, block_n=64, num_warps=4, num_stages=3, per_multiprocessor=2)
     # Untimed elsewhere. The tile above spills on sm_80, and overflows AMD's shared memory.
-    return Tiles(queries=128, keys=32, warps=8, stages=3, per_multiprocessor=1)
+    return Tiles(block_m=128, block_n=32, num_warps=8, num_stages=3, per_multiprocessor=1)
 
 
 def choose_splits(programs: int, tokens: int, tiles: Tiles, device: torch.device) -> int:
     """Return how many ways to split each request's keys, so that the programs fill the chip."""
     # On an H100, a split that overfills the chip took 48% longer.
     to_fill_the_chip = tiles.per_multiprocessor * multiprocessors(device) // programs
-    return max(min(to_fill_the_chip, tokens // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS.value), 1)
+    return max(min(to_fill_the_chip, tokens // _MIN_KEYS_PER_SPLIT, MAX_SPLITS.value), 1)
 
 
 def launch_attention(
@@ -241,39 +241,40 @@ def launch_attention(
         spans = (query_offsets, key_starts, key_lengths)
         return launch_attention(*widened, *spans, max_queries).bfloat16()
     queries, keys, values = map(readable_rows, (queries, keys, values))
-    rows, heads, head_dim = queries.shape
-    tokens, kv_heads, _ = keys.shape
+    rows, num_heads, head_dim = queries.shape
+    tokens, num_kv_heads, _ = keys.shape
     requests = key_starts.shape[0]
     device = queries.device
-    dims = max(next_power_of_2(head_dim), 16)
+    block_d = max(next_power_of_2(head_dim), 16)
 
-    tiles = choose_tiles(queries.dtype, dims, device)
-    full_tiles = ceil_div(rows, tiles.queries)
+    tiles = choose_tiles(queries.dtype, block_d, device)
+    full_tiles = ceil_div(rows, tiles.block_m)
     # Short requests leave their tiles partly empty, and so fill the chip with fewer rows.
     busy_tiles = max(full_tiles, rows // max(max_queries, 1))
-    splits = choose_splits(busy_tiles * heads, tokens, tiles, device)
+    splits = choose_splits(busy_tiles * num_heads, tokens, tiles, device)
     # Each request, and the rows outside any, may end in a tile that is partly empty.
     most_tiles = min(full_tiles + requests + 1, rows)
 
-    output = queries.new_empty((rows, heads, head_dim))
-    partials, log_totals = output, None
+    output = queries.new_empty((rows, num_heads, head_dim))
+    partials, lse = output, None
     if splits > 1:
-        partials = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
-        log_totals = queries.new_empty((rows, heads, splits), dtype=torch.float32)
+        partials = queries.new_empty((rows, num_heads, splits, head_dim), dtype=torch.float32)
+        lse = queries.new_empty((rows, num_heads, splits), dtype=torch.float32)
     launch(
-        attention_kernel, (most_tiles * splits * heads,), device,
+        attention_kernel, (most_tiles * splits * num_heads,), device,
         queries, *queries.stride()[:2], keys, *keys.stride()[:2], values, *values.stride()[:2],
         contiguous(query_offsets), contiguous(key_starts), contiguous(key_lengths),
-        partials, log_totals, requests, rows, tokens, splits, head_dim**-0.5 * _LOG2_E,
-        HEADS=heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim, DIMS=dims,
-        SPANS=max(next_power_of_2(requests + 2), 32), QUERIES=tiles.queries, KEYS=tiles.keys,
-        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=255,
+        partials, lse, requests, rows, tokens, splits, head_dim**-0.5 * _LOG2_E,
+        NUM_HEADS=num_heads, GROUP_SIZE=num_heads // num_kv_heads, HEAD_DIM=head_dim,
+        BLOCK_D=block_d, SPANS=max(next_power_of_2(requests + 2), 32),
+        BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n,
+        num_warps=tiles.num_warps, num_stages=tiles.num_stages, maxnreg=255,
     )  # fmt: skip
     if splits > 1:
-        at_once = _MERGED_AT_ONCE // dims
+        at_once = _MERGED_AT_ONCE // block_d
         launch(
-            attention_merge_kernel, (ceil_div(rows * heads, at_once),), device,
-            partials, log_totals, output, rows * heads, splits,
-            HEAD_DIM=head_dim, DIMS=dims, VECTORS=at_once, num_warps=4,
+            attention_merge_kernel, (ceil_div(rows * num_heads, at_once),), device,
+            partials, lse, output, rows * num_heads, splits,
+            HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_M=at_once, num_warps=4,
         )  # fmt: skip
     return output

@@ -12,12 +12,12 @@ from lown_kernels.recipes import Rows, empty_result
 def add_rms_norm_kernel(
     hidden_ptr: tl.tensor, update_ptr: tl.tensor, weight_ptr: tl.tensor, sum_ptr: tl.tensor,
     normed_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add and norm a few whole rows. Given a pointer for scales, store the norm in eight bits."""
     dtype = hidden_ptr.dtype.element_ty
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, BLOCK_N)[None, :]
     is_row = row < num_rows
     inside = is_row & (column < WIDTH)
     offsets = row * WIDTH + column
@@ -51,7 +51,7 @@ def add_rms_norm(
     normed_and_scales = (normed, None) if isinstance(normed, Tensor) else normed
     options = whole_row_options(width)
     launch(
-        add_rms_norm_kernel, (ceil_div(num_rows, options["ROWS"]),), hidden.device,
+        add_rms_norm_kernel, (ceil_div(num_rows, options["BLOCK_M"]),), hidden.device,
         contiguous(hidden), None if update is None else contiguous(update), contiguous(weight),
         None if update is None else total, *normed_and_scales, num_rows, float(eps), **options,
     )  # fmt: skip

@@ -19,11 +19,11 @@ from lown_kernels.plans import Launched
 from lown_kernels.scores import SCORES
 from lown_kernels.sizes import next_power_of_2
 
-_TILE = 4096
+_MAX_BLOCK_N = 4096
 # Each tile leaves the merge a record of these float32 fields.
-TOP = tl.constexpr(0)  # its largest logit
-OTHERS = tl.constexpr(1)  # the sum of exp(logit - top) over its other tokens, times SCALE
-# For a margin, its second logit. For the entropy, the same sum with each term times (logit - top).
+MAX = tl.constexpr(0)  # its largest logit
+OTHERS = tl.constexpr(1)  # the sum of exp(logit - max) over its other tokens, times SCALE
+# For a margin, its second logit. For the entropy, the same sum with each term times (logit - max).
 EXTRA = tl.constexpr(2)
 # The token that the tile would choose: its logit with any noise, its own logit, and its place.
 CHOICE_NOISY_LOGIT = tl.constexpr(3)
@@ -34,7 +34,7 @@ FIELDS = tl.constexpr(6)
 PROBABILITY = tl.constexpr(SCORES.index("probability"))
 MARGIN = tl.constexpr(SCORES.index("margin"))
 ENTROPY = tl.constexpr(SCORES.index("entropy"))
-LOWEST = tl.constexpr(float("-inf"))
+NEG_INF = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Terms are summed times this scale, so that ones below float32's range still add up.
 LOG2_SCALE = tl.constexpr(64.0)
@@ -45,14 +45,14 @@ UNSCALE = tl.constexpr(2.0**-64)
 @triton.jit
 def _first_max(values: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the largest value, and the first place that holds it."""
-    top = tl.max(values, 0)
-    return top, tl.min(tl.where(values == top, places, 2**30), 0)
+    maximum = tl.max(values, 0)
+    return maximum, tl.min(tl.where(values == maximum, places, 2**30), 0)
 
 
 @triton.jit
-def _scaled_exp(logits: tl.tensor, top: tl.tensor) -> tl.tensor:
-    """Return exp(logits - top) times SCALE. It is 0, and not NaN, if both are -inf."""
-    return tl.exp2((logits - tl.where(top == LOWEST, 0.0, top)) * LOG2_E + LOG2_SCALE)
+def _scaled_exp(logits: tl.tensor, maximum: tl.tensor) -> tl.tensor:
+    """Return exp(logits - maximum) times SCALE. It is 0, and not NaN, if both are -inf."""
+    return tl.exp2((logits - tl.where(maximum == NEG_INF, 0.0, maximum)) * LOG2_E + LOG2_SCALE)
 
 
 @triton.jit
@@ -63,9 +63,11 @@ def _log1p(x: tl.tensor, one_plus_x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(seed: tl.tensor, offset: tl.tensor, start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _gumbel(
+    seed: tl.tensor, offset: tl.tensor, start: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tensor:
     """Return the noise of reference/noise.py for a tile. Each call of Philox serves four tokens."""
-    group = (start // 4 + tl.arange(0, TILE // 4)).to(tl.uint32)
+    group = (start // 4 + tl.arange(0, BLOCK_N // 4)).to(tl.uint32)
     zero = group * 0
     w0, w1, w2, w3 = tl.philox(
         seed, group, zero, zero + offset.to(tl.uint32), zero + (offset >> 32).to(tl.uint32)
@@ -83,59 +85,61 @@ def tile_kernel(
     seed: tl.tensor, seed_stride: tl.tensor,
     offset: tl.tensor, offset_stride: tl.tensor,
     records_ptr: tl.tensor,
-    WITH_SCORE: tl.constexpr, SCORE: tl.constexpr, TILE: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
+    WITH_SCORE: tl.constexpr, SCORE: tl.constexpr,
+    BLOCK_N: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reduce one tile of one row of logits to its record."""
     row = tl.program_id(0).to(tl.int64)
-    start = tl.program_id(1) * TILE
-    place = tl.arange(0, TILE)
+    start = tl.program_id(1) * BLOCK_N
+    place = tl.arange(0, BLOCK_N)
     record_ptr = records_ptr + (row * tl.num_programs(1) + tl.program_id(1)) * FIELDS
 
     # 1. Load. Loads are wide only where the compiler sees an aligned row and no mask.
     row_start = row // num_inner * outer_stride + row % num_inner * inner_stride
     logit_ptrs = logits_ptr + row_start // ROW_MULTIPLE * ROW_MULTIPLE
     logit_ptrs += (start + place).to(tl.int64) * token_stride
-    if start + TILE <= vocab:
+    if start + BLOCK_N <= vocab:
         logits = tl.load(logit_ptrs).to(tl.float32)
     else:
         inside = start + place < vocab
-        logits = tl.where(inside, tl.load(logit_ptrs, inside).to(tl.float32), LOWEST)
+        logits = tl.where(inside, tl.load(logit_ptrs, inside).to(tl.float32), NEG_INF)
 
     # 2. Ban.
     if banned_ptr is not None:
         ban = tl.zeros((), tl.int64)
         while ban < num_banned:
             banned_place = tl.load(banned_ptr + ban * banned_stride) - start
-            if (banned_place >= 0) & (banned_place < TILE):
-                logits = tl.where(place == banned_place.to(tl.int32), LOWEST, logits)
+            if (banned_place >= 0) & (banned_place < BLOCK_N):
+                logits = tl.where(place == banned_place.to(tl.int32), NEG_INF, logits)
             ban += 1
 
     # 3. Sum the softmax's terms, less the top one. A NaN shows in the sum, and is never the top.
     is_number = logits == logits
-    numbers = tl.where(is_number, logits, LOWEST)
-    top, top_place = _first_max(numbers, place)
+    numbers = tl.where(is_number, logits, NEG_INF)
+    tile_max, argmax = _first_max(numbers, place)
     if WITH_SCORE:
-        is_top = (place == top_place) & is_number
-        terms = tl.where(is_top, 0.0, _scaled_exp(logits, top))
-        tl.store(record_ptr + TOP, top)
+        is_top = (place == argmax) & is_number
+        terms = tl.where(is_top, 0.0, _scaled_exp(logits, tile_max))
+        tl.store(record_ptr + MAX, tile_max)
         tl.store(record_ptr + OTHERS, tl.sum(terms, 0))
         if SCORE == ENTROPY:
-            weighted_terms = tl.where(terms > 0, terms * (logits - top), 0.0)
+            weighted_terms = tl.where(terms > 0, terms * (logits - tile_max), 0.0)
             tl.store(record_ptr + EXTRA, tl.sum(weighted_terms, 0))
         elif SCORE != PROBABILITY:
-            tl.store(record_ptr + EXTRA, tl.max(tl.where(is_top, LOWEST, numbers), 0))
+            tl.store(record_ptr + EXTRA, tl.max(tl.where(is_top, NEG_INF, numbers), 0))
 
     # 4. Choose a token: the top one, or with a temperature the top one after Gumbel noise.
-    noisy_logit, logit, chosen_place = top, top, top_place
+    noisy_logit, logit, chosen_place = tile_max, tile_max, argmax
     if temperature is not None:
         row_temperature = read_option(temperature, temperature_stride, row).to(tl.float32)
         if row_temperature > 0:
             stream = row
             if offset is not None:
                 stream = read_option(offset, offset_stride, row).to(tl.int64)
-            noise = _gumbel(read_option(seed, seed_stride, row).to(tl.int64), stream, start, TILE)
+            row_seed = read_option(seed, seed_stride, row).to(tl.int64)
+            noise = _gumbel(row_seed, stream, start, BLOCK_N)
             noisy_logit, chosen_place = _first_max(numbers + row_temperature * noise, place)
-            logit = tl.max(tl.where(place == chosen_place, numbers, LOWEST), 0)
+            logit = tl.max(tl.where(place == chosen_place, numbers, NEG_INF), 0)
     tl.store(record_ptr + CHOICE_NOISY_LOGIT, noisy_logit)
     tl.store(record_ptr + CHOICE_LOGIT, logit)
     tl.store(record_ptr + CHOICE_PLACE, chosen_place.to(tl.float32))
@@ -144,7 +148,7 @@ def tile_kernel(
 @jit()
 def merge_kernel(
     records_ptr: tl.tensor, num_tiles: tl.tensor, tokens_ptr: tl.tensor, scores_ptr: tl.tensor,
-    SCORE: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    SCORE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge one row's records into its token and its score."""
     row = tl.program_id(0).to(tl.int64)
@@ -154,44 +158,44 @@ def merge_kernel(
     record_ptrs = records_ptr + tile * FIELDS
 
     # 1. Take the best of the tiles' choices.
-    _, winner = _first_max(tl.load(record_ptrs + CHOICE_NOISY_LOGIT, inside, other=LOWEST), tile)
+    _, winner = _first_max(tl.load(record_ptrs + CHOICE_NOISY_LOGIT, inside, other=NEG_INF), tile)
     winner_ptr = records_ptr + winner * FIELDS
-    tl.store(tokens_ptr + row, winner * TILE + tl.load(winner_ptr + CHOICE_PLACE).to(tl.int32))
+    tl.store(tokens_ptr + row, winner * BLOCK_N + tl.load(winner_ptr + CHOICE_PLACE).to(tl.int32))
 
     if scores_ptr is not None:
-        # 2. Sum the row's terms relative to its top, less the top's own 1, which would swamp them.
-        tile_tops = tl.load(record_ptrs + TOP, inside, other=LOWEST)
-        top, top_tile = _first_max(tile_tops, tile)
+        # 2. Sum the row's terms relative to its max, less the max's own 1, which would swamp them.
+        tile_maxes = tl.load(record_ptrs + MAX, inside, other=NEG_INF)
+        row_max, top_tile = _first_max(tile_maxes, tile)
         is_top_tile = tile == top_tile
         tile_others = tl.load(record_ptrs + OTHERS, inside, other=0.0) * UNSCALE
-        tile_weights = _scaled_exp(tile_tops, top)
+        tile_weights = _scaled_exp(tile_maxes, row_max)
         tile_sums = tl.where(is_top_tile, tile_others * SCALE, (1 + tile_others) * tile_weights)
         others = tl.sum(tile_sums, 0) * UNSCALE
-        log_total = _log1p(others, 1 + others)
+        log_sum = _log1p(others, 1 + others)
 
         # 3. Score.
         if SCORE == PROBABILITY:
-            score = tl.load(winner_ptr + CHOICE_LOGIT) - top - log_total
+            score = tl.load(winner_ptr + CHOICE_LOGIT) - row_max - log_sum
         elif SCORE == ENTROPY:
-            # Each tile weighed its terms by their distance below its own top, not the row's.
+            # Each tile weighed its terms by their distance below its own max, not the row's.
             weighted = tl.load(record_ptrs + EXTRA, inside, other=0.0)
-            below_top = tl.where(tile_weights > 0, tile_tops - top, 0.0)
-            reweighted = tile_weights * (weighted * UNSCALE + below_top * (1 + tile_others))
+            below_max = tl.where(tile_weights > 0, tile_maxes - row_max, 0.0)
+            reweighted = tile_weights * (weighted * UNSCALE + below_max * (1 + tile_others))
             weighted_sum = tl.sum(tl.where(is_top_tile, weighted, reweighted), 0) * UNSCALE
-            score = weighted_sum / (1 + others) - log_total
+            score = weighted_sum / (1 + others) - log_sum
         else:
-            tile_seconds = tl.load(record_ptrs + EXTRA, inside, other=LOWEST)
-            second = tl.max(tl.where(is_top_tile, tile_seconds, tile_tops), 0)
-            gap = top - second
-            second_term = _scaled_exp(second, top) * UNSCALE
+            tile_seconds = tl.load(record_ptrs + EXTRA, inside, other=NEG_INF)
+            second = tl.max(tl.where(is_top_tile, tile_seconds, tile_maxes), 0)
+            gap = row_max - second
+            second_term = _scaled_exp(second, row_max) * UNSCALE
             # The top's lead is 1 - exp(-gap), which for a small gap needs its series.
             series = gap * (1 - gap * (0.5 - gap * (1.0 / 6 - gap * (1.0 / 24))))
             lead = tl.where(gap < 0.1, series, 1 - second_term)
-            if SCORE == MARGIN:
+            if SCORE == MARGIN:  # noqa: SIM108 (Triton drops the dead branch of a statement only)
                 score = lead / (1 + others)
             else:
-                score = _log1p(-second_term, lead) - log_total
-        is_finite = (top > LOWEST) & (top < -LOWEST)
+                score = _log1p(-second_term, lead) - log_sum
+        is_finite = (row_max > NEG_INF) & (row_max < -NEG_INF)
         tl.store(scores_ptr + row, tl.where(is_finite, score, float("nan")))
 
 
@@ -208,8 +212,8 @@ def launch_prediction(
     """Take [outer, inner, vocab] logits, and return the tiles' records and the two launches."""
     outer, inner, vocab = logits.shape
     rows, device = outer * inner, logits.device
-    tile = min(_TILE, max(next_power_of_2(vocab), 128))
-    tiles = ceil_div(vocab, tile)
+    block_n = min(_MAX_BLOCK_N, max(next_power_of_2(vocab), 128))
+    tiles = ceil_div(vocab, block_n)
     records = logits.new_empty((rows, tiles, FIELDS.value), dtype=torch.float32)
     sampling = isinstance(temperature, Tensor) or temperature > 0
     noise_options = (temperature, seed, offset) if sampling else (None, None, None)
@@ -231,9 +235,9 @@ def launch_prediction(
         records,
         WITH_SCORE=confidence is not None,
         SCORE=score_index,
-        TILE=tile,
+        BLOCK_N=block_n,
         ROW_MULTIPLE=8 if rows_are_aligned else 1,
-        num_warps=max(tile // 512, 1),
+        num_warps=max(block_n // 512, 1),
     )
     block = max(next_power_of_2(tiles), 32)
     merged = launch(
@@ -245,7 +249,7 @@ def launch_prediction(
         tokens,
         confidence,
         SCORE=score_index,
-        TILE=tile,
+        BLOCK_N=block_n,
         BLOCK=block,
         num_warps=1,
     )

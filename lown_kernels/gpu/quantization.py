@@ -59,9 +59,9 @@ def store_quantized(
     rows: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor,
     row: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Round [ROWS, COLUMNS] rows, which are zero past WIDTH, by the recipe of the values' dtype.
+    """Round [BLOCK_M, BLOCK_N] rows, which are zero past WIDTH, by the recipe of the values' dtype.
 
-    `row` and `is_row` are [ROWS, 1].
+    `row` and `is_row` are [BLOCK_M, 1].
     """
     IS_INT8: tl.constexpr = values_ptr.dtype.element_ty == tl.int8
     PADDED_WIDTH: tl.constexpr = (WIDTH + GROUP - 1) // GROUP * GROUP if IS_INT8 else WIDTH
@@ -95,10 +95,10 @@ def store_quantized(
 def quantize_rows_kernel(
     rows_ptr: tl.tensor, row_stride: tl.tensor,
     values_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, BLOCK_N)[None, :]
     is_row = row < num_rows
     rows = tl.load(rows_ptr + row * row_stride + column, is_row & (column < WIDTH), other=0.0)
     store_quantized(rows, values_ptr, scales_ptr, row, is_row, WIDTH)
@@ -106,12 +106,12 @@ def quantize_rows_kernel(
 
 def whole_row_options(width: int) -> dict[str, Any]:
     """Return the compile-time arguments of a kernel whose programs each hold whole rows."""
-    columns = max(next_power_of_2(width), GROUP_SIZE)
+    block_n = max(next_power_of_2(width), GROUP_SIZE)
     return {
         "WIDTH": width,
-        "ROWS": max(_ELEMENTS_PER_PROGRAM // columns, 1),
-        "COLUMNS": columns,
-        "num_warps": 8 if columns <= 8192 else 16,
+        "BLOCK_M": max(_ELEMENTS_PER_PROGRAM // block_n, 1),
+        "BLOCK_N": block_n,
+        "num_warps": 8 if block_n <= 8192 else 16,
         # A fused multiply and add would round once where the other backends round twice.
         "enable_fp_fusion": False,
     }
@@ -124,7 +124,7 @@ def quantize_rows(rows: Tensor, recipe_name: str) -> QuantizedRows:
     num_rows = len(rows)
     options = whole_row_options(width)
     launch(
-        quantize_rows_kernel, (ceil_div(num_rows, options["ROWS"]),), rows.device,
+        quantize_rows_kernel, (ceil_div(num_rows, options["BLOCK_M"]),), rows.device,
         rows, rows.stride(0), *quantized, num_rows, **options,
     )  # fmt: skip
     return quantized

@@ -15,18 +15,18 @@ def rotary_kernel(
     heads_ptr: tl.tensor, rotary_ptr: tl.tensor, rotated_ptr: tl.tensor,
     cache_ptr: tl.tensor, cache_values_stride: tl.tensor, cache_tokens: tl.tensor,
     slots_ptr: tl.tensor, rows: tl.tensor,
-    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    VECTORS: tl.constexpr, PAIRS: tl.constexpr,
+    NUM_Q_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rotate a few vectors, each one head of one row. Values are read only if there is a cache."""
     HALF: tl.constexpr = HEAD_DIM // 2
-    ROTATED_HEADS: tl.constexpr = QUERY_HEADS + KV_HEADS
-    ALL_HEADS: tl.constexpr = ROTATED_HEADS + KV_HEADS
+    ROTATED_HEADS: tl.constexpr = NUM_Q_HEADS + NUM_KV_HEADS
+    ALL_HEADS: tl.constexpr = ROTATED_HEADS + NUM_KV_HEADS
     READ_HEADS: tl.constexpr = ROTATED_HEADS if cache_ptr is None else ALL_HEADS
-    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    vector = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     row = (vector // READ_HEADS).to(tl.int64)
     head = vector % READ_HEADS
-    pair = tl.arange(0, PAIRS)[None, :]
+    pair = tl.arange(0, BLOCK_N)[None, :]
     inside = (row < rows) & (pair < HALF)
     is_rotated = head < ROTATED_HEADS
 
@@ -47,25 +47,25 @@ def rotary_kernel(
     # 2. Copy the keys and the values to their slots.
     if cache_ptr is not None:
         slot = tl.load(slots_ptr + row, row < rows, other=-1).to(tl.int64)
-        is_stored = inside & (head >= QUERY_HEADS) & (slot >= 0) & (slot < cache_tokens)
-        kv_head = tl.where(is_rotated, head - QUERY_HEADS, head - ROTATED_HEADS)
-        cache_ptrs = cache_ptr + (slot * KV_HEADS + kv_head) * HEAD_DIM + pair
+        is_stored = inside & (head >= NUM_Q_HEADS) & (slot >= 0) & (slot < cache_tokens)
+        kv_head = tl.where(is_rotated, head - NUM_Q_HEADS, head - ROTATED_HEADS)
+        cache_ptrs = cache_ptr + (slot * NUM_KV_HEADS + kv_head) * HEAD_DIM + pair
         cache_ptrs += tl.where(is_rotated, 0, cache_values_stride)
         tl.store(cache_ptrs, new_first, is_stored)
         tl.store(cache_ptrs + HALF, new_second, is_stored)
 
 
 def rotate_and_store(
-    heads: Tensor, rotary: Tensor, kv_heads: int, cache: Tensor | None, slots: Tensor | None
+    heads: Tensor, rotary: Tensor, num_kv_heads: int, cache: Tensor | None, slots: Tensor | None
 ) -> Tensor:
     *leading, all_heads, head_dim = heads.shape
     rows = heads.numel() // (all_heads * head_dim)
-    rotated = heads.new_empty((*leading, all_heads - kv_heads, head_dim))
-    query_heads = all_heads - 2 * kv_heads
-    pairs = next_power_of_2(head_dim // 2)
-    vectors_per_program = max(_PAIRS_PER_PROGRAM // pairs, 1)
+    rotated = heads.new_empty((*leading, all_heads - num_kv_heads, head_dim))
+    num_q_heads = all_heads - 2 * num_kv_heads
+    block_n = next_power_of_2(head_dim // 2)
+    block_m = max(_PAIRS_PER_PROGRAM // block_n, 1)
     if cache is None or slots is None:
-        vectors = rows * (query_heads + kv_heads)
+        vectors = rows * (num_q_heads + num_kv_heads)
         destination: tuple = (None, None, None, None)
     elif cache.is_neg():
         raise ValueError("cache must not be a lazily negated view, which Triton cannot write to")
@@ -73,9 +73,9 @@ def rotate_and_store(
         vectors = rows * all_heads
         destination = (cache, cache.stride(0), cache.shape[1], contiguous(slots))
     launch(
-        rotary_kernel, (ceil_div(vectors, vectors_per_program),), heads.device,
+        rotary_kernel, (ceil_div(vectors, block_m),), heads.device,
         contiguous(heads), contiguous(rotary), rotated, *destination, rows,
-        QUERY_HEADS=query_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
-        VECTORS=vectors_per_program, PAIRS=pairs, num_warps=4,
+        NUM_Q_HEADS=num_q_heads, NUM_KV_HEADS=num_kv_heads, HEAD_DIM=head_dim,
+        BLOCK_M=block_m, BLOCK_N=block_n, num_warps=4,
     )  # fmt: skip
     return rotated

@@ -14,13 +14,13 @@ _ELEMENTS_PER_PROGRAM = 2048  # on an H100, 1,024 is as fast, and 4,096 is slowe
 @jit("gate_up_ptr", "output_ptr")
 def swiglu_kernel(
     gate_up_ptr: tl.tensor, output_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store silu(gate) * up for one tile. Given a pointer for scales, store it in eight bits."""
-    TILES_ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    TILES_ACROSS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     tile = tl.program_id(0)
-    row = (tile // TILES_ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tile % TILES_ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = (tile // TILES_ACROSS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tile % TILES_ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     is_row = row < num_rows
     inside = is_row & (column < WIDTH)
     gate_ptrs = gate_up_ptr + row * (2 * WIDTH) + column
@@ -39,12 +39,12 @@ def swiglu(gate_up: Tensor, quantize: str | None = None) -> Rows:
     output = empty_result(gate_up, width, quantize)
     output_and_scales = (output, None) if isinstance(output, Tensor) else output
     if quantize is None:
-        columns = min(next_power_of_2(width), _ELEMENTS_PER_PROGRAM)
-        rows = _ELEMENTS_PER_PROGRAM // columns
-        options = {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": 4}
+        block_n = min(next_power_of_2(width), _ELEMENTS_PER_PROGRAM)
+        block_m = _ELEMENTS_PER_PROGRAM // block_n
+        options = {"WIDTH": width, "BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 4}
     else:
         options = whole_row_options(width)
-    programs = ceil_div(num_rows, options["ROWS"]) * ceil_div(width, options["COLUMNS"])
+    programs = ceil_div(num_rows, options["BLOCK_M"]) * ceil_div(width, options["BLOCK_N"])
     launch(
         swiglu_kernel, (programs,), gate_up.device,
         contiguous(gate_up), *output_and_scales, num_rows, **options,

@@ -20,9 +20,9 @@ from lown_kernels.reference import w8a8 as reference
 # A product takes the tile of the first of these that holds its rows, or else of the last.
 TIMED_ROWS = (32, 64, 128, 192, 256, 512, 1024, 3072)
 # A smaller weight's product takes about as long as its launch, under any tile.
-_FEWEST_WEIGHTS_TO_TIME = 2**22
+_MIN_WEIGHTS_TO_TIME = 2**22
 # Each tile of rows reads the whole weight, so a shape that needs more tiles than this is not timed.
-_MOST_TILES_DOWN = 32
+_MAX_TILES_DOWN = 32
 # Every tile's step divides this, so widths that are equal modulo it share their builds.
 _LONGEST_STEP = 256
 
@@ -71,7 +71,7 @@ def tune(
 
 def _is_worth_timing(shape: WeightShape, device: torch.device) -> bool:
     outputs, width = shape
-    return device.type == "cuda" and not INTERPRETED and outputs * width >= _FEWEST_WEIGHTS_TO_TIME
+    return device.type == "cuda" and not INTERPRETED and outputs * width >= _MIN_WEIGHTS_TO_TIME
 
 
 def _load_or_measure(
@@ -145,7 +145,9 @@ def _measure(
     for num_rows in TIMED_ROWS:
         result = all_results[:num_rows]
         operands = (all_values[:num_rows], all_scales[:num_rows], weight_values, weight_scales)
-        suitable = [tile for tile in tiles if tile.rows <= num_rows <= _MOST_TILES_DOWN * tile.rows]
+        suitable = [
+            tile for tile in tiles if tile.block_m <= num_rows <= _MAX_TILES_DOWN * tile.block_m
+        ]
         tile_ms = {
             tile: _milliseconds(functools.partial(launch_w8a8, *operands, None, result, tile))
             for tile in suitable or tiles

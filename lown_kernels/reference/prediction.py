@@ -39,7 +39,7 @@ def predict(
     if banned is not None:
         logits = logits.masked_fill(ban_mask(banned, vocab), -math.inf)
     ranked = logits.masked_fill(logits.isnan(), -math.inf)
-    tokens = top_token = ranked.argmax(1, keepdim=True)
+    tokens = argmax = ranked.argmax(1, keepdim=True)
     if isinstance(temperature, Tensor) or temperature > 0:
         offset = torch.arange(rows, device=device) if offset is None else offset
         noise = gumbel(column(seed, torch.int64), column(offset, torch.int64), vocab)
@@ -47,23 +47,23 @@ def predict(
         tokens = torch.where(scale > 0, ranked + scale * noise, ranked).argmax(1, keepdim=True)
     if score is None:
         return tokens[:, 0], None
-    return tokens[:, 0], _score(score, logits, top_token, tokens)[:, 0]
+    return tokens[:, 0], _score(score, logits, argmax, tokens)[:, 0]
 
 
-def _score(score: str, logits: Tensor, top_token: Tensor, tokens: Tensor) -> Tensor:
+def _score(score: str, logits: Tensor, argmax: Tensor, tokens: Tensor) -> Tensor:
     """Return each row's score. The top token's term, 1, is kept apart: it would swamp the rest."""
-    below_top = logits - logits.gather(1, top_token)
-    terms = (below_top + _SHIFT).exp_().scatter_(1, top_token, 0.0)
+    below_max = logits - logits.gather(1, argmax)
+    terms = (below_max + _SHIFT).exp_().scatter_(1, argmax, 0.0)
     # A top logit that is not finite has left NaN in its own place.
-    others = terms.sum(1, keepdim=True) * math.exp(-_SHIFT) + below_top.gather(1, top_token)
-    log_total = torch.log1p(others)
+    others = terms.sum(1, keepdim=True) * math.exp(-_SHIFT) + below_max.gather(1, argmax)
+    log_sum = torch.log1p(others)
     if score == "probability":
-        return below_top.gather(1, tokens) - log_total
+        return below_max.gather(1, tokens) - log_sum
     if score == "entropy":
-        weighted = torch.where(terms > 0, terms * below_top, 0).sum(1, keepdim=True)
-        return weighted * math.exp(-_SHIFT) / (1 + others) - log_total
-    second = below_top.scatter_(1, top_token, -math.inf).amax(1, keepdim=True)
+        weighted = torch.where(terms > 0, terms * below_max, 0).sum(1, keepdim=True)
+        return weighted * math.exp(-_SHIFT) / (1 + others) - log_sum
+    second = below_max.scatter_(1, argmax, -math.inf).amax(1, keepdim=True)
     lead = -torch.expm1(second)
     if score == "margin":
         return lead / (1 + others)
-    return torch.where(lead < 0.5, lead.log(), torch.log1p(-second.exp())) - log_total
+    return torch.where(lead < 0.5, lead.log(), torch.log1p(-second.exp())) - log_sum

@@ -34,7 +34,7 @@ def restart():
 def card(monkeypatch, tmp_path):
     card = Card()
     monkeypatch.setenv("LOWN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(tuning, "_FEWEST_WEIGHTS_TO_TIME", 64 * 64)
+    monkeypatch.setattr(tuning, "_MIN_WEIGHTS_TO_TIME", 64 * 64)
     monkeypatch.setattr(tuning, "_timings", {})
     monkeypatch.setattr(tuning, "_milliseconds", card.milliseconds)
     return card
@@ -53,7 +53,7 @@ def test_the_first_product_tunes_once_and_changes_no_bit(card, caplog):
     assert torch.equal(layer(rows.cuda()).cpu(), expected)
     assert torch.equal(torch.cuda.get_rng_state(), generator_state)
     assert chosen(33)[:2] == chosen(1024)[:2] == (64, 64)
-    assert chosen(32).rows == 32 and chosen(10**6).rows >= 128
+    assert chosen(32).block_m == 32 and chosen(10**6).block_m >= 128
 
     timings = card.timings
     restart()
@@ -119,7 +119,7 @@ def test_a_tile_that_computes_wrongly_is_never_chosen(card, monkeypatch):
 
     monkeypatch.setattr(tuning, "launch_w8a8", launch)
     monkeypatch.setattr(tuning, "_working_tiles", tuning._working_tiles.__wrapped__)
-    with pytest.warns(UserWarning, match="rows=64, outputs=64.* did not match"):
+    with pytest.warns(UserWarning, match="block_m=64, block_n=64.* did not match"):
         assert chosen(64)[:2] != (64, 64)
 
 
