@@ -6,13 +6,15 @@ TORCH ?= torch==2.13.0
 DRY_VENV ?= .venv-dry-run
 DRY_TORCH ?= torch==2.14.1
 DRY_TESTS ?= gpu and not exhaustive
+# So do the oldest versions. Some of them have no wheels for a Python after 3.11.
+OLDEST_VENV ?= .venv-oldest
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 # Freed memory stays on the heap, so that benchmarks do not time page faults.
 KEEP_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: demo serve test test-slow lint bench bench-models demo-tables demo-precisions \
+.PHONY: demo serve test test-slow test-oldest lint bench bench-models demo-tables demo-precisions \
 	gpu-check gpu-check-rehearsal gpu-dry-run dry-run-counts sanitize wheel-check
 
 demo: $(VENV)/.installed
@@ -28,6 +30,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+# Triton is interpreted here. Compiling for other cards needs a newer one, and is left to CI.
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m pytest -q --ignore tests/kernels/test_gpu_builds.py \
+		tests/kernels tests/decoding tests/test_apply.py tests/conformance
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -128,4 +135,11 @@ $(DRY_VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*
 	test -x $(DRY_VENV)/bin/python || $(PYTHON) -m venv $(DRY_VENV)
 	$(DRY_VENV)/bin/python -m pip install -q "$(DRY_TORCH)" pytest pytest-xdist pytest-benchmark \
 		"setuptools>=77" cmake ninja pybind11 -e ".[video,quantize]"
+	touch $@
+
+# Each dependency is pinned at the floor that pyproject.toml gives it.
+$(OLDEST_VENV)/.installed: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	test -x $(OLDEST_VENV)/bin/python || $(PYTHON) -m venv $(OLDEST_VENV)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/python -m pip install -q -r $(OLDEST_VENV)/floors.txt pytest -e .
 	touch $@

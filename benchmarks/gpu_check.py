@@ -56,7 +56,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
         Stage("Logits, and tokens with and without graphs", 35, benchmark("agreement", *checked)),
         Stage("Single iterations", 85, benchmark("steps", *timed)),
         Stage("GPU tests", 120, [*tests, *few_tests], ("pytest",)),
-        Stage("The eight-bit products", 25, benchmark("products", *checked, *few_rows)),
+        Stage("The int8 matmuls", 25, benchmark("matmuls", *checked, *few_rows)),
         Stage("The tower, and a batch of mixed lengths", 35, benchmark("mixed", *timed)),
         Stage("Without each fast path", 20, benchmark("steps", *timed, "--without-each")),
         Stage("Each op of the kernels", 20, ["-m", "lown_kernels.bench", "--quick", *few_ops]),

@@ -1,7 +1,7 @@
 """Kernels for any masked-diffusion decoder: its step, and its layers. Needs torch alone."""
 
 from lown_kernels.backends import BACKENDS, backend_problem, default_backend, resolve_backend
-from lown_kernels.cpu_product import cpu_paths
+from lown_kernels.cpu_matmul import cpu_paths
 from lown_kernels.errors import BackendError
 from lown_kernels.kv_views import KVViews
 from lown_kernels.linear import W8A8Linear

@@ -1,4 +1,4 @@
-"""`W8A8Linear`: the eight-bit product, as a module for any model."""
+"""`W8A8Linear`: the int8 matmul, as a module for any model."""
 
 import torch
 from torch import Tensor, nn
@@ -45,12 +45,12 @@ class W8A8Linear(nn.Module):
         # The float32 scales are kept as integers, which `model.half()` leaves alone.
         self.register_buffer("scale_bits", marker.new_zeros(out_features, dtype=torch.int32))
         self.register_buffer("bias", marker.new_zeros(out_features) if bias else None)
-        # This one does follow `model.half()`, and tells the dtype of a result from rounded rows.
+        # This one does follow `model.half()`, and tells the dtype of a result for quantised rows.
         self.register_buffer("_dtype_marker", marker, persistent=False)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, backend: str | None = None) -> "W8A8Linear":
-        """Return a rounded copy of the layer, on its device."""
+        """Return a quantised copy of the layer, on its device."""
         if not isinstance(linear, nn.Linear):
             raise ValueError(f"linear must be an nn.Linear, not {type(linear).__name__}")
         weight, has_bias = linear.weight, linear.bias is not None
@@ -70,7 +70,7 @@ class W8A8Linear(nn.Module):
         return self.scale_bits.view(torch.float32)
 
     def forward(self, rows: Rows) -> Tensor:
-        """Take [..., in_features], or rows that `add_rms_norm` or `swiglu` has already rounded."""
+        """Take [..., in_features], or rows that `add_rms_norm` or `swiglu` has already quantised."""
         dtype = self._dtype_marker.dtype
         if isinstance(rows, Tensor):
             # Padding would hide a width that is wrong by less than a group.

@@ -1,4 +1,4 @@
-"""The two ways to round rows to eight bits, and the tensors that they give."""
+"""The two ways to quantise rows to 8 bits, and the tensors that they give."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from torch import Tensor
 
 # The rotation mixes this many adjacent columns.
 GROUP_SIZE = 64
-# A GPU holds a whole row in registers to round it. The product's int32 sums also stay exact.
+# A GPU holds a whole row in registers to round it. The matmul's int32 sums also stay exact.
 MAX_WIDTH = 2**16
 
 
 class QuantizedRows(NamedTuple):
-    """Rows in eight bits. Each row stands for its values times its scale."""
+    """Quantised rows. Each row stands for its values times its scale."""
 
     values: Tensor  # [..., padded width]
     scales: Tensor  # float32 [...]

@@ -169,7 +169,7 @@ def _quantize_rows(rows: int, device: torch.device) -> Calls:
 
 
 def _w8a8_matmul(rows: int, device: torch.device) -> Calls:
-    """The recipe is the dense product, which the published models run."""
+    """The recipe is the dense matmul, which the published models run."""
     hidden, weight = _random(device, rows, WIDTH), _random(device, WIDTH, WIDTH)
     rounded = (*ops.quantize_rows(hidden), *ops.quantize_rows(weight))
     return Calls(

@@ -13,7 +13,7 @@ from lown_kernels.bench.cases import Calls
 LOWN, EAGER, COMPILED = "lown", "eager", "torch.compile"
 RECIPE, FLOOR = "published recipe", "memory floor"
 IMPLEMENTATIONS = (LOWN, EAGER, COMPILED, RECIPE, FLOOR)
-# A baseline may compute in 16 bits, and the dense product has no eight-bit rounding.
+# A baseline may compute in 16 bits, and the dense matmul is not quantised.
 _BASELINE_TOLERANCE = 0.03
 
 

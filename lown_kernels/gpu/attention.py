@@ -236,7 +236,7 @@ def launch_attention(
     key_lengths: Tensor,
     max_queries: int,
 ) -> Tensor:
-    if INTERPRETED and queries.dtype == torch.bfloat16:  # whose products the interpreter gets wrong
+    if INTERPRETED and queries.dtype == torch.bfloat16:  # whose matmuls the interpreter gets wrong
         widened = (queries.float(), keys.float(), values.float())
         spans = (query_offsets, key_starts, key_lengths)
         return launch_attention(*widened, *spans, max_queries).bfloat16()

@@ -14,7 +14,7 @@ def add_rms_norm_kernel(
     normed_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add and norm a few whole rows. Given a pointer for scales, store the norm in eight bits."""
+    """Add and norm a few whole rows. Given a pointer for scales, quantise the norm."""
     dtype = hidden_ptr.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column = tl.arange(0, BLOCK_N)[None, :]

@@ -1,4 +1,4 @@
-"""`swiglu`: the gate's activation and its product, in one pass."""
+"""`swiglu`: silu(gate) * up, in one pass."""
 
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +16,7 @@ def swiglu_kernel(
     gate_up_ptr: tl.tensor, output_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store silu(gate) * up for one tile. Given a pointer for scales, store it in eight bits."""
+    """Store silu(gate) * up for one tile. Given a pointer for scales, quantise it."""
     TILES_ACROSS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     tile = tl.program_id(0)
     row = (tile // TILES_ACROSS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]

@@ -1,4 +1,4 @@
-"""The files that keep a card's timings of the eight-bit product: one for each shape of weight."""
+"""The files that keep a card's timings of the int8 matmul: one for each shape of weight."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ WeightShape = tuple[int, int]  # outputs, width
 
 
 class Timing(NamedTuple):
-    """The fastest tile for a number of rows, with its time and the dense product's."""
+    """The fastest tile for a number of rows, with its time and the dense matmul's."""
 
     num_rows: int
     tile: Tile

@@ -1,4 +1,4 @@
-"""Choosing the eight-bit product's tiles by timing them on the user's own card."""
+"""Choosing the int8 matmul's tiles by timing them on the user's own card."""
 
 import bisect
 import functools
@@ -17,9 +17,9 @@ from lown_kernels.gpu.timings import Timing, WeightShape, read_timings, timings_
 from lown_kernels.gpu.w8a8 import Tile, launch_w8a8, tiles_for
 from lown_kernels.reference import w8a8 as reference
 
-# A product takes the tile of the first of these that holds its rows, or else of the last.
+# A matmul takes the tile of the first of these that holds its rows, or else of the last.
 TIMED_ROWS = (32, 64, 128, 192, 256, 512, 1024, 3072)
-# A smaller weight's product takes about as long as its launch, under any tile.
+# A smaller weight's matmul takes about as long as its launch, under any tile.
 _MIN_WEIGHTS_TO_TIME = 2**22
 # Each tile of rows reads the whole weight, so a shape that needs more tiles than this is not timed.
 _MAX_TILES_DOWN = 32
@@ -32,7 +32,7 @@ _timings: dict[tuple[torch.device, torch.dtype, WeightShape], list[Timing]] = {}
 
 
 def choose_tile(num_rows: int, weight_values: Tensor, dtype: torch.dtype) -> Tile:
-    """Return the fastest tile for this product, tuning first if that is due and possible."""
+    """Return the fastest tile for this matmul, tuning first if that is due and possible."""
     device = weight_values.device
     shape = (weight_values.shape[0], weight_values.shape[1])
     key = (device, dtype, shape)
@@ -47,7 +47,7 @@ def choose_tile(num_rows: int, weight_values: Tensor, dtype: torch.dtype) -> Til
 def tune(
     shapes: Sequence[WeightShape], device: torch.device, dtype: torch.dtype
 ) -> dict[int, float]:
-    """Return the speed-up over dense products at each of `TIMED_ROWS`, and warn if it is none."""
+    """Return the speed-up over dense matmuls at each of `TIMED_ROWS`, and warn if it is none."""
     shapes = [shape for shape in shapes if _is_worth_timing(shape, device)]
     if not shapes:
         return {}
@@ -62,7 +62,7 @@ def tune(
         speedups[num_rows] = dense_ms / sum(timing.ms for timing in timings)
     if (speedup := speedups[TIMED_ROWS[-1]]) < 1:
         warnings.warn(
-            f"on this {card}, w8a8 products run at {speedup:.2f} times the speed of those in "
+            f"on this {card}, w8a8 matmuls run at {speedup:.2f} times the speed of those in "
             f"{str(dtype).removeprefix('torch.')}, so they save memory and cost time",
             stacklevel=3,
         )
@@ -85,7 +85,7 @@ def _load_or_measure(
     }
     stored = {shape: read_timings(path, TIMED_ROWS) for shape, path in paths.items()}
     if None in stored.values():
-        _logger.warning(f"lown is tuning its w8a8 products for this {card}, which it does once")
+        _logger.warning(f"lown is tuning its w8a8 matmuls for this {card}, which it does once")
     for shape, timings in stored.items():
         tiles = _working_tiles(device, dtype, shape[1] % _LONGEST_STEP)
         if timings is None or any(timing.tile not in tiles for timing in timings):
@@ -134,7 +134,7 @@ def _working_tiles(device: torch.device, dtype: torch.dtype, odd_columns: int) -
 def _measure(
     shape: WeightShape, tiles: Sequence[Tile], device: torch.device, dtype: torch.dtype
 ) -> list[Timing]:
-    """Time the tiles, and the dense product, at each of `TIMED_ROWS`."""
+    """Time the tiles, and the dense matmul, at each of `TIMED_ROWS`."""
     outputs, width = shape
     weight_values, weight_scales = _random_rows(outputs, width, device)
     all_values, all_scales = _random_rows(TIMED_ROWS[-1], width, device)
@@ -158,6 +158,6 @@ def _measure(
     return timings
 
 
-def _milliseconds(product: Callable[[], object]) -> float:
+def _milliseconds(matmul: Callable[[], object]) -> float:
     """Return the device's time. Each call finds the L2 cache cold, as it would in a model."""
-    return triton.testing.do_bench(product, warmup=5, rep=20, return_mode="median")
+    return triton.testing.do_bench(matmul, warmup=5, rep=20, return_mode="median")

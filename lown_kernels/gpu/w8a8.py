@@ -1,4 +1,4 @@
-"""`w8a8_matmul`: an int8 product on the integer tensor cores, with the scales in its epilogue."""
+"""`w8a8_matmul`: an int8 matmul on the integer tensor cores, with the scales in its epilogue."""
 
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ def w8a8_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DOTS: tl.constexpr,
     EVEN_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute one [BLOCK_M, BLOCK_N] tile of the scaled product."""
+    """Compute one [BLOCK_M, BLOCK_N] tile of the scaled matmul."""
     # 1. Find this program's tile. Programs go down a group of rows before they go across it.
     tiles_per_group = GROUP_M * tl.cdiv(N, BLOCK_N)
     group_start = tl.program_id(0) // tiles_per_group * GROUP_M

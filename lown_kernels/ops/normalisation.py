@@ -39,7 +39,7 @@ def add_rms_norm(
         update: the same shape and dtype, or `None` to norm `hidden` as it is.
         weight: [width], in the same dtype.
         eps: added to the mean of the squares.
-        quantize: a recipe of `quantize_rows`, to return the norm rounded by it.
+        quantize: a recipe of `quantize_rows`, to return the norm quantised by it.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses.
 
     Returns:

@@ -14,7 +14,7 @@ from lown_kernels.reference import quantization as reference
 
 
 def quantize_rows(rows: Tensor, recipe: str = "w8a8", backend: str | None = None) -> QuantizedRows:
-    """Round each row to eight bits, with a scale of its own.
+    """Quantise each row to 8 bits, with a scale of its own.
 
     Every backend gives the same bits, whatever rows are beside it. It has no gradient.
 
@@ -28,7 +28,7 @@ def quantize_rows(rows: Tensor, recipe: str = "w8a8", backend: str | None = None
 
     Returns:
         The values, of shape [..., padded width], and the float32 scales, of shape [...]. A row
-        that holds NaN or infinity gets zeros and a scale of NaN, so that its products are NaN.
+        that holds NaN or infinity gets zeros and a scale of NaN, so that any matmul gives NaN.
 
     Example:
         >>> values, scales = quantize_rows(torch.tensor([[1016.0, 0.0, 0.0]]))

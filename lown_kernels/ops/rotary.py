@@ -33,7 +33,7 @@ def rotate_and_store(
 
     Args:
         heads: [..., query_heads + 2 * kv_heads, head_dim] in float32, float16 or bfloat16: the
-            queries, then the keys, then the values, as one product gives them.
+            queries, then the keys, then the values, as one matmul gives them.
         rotary: [..., 2, 1, head_dim] in any of those dtypes. With a row's head_dim / 2 angles, it
             holds `cat([cos, cos])` and then `cat([-sin, sin])`.
         kv_heads: the number of key heads.

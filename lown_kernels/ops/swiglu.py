@@ -12,13 +12,13 @@ from lown_kernels.reference import swiglu as reference
 
 
 def swiglu(gate_up: Tensor, quantize: str | None = None, backend: str | None = None) -> Rows:
-    """Return silu(gate) * up, from the output of one product that computed both.
+    """Return silu(gate) * up, from the output of one matmul that computed both.
 
     On Triton this is one launch. For a gradient, use the backend "reference".
 
     Args:
         gate_up: [..., 2 * width] in float32, float16 or bfloat16, with the gate first.
-        quantize: a recipe of `quantize_rows`, to return the result rounded by it.
+        quantize: a recipe of `quantize_rows`, to return the result quantised by it.
         backend: "triton", "cpp" or "reference". By default the tensor's device chooses.
 
     Returns:

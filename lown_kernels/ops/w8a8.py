@@ -15,7 +15,7 @@ from lown_kernels.arguments import (
     library,
 )
 from lown_kernels.backends import resolve_backend, resolve_without_extension, triton_kernels
-from lown_kernels.cpu_product import cpu_product
+from lown_kernels.cpu_matmul import cpu_matmul
 from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.recipes import MAX_WIDTH, RECIPES
 from lown_kernels.reference import w8a8 as reference
@@ -33,7 +33,7 @@ def w8a8_matmul(
     """Return `rows @ weight.T + bias`, from what `quantize_rows` made of the rows and the weight.
 
     The int32 sums are exact, so every backend gives the same bits, whatever rows are beside a row.
-    On a GPU, the first product with a large weight calls `tune_w8a8`. It has no gradient.
+    On a GPU, the first matmul with a large weight calls `tune_w8a8`. It has no gradient.
 
     Args:
         values: int8 [..., width].
@@ -43,7 +43,7 @@ def w8a8_matmul(
         bias: [outputs] in float32, float16 or bfloat16, or `None`.
         dtype: that of the result: float32, float16 or bfloat16.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses. "cpp" is
-            oneDNN's int8 product on a processor with VNNI, and otherwise the reference.
+            oneDNN's int8 matmul on a processor with VNNI, and otherwise the reference.
 
     Returns:
         [..., outputs]. Each sum is scaled and given its bias in float32, and then rounded once.
@@ -69,17 +69,17 @@ def tune_w8a8(
     device: torch.device | str,
     dtype: torch.dtype = torch.float16,
 ) -> dict[int, float]:
-    """Choose the fastest tiles for these weights on this GPU, and compare with dense products.
+    """Choose the fastest tiles for these weights on this GPU, and compare with dense matmuls.
 
-    The timings are kept on disk, so each card makes them once. It warns if eight bits are slower.
+    The timings are kept on disk, so each card makes them once. It warns if int8 is slower.
 
     Args:
         weight_shapes: each dense weight's (outputs, width).
         device: the GPU.
-        dtype: that of the results, and of the dense products.
+        dtype: that of the results, and of the dense matmuls.
 
     Returns:
-        For each number of rows that was timed, how many times as fast as dense the products are
+        For each number of rows that was timed, how many times as fast as dense the matmuls are
         together. It is empty off a GPU, and if every weight is too small to be worth timing.
     """
     _check_dtype(dtype)
@@ -147,9 +147,9 @@ def _run(
         tile = kernels.choose_tile(len(rows), weight_values, dtype)
         kernels.launch_w8a8(*operands, result_rows, tile)
     else:
-        product = cpu_product() if backend == "cpp" else reference.product_in_float32
+        matmul = cpu_matmul() if backend == "cpp" else reference.matmul_in_float32
         with torch.no_grad():
-            reference.w8a8_matmul(*operands, result_rows, product)
+            reference.w8a8_matmul(*operands, result_rows, matmul)
     return result
 
 

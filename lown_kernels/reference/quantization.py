@@ -21,7 +21,7 @@ def rotate_groups(rows: Tensor) -> Tensor:
 
 
 def quantize_rows(rows: Tensor, recipe_name: str) -> QuantizedRows:
-    """Return the rows, rotated if the recipe says so, in eight bits with a scale for each."""
+    """Return the rows, rotated if the recipe says so, quantised with a scale for each."""
     recipe = RECIPES[recipe_name]
     rows = rows.float()
     if recipe.rotates:

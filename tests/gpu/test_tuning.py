@@ -1,4 +1,4 @@
-"""The eight-bit product's tuning. A scripted clock says which tile is the fastest."""
+"""The int8 matmul's tuning. A scripted clock says which tile is the fastest."""
 
 import json
 
@@ -19,11 +19,11 @@ class Card:
     dense_ms = 3.0
     timings = 0
 
-    def milliseconds(self, product):
+    def milliseconds(self, matmul):
         self.timings += 1
-        if product.func is torch.mm:
+        if matmul.func is torch.mm:
             return self.dense_ms
-        return 1.0 if product.args[-1][:2] == (64, 64) else 2.0
+        return 1.0 if matmul.args[-1][:2] == (64, 64) else 2.0
 
 
 def restart():
@@ -45,7 +45,7 @@ def chosen(num_rows):
     return tuning.choose_tile(num_rows, weight, torch.float16)
 
 
-def test_the_first_product_tunes_once_and_changes_no_bit(card, caplog):
+def test_the_first_matmul_tunes_once_and_changes_no_bit(card, caplog):
     dense, rows = torch.nn.Linear(128, 48).half(), torch.randn(70, 128).half()
     expected = W8A8Linear.from_linear(dense)(rows)
     layer = W8A8Linear.from_linear(dense.cuda())
@@ -123,7 +123,7 @@ def test_a_tile_that_computes_wrongly_is_never_chosen(card, monkeypatch):
         assert chosen(64)[:2] != (64, 64)
 
 
-def test_loading_tunes_every_product_and_info_shows_the_ratio(card, cli, monkeypatch):
+def test_loading_tunes_every_matmul_and_info_shows_the_ratio(card, cli, monkeypatch):
     from lown.cli import info
 
     model = lown.load("demo", "cuda", quantize="w8a8")

@@ -103,7 +103,7 @@ def round_rows(recipe, dtype, width, ffn_width):
     gpu.swiglu(hidden.new_empty(3, 2 * ffn_width), recipe)
 
 
-def products():
+def matmuls():
     """Every tile of this card, for which neither the rows nor a bias needs another build."""
     values, scales = torch.empty(4096, 4096, dtype=torch.int8), torch.empty(4096)
     result = torch.empty(4096, 4096, dtype=torch.float16)
@@ -113,7 +113,7 @@ def products():
 
 
 EIGHT_BIT_CASES = {
-    "products": products,
+    "matmuls": matmuls,
     "w8a8 at LLaDA-V's widths": lambda: round_rows("w8a8", torch.float16, 4096, 12288),
 }
 # The widest rows of any family are built for only two cards, which also have float8.

@@ -38,8 +38,8 @@ def builds_by_case(target, group, root):
 @pytest.mark.parametrize("target", targets(*SHARED_KIB))
 def test_the_eight_bit_kernels_fit_each_card_and_use_its_integer_cores(target, pytestconfig):
     cases = builds_by_case(target, "eight-bit", pytestconfig.rootpath)
-    assert len(cases["products"]) == (4 if target == "gfx942" else 6)
-    assert all(build["integer_cores"] for build in cases["products"])
+    assert len(cases["matmuls"]) == (4 if target == "gfx942" else 6)
+    assert all(build["integer_cores"] for build in cases["matmuls"])
     for case, builds in cases.items():
         assert len(builds) >= 3
         assert all(build["shared"] <= 1024 * SHARED_KIB[target] for build in builds), case

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lown_kernels import W8A8Linear, cpu_product, quantize_rows, swiglu, tune_w8a8, w8a8_matmul
+from lown_kernels import W8A8Linear, cpu_matmul, quantize_rows, swiglu, tune_w8a8, w8a8_matmul
 from lown_kernels.backends import triton_kernels
 from support.backends import BACKENDS, TRITON, device_of, on
 
@@ -25,7 +25,7 @@ def exact(values, scales, weight_values, weight_scales, bias, dtype):
     return (result if bias is None else result + bias.float()).to(dtype)
 
 
-def product(backend, *arguments):
+def matmul(backend, *arguments):
     return w8a8_matmul(*(on(backend, each) for each in arguments), backend=backend).cpu()
 
 
@@ -43,12 +43,12 @@ def test_an_axis_of_1_may_have_any_stride(backend, sizes):
             ]
             operands[index] = operands[index].as_strided(shape, strides)
         arguments = (*operands, None, torch.float32)
-        assert torch.equal(product(backend, *arguments), exact(*arguments))
+        assert torch.equal(matmul(backend, *arguments), exact(*arguments))
 
 
 @on_every_backend
 @pytest.mark.parametrize("seed", range(15))
-def test_the_product_is_exact(backend, seed):
+def test_the_matmul_is_exact(backend, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = [(), (1,), (33,), (2, 35), (530,)][seed % 5]
@@ -60,7 +60,7 @@ def test_the_product_is_exact(backend, seed):
         weight_values = weight_values.T.contiguous().T
     bias = torch.randn(2 * outputs).to(rng.choice(DTYPES))[::2] if seed % 4 else None
     arguments = (values[..., 3:], scales, weight_values, weight_scales, bias, DTYPES[seed % 3])
-    torch.testing.assert_close(product(backend, *arguments), exact(*arguments), rtol=0, atol=0)
+    torch.testing.assert_close(matmul(backend, *arguments), exact(*arguments), rtol=0, atol=0)
 
 
 def extremes(width):
@@ -73,12 +73,12 @@ def extremes(width):
 @on_every_backend
 @pytest.mark.parametrize("width", [4096, 18944])
 def test_the_largest_values_neither_saturate_nor_round(backend, width):
-    assert torch.equal(product(backend, *extremes(width)), exact(*extremes(width)))
+    assert torch.equal(matmul(backend, *extremes(width)), exact(*extremes(width)))
 
 
 def test_the_callers_autocast_changes_nothing():
     with torch.autocast("cpu"):
-        result = product("cpp", *extremes(4096))
+        result = matmul("cpp", *extremes(4096))
     assert torch.equal(result, exact(*extremes(4096)))
 
 
@@ -95,11 +95,11 @@ def test_onednn_is_used_only_where_it_is_fast_and_exact(case, monkeypatch):
         return (pairs.clamp(-(2**15), 2**15 - 1).sum(1) - 128 * second.sum(0)).int()
 
     monkeypatch.setattr(torch, "_int_mm", library)
-    monkeypatch.setattr(cpu_product, "has_vnni", lambda: case != "no VNNI")
-    monkeypatch.setattr(cpu_product, "_is_exact", cpu_product._is_exact.__wrapped__)
+    monkeypatch.setattr(cpu_matmul, "has_vnni", lambda: case != "no VNNI")
+    monkeypatch.setattr(cpu_matmul, "_is_exact", cpu_matmul._is_exact.__wrapped__)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", case != "no oneDNN")
-    assert torch.equal(product("cpp", *extremes(4096)), exact(*extremes(4096)))
+    assert torch.equal(matmul("cpp", *extremes(4096)), exact(*extremes(4096)))
     assert (4096 in widths) == (case == "sound")
 
 
@@ -189,7 +189,7 @@ def test_a_cpu_has_nothing_to_tune():
 
 @on_every_backend
 def test_no_rows(backend):
-    assert product(backend, *random_operand(2, 0, 64), *random_operand(5, 64)).shape == (2, 0, 5)
+    assert matmul(backend, *random_operand(2, 0, 64), *random_operand(5, 64)).shape == (2, 0, 5)
 
 
 ROWS, WEIGHT = random_operand(2, 64), random_operand(3, 64)

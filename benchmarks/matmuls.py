@@ -1,7 +1,7 @@
-"""The eight-bit product beside the dense one and its peers. `python -m benchmarks.products`
+"""The int8 matmul beside the dense one and its peers. `python -m benchmarks.matmuls`
 
-Each time is the sum over a block's four products, at LLaDA-V's widths. On a GPU it is the device's
-time in float16, with a cold L2 cache. On a CPU the dense products are in float32.
+Each time is the sum over a block's four matmuls, at LLaDA-V's widths. On a GPU it is the device's
+time in float16, with a cold L2 cache. On a CPU the dense matmuls are in float32.
 """
 
 import argparse
@@ -31,8 +31,8 @@ def dense(linear: nn.Linear, rows: Tensor) -> Callable[[], Tensor]:
     return partial(linear, rows)
 
 
-def product_alone(linear: nn.Linear, rows: Tensor) -> Callable[[], Tensor]:
-    """In a model, the norm and SwiGLU round the rows of three products in four."""
+def matmul_alone(linear: nn.Linear, rows: Tensor) -> Callable[[], Tensor]:
+    """In a model, the norm and SwiGLU round the rows of three matmuls in four."""
     return partial(W8A8Linear.from_linear(linear), quantize_rows(rows))
 
 
@@ -69,7 +69,7 @@ def comfy_kitchen(linear: nn.Linear, rows: Tensor) -> Callable[[], Tensor]:
 
 IMPLEMENTATIONS: dict[str, Prepare] = {
     "dense": dense,
-    "w8a8_matmul": product_alone,
+    "w8a8_matmul": matmul_alone,
     "quantize_rows and w8a8_matmul": with_rounding,
     _INT_MM: int_mm_alone,
     "torchao, eager": torchao,
@@ -114,9 +114,9 @@ def main() -> None:
                 total = sum(map(partial(milliseconds, name), layers, inputs))
                 times.setdefault(name, {})[num_rows] = total
                 report_figure(f"{name}, {num_rows} rows", total, "ms")
-                store(args.json, "product_ms", times)
+                store(args.json, "matmul_ms", times)
         except Exception as error:  # a peer that is absent or broken must not cost the others
-            if IMPLEMENTATIONS[name] in (dense, product_alone, with_rounding):
+            if IMPLEMENTATIONS[name] in (dense, matmul_alone, with_rounding):
                 raise
             print(f"{name} is left out: {one_line(error)}", flush=True)
 
