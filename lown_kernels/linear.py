@@ -70,7 +70,7 @@ class W8A8Linear(nn.Module):
         return self.scale_bits.view(torch.float32)
 
     def forward(self, rows: Rows) -> Tensor:
-        """Take [..., in_features], or rows that `add_rms_norm` or `swiglu` has already quantised."""
+        """Take [..., in_features], or rows that `add_rms_norm` or `swiglu` has quantised."""
         dtype = self._dtype_marker.dtype
         if isinstance(rows, Tensor):
             # Padding would hide a width that is wrong by less than a group.

@@ -167,10 +167,10 @@ def add_rms_norm_recipe(
     hidden: Tensor, update: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Take the norm one step at a time in float32, as Llama-style models do."""
-    total = hidden + update
-    wide = total.float()
+    residual = hidden + update
+    wide = residual.float()
     normed = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return total, weight * normed.to(total.dtype)
+    return residual, weight * normed.to(residual.dtype)
 
 
 def rotate_recipe(heads: Tensor, rotary: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from lown_kernels.reference import normalisation, quantization, rotary, swiglu
 
 VOCAB = 126349
 BANNED = [126080, 126081, 126336, 126346, 126347]
-WIDTH, FFN_WIDTH, HEADS, HEAD_DIM = 4096, 12288, 32, 128
+HIDDEN_SIZE, INTERMEDIATE_SIZE, NUM_HEADS, HEAD_DIM = 4096, 12288, 32, 128
 # The rows of a TEXT-ONLY forward, and of a FULL one.
 SHORT, LONG = 168, 3097
 
@@ -124,8 +124,8 @@ def _certify_and_select(batch: int, length: int, device: torch.device) -> Calls:
 
 
 def _add_rms_norm(rows: int, device: torch.device) -> Calls:
-    hidden, update = _random(device, rows, WIDTH), _random(device, rows, WIDTH)
-    inputs = (hidden, update, _random(device, WIDTH), 1e-5)
+    hidden, update = _random(device, rows, HIDDEN_SIZE), _random(device, rows, HIDDEN_SIZE)
+    inputs = (hidden, update, _random(device, HIDDEN_SIZE), 1e-5)
     functions = (ops.add_rms_norm, normalisation.add_rms_norm, baselines.add_rms_norm_recipe)
     op, eager, recipe = (partial(function, *inputs) for function in functions)
     return Calls(op, eager, recipe, tolerance=0.01)
@@ -136,21 +136,21 @@ def _rotate_eager(heads: Tensor, angles: Tensor, kv_heads: int) -> tuple[Tensor,
 
 
 def _rotate_and_store(rows: int, device: torch.device) -> Calls:
-    heads = _random(device, rows, 3 * HEADS, HEAD_DIM)
-    inputs = (heads, _random(device, rows, 2, 1, HEAD_DIM).clamp(-1, 1), HEADS)
+    heads = _random(device, rows, 3 * NUM_HEADS, HEAD_DIM)
+    inputs = (heads, _random(device, rows, 2, 1, HEAD_DIM).clamp(-1, 1), NUM_HEADS)
     functions = (ops.rotate_and_store, _rotate_eager, baselines.rotate_recipe)
     op, eager, recipe = (partial(function, *inputs) for function in functions)
     return Calls(op, eager, recipe, tolerance=0.01)
 
 
 def _swiglu(rows: int, device: torch.device) -> Calls:
-    gate_up = _random(device, rows, 2 * FFN_WIDTH)
+    gate_up = _random(device, rows, 2 * INTERMEDIATE_SIZE)
     return Calls(partial(ops.swiglu, gate_up), partial(swiglu.swiglu, gate_up), tolerance=0.01)
 
 
 def _attend(requests: int, rows: int, keys: int, device: torch.device) -> Calls:
-    queries = _random(device, requests * rows, HEADS, HEAD_DIM)
-    arena = _random(device, 2, requests * keys, HEADS, HEAD_DIM)
+    queries = _random(device, requests * rows, NUM_HEADS, HEAD_DIM)
+    arena = _random(device, 2, requests * keys, NUM_HEADS, HEAD_DIM)
     tensors = (queries, arena[0], arena[1])
     query_offsets = [request * rows for request in range(requests + 1)]
     key_starts = [request * keys for request in range(requests)]
@@ -164,13 +164,13 @@ def _attend(requests: int, rows: int, keys: int, device: torch.device) -> Calls:
 
 
 def _quantize_rows(rows: int, device: torch.device) -> Calls:
-    inputs = (_random(device, rows, WIDTH), "w8a8")
+    inputs = (_random(device, rows, HIDDEN_SIZE), "w8a8")
     return Calls(partial(ops.quantize_rows, *inputs), partial(quantization.quantize_rows, *inputs))
 
 
 def _w8a8_matmul(rows: int, device: torch.device) -> Calls:
     """The recipe is the dense matmul, which the published models run."""
-    hidden, weight = _random(device, rows, WIDTH), _random(device, WIDTH, WIDTH)
+    hidden, weight = _random(device, rows, HIDDEN_SIZE), _random(device, HIDDEN_SIZE, HIDDEN_SIZE)
     rounded = (*ops.quantize_rows(hidden), *ops.quantize_rows(weight))
     return Calls(
         partial(ops.w8a8_matmul, *rounded, dtype=hidden.dtype),

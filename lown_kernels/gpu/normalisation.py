@@ -8,9 +8,9 @@ from lown_kernels.gpu.quantization import store_quantized, whole_row_options
 from lown_kernels.recipes import Rows, empty_result
 
 
-@jit("hidden_ptr", "update_ptr", "weight_ptr", "sum_ptr", "normed_ptr")
+@jit("hidden_ptr", "update_ptr", "weight_ptr", "residual_ptr", "normed_ptr")
 def add_rms_norm_kernel(
-    hidden_ptr: tl.tensor, update_ptr: tl.tensor, weight_ptr: tl.tensor, sum_ptr: tl.tensor,
+    hidden_ptr: tl.tensor, update_ptr: tl.tensor, weight_ptr: tl.tensor, residual_ptr: tl.tensor,
     normed_ptr: tl.tensor, scales_ptr: tl.tensor, num_rows: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -29,7 +29,7 @@ def add_rms_norm_kernel(
         hidden += tl.load(update_ptr + offsets, inside, other=0.0).to(tl.float32)
         # The models norm the sum as it is stored, so round it first.
         rounded = hidden.to(dtype)
-        tl.store(sum_ptr + offsets, rounded, inside)
+        tl.store(residual_ptr + offsets, rounded, inside)
         hidden = rounded.to(tl.float32)
 
     # 2. Norm the sum.
@@ -44,15 +44,15 @@ def add_rms_norm_kernel(
 def add_rms_norm(
     hidden: Tensor, update: Tensor | None, weight: Tensor, eps: float, quantize: str | None = None
 ) -> tuple[Tensor, Rows]:
-    width = hidden.shape[-1]
-    num_rows = hidden.numel() // width
-    total = hidden if update is None else hidden.new_empty(hidden.shape)
-    normed = empty_result(hidden, width, quantize)
+    hidden_size = hidden.shape[-1]
+    num_rows = hidden.numel() // hidden_size
+    residual = hidden if update is None else hidden.new_empty(hidden.shape)
+    normed = empty_result(hidden, hidden_size, quantize)
     normed_and_scales = (normed, None) if isinstance(normed, Tensor) else normed
-    options = whole_row_options(width)
+    options = whole_row_options(hidden_size)
     launch(
         add_rms_norm_kernel, (ceil_div(num_rows, options["BLOCK_M"]),), hidden.device,
         contiguous(hidden), None if update is None else contiguous(update), contiguous(weight),
-        None if update is None else total, *normed_and_scales, num_rows, float(eps), **options,
+        None if update is None else residual, *normed_and_scales, num_rows, float(eps), **options,
     )  # fmt: skip
-    return total, normed
+    return residual, normed

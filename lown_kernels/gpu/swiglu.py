@@ -34,17 +34,19 @@ def swiglu_kernel(
 
 
 def swiglu(gate_up: Tensor, quantize: str | None = None) -> Rows:
-    width = gate_up.shape[-1] // 2
-    num_rows = gate_up.numel() // (2 * width)
-    output = empty_result(gate_up, width, quantize)
+    intermediate_size = gate_up.shape[-1] // 2
+    num_rows = gate_up.numel() // (2 * intermediate_size)
+    output = empty_result(gate_up, intermediate_size, quantize)
     output_and_scales = (output, None) if isinstance(output, Tensor) else output
     if quantize is None:
-        block_n = min(next_power_of_2(width), _ELEMENTS_PER_PROGRAM)
+        block_n = min(next_power_of_2(intermediate_size), _ELEMENTS_PER_PROGRAM)
         block_m = _ELEMENTS_PER_PROGRAM // block_n
-        options = {"WIDTH": width, "BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 4}
+        tile = {"BLOCK_M": block_m, "BLOCK_N": block_n}
+        options = {"WIDTH": intermediate_size, **tile, "num_warps": 4}
     else:
-        options = whole_row_options(width)
-    programs = ceil_div(num_rows, options["BLOCK_M"]) * ceil_div(width, options["BLOCK_N"])
+        options = whole_row_options(intermediate_size)
+    tiles_across = ceil_div(intermediate_size, options["BLOCK_N"])
+    programs = ceil_div(num_rows, options["BLOCK_M"]) * tiles_across
     launch(
         swiglu_kernel, (programs,), gate_up.device,
         contiguous(gate_up), *output_and_scales, num_rows, **options,

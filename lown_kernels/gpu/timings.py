@@ -14,7 +14,7 @@ import triton
 from lown_kernels.gpu.w8a8 import Tile
 from lown_kernels.version import __version__
 
-WeightShape = tuple[int, int]  # outputs, width
+WeightShape = tuple[int, int]  # out_features, in_features
 
 
 class Timing(NamedTuple):

@@ -70,8 +70,9 @@ def tune(
 
 
 def _is_worth_timing(shape: WeightShape, device: torch.device) -> bool:
-    outputs, width = shape
-    return device.type == "cuda" and not INTERPRETED and outputs * width >= _MIN_WEIGHTS_TO_TIME
+    out_features, in_features = shape
+    is_large = out_features * in_features >= _MIN_WEIGHTS_TO_TIME
+    return device.type == "cuda" and not INTERPRETED and is_large
 
 
 def _load_or_measure(
@@ -94,10 +95,10 @@ def _load_or_measure(
         _timings[device, dtype, shape] = timings
 
 
-def _random_rows(num_rows: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _random_rows(num_rows: int, in_features: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return values and scales. Zeros would draw less power, and so be timed at a higher clock."""
     generator = torch.Generator(device).manual_seed(num_rows)
-    values = torch.empty(num_rows, width, dtype=torch.int8, device=device)
+    values = torch.empty(num_rows, in_features, dtype=torch.int8, device=device)
     scales = torch.empty(num_rows, dtype=torch.float32, device=device)
     values.random_(-127, 128, generator=generator)
     scales.uniform_(0, 0.01, generator=generator)
@@ -135,10 +136,10 @@ def _measure(
     shape: WeightShape, tiles: Sequence[Tile], device: torch.device, dtype: torch.dtype
 ) -> list[Timing]:
     """Time the tiles, and the dense matmul, at each of `TIMED_ROWS`."""
-    outputs, width = shape
-    weight_values, weight_scales = _random_rows(outputs, width, device)
-    all_values, all_scales = _random_rows(TIMED_ROWS[-1], width, device)
-    all_results = torch.empty(TIMED_ROWS[-1], outputs, dtype=dtype, device=device)
+    out_features, in_features = shape
+    weight_values, weight_scales = _random_rows(out_features, in_features, device)
+    all_values, all_scales = _random_rows(TIMED_ROWS[-1], in_features, device)
+    all_results = torch.empty(TIMED_ROWS[-1], out_features, dtype=dtype, device=device)
     dense_weight, all_dense_rows = weight_values.to(dtype), all_values.to(dtype).div_(2**14)
 
     timings = []

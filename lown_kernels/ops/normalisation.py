@@ -35,9 +35,9 @@ def add_rms_norm(
     backend "reference".
 
     Args:
-        hidden: [..., width] in float32, float16 or bfloat16.
+        hidden: [..., hidden_size] in float32, float16 or bfloat16.
         update: the same shape and dtype, or `None` to norm `hidden` as it is.
-        weight: [width], in the same dtype.
+        weight: [hidden_size], in the same dtype.
         eps: added to the mean of the squares.
         quantize: a recipe of `quantize_rows`, to return the norm quantised by it.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses.
@@ -48,8 +48,8 @@ def add_rms_norm(
 
     Example:
         >>> hidden, update = torch.tensor([[1.0, -3.0]]), torch.tensor([[2.0, 0.0]])
-        >>> total, normed = add_rms_norm(hidden, update, torch.tensor([1.0, 2.0]), 0.0)
-        >>> total.tolist(), normed.tolist()
+        >>> residual, normed = add_rms_norm(hidden, update, torch.tensor([1.0, 2.0]), 0.0)
+        >>> residual.tolist(), normed.tolist()
         ([[3.0, -3.0]], [[1.0, -2.0]])
     """
     # The reference stays plain PyTorch under a compiler, which can then fuse it.
@@ -58,17 +58,17 @@ def add_rms_norm(
     _check(hidden, update, weight, eps, quantize)
     tensors = (hidden.detach(), None if update is None else update.detach(), weight.detach())
     outputs = torch.ops.lown.add_rms_norm(*tensors, eps, quantize, backend)
-    total = hidden if update is None else outputs[0]
+    residual = hidden if update is None else outputs[0]
     normed = from_tensors(outputs if update is None else outputs[1:])
-    return _without_gradient(total, normed, hidden, update, weight)
+    return _without_gradient(residual, normed, hidden, update, weight)
 
 
 def _without_gradient(
-    total: Tensor, normed: Rows, hidden: Tensor, update: Tensor | None, weight: Tensor
+    residual: Tensor, normed: Rows, hidden: Tensor, update: Tensor | None, weight: Tensor
 ) -> tuple[Tensor, Rows]:
     if update is not None:  # otherwise the sum is `hidden` itself
-        total = without_gradient("add_rms_norm", total, hidden, update)
-    return total, without_gradient("add_rms_norm", normed, hidden, update, weight)
+        residual = without_gradient("add_rms_norm", residual, hidden, update)
+    return residual, without_gradient("add_rms_norm", normed, hidden, update, weight)
 
 
 def _check(
@@ -96,16 +96,16 @@ def _run(
 ) -> tuple[Tensor, Rows]:
     _check(hidden, update, weight, eps, quantize)
     if resolve_without_extension(backend, hidden.device) == "triton" and hidden.numel():
-        total, normed = triton_kernels().add_rms_norm(hidden, update, weight, eps, quantize)
-        return _without_gradient(total, normed, hidden, update, weight)
-    total, normed = reference.add_rms_norm(hidden, update, weight, eps)
-    return total, normed if quantize is None else quantize_rows(normed, quantize, backend)
+        residual, normed = triton_kernels().add_rms_norm(hidden, update, weight, eps, quantize)
+        return _without_gradient(residual, normed, hidden, update, weight)
+    residual, normed = reference.add_rms_norm(hidden, update, weight, eps)
+    return residual, normed if quantize is None else quantize_rows(normed, quantize, backend)
 
 
 def _registered(hidden: Tensor, update: Tensor | None, *options: Any) -> list[Tensor]:
     """Return the sum only if there is an update, since a registered op may return no input."""
-    total, normed = _run(hidden, update, *options)
-    outputs = as_tensors(normed) if update is None else [total, *as_tensors(normed)]
+    residual, normed = _run(hidden, update, *options)
+    outputs = as_tensors(normed) if update is None else [residual, *as_tensors(normed)]
     return [output.contiguous() for output in outputs]
 
 

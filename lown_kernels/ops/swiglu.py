@@ -17,12 +17,12 @@ def swiglu(gate_up: Tensor, quantize: str | None = None, backend: str | None = N
     On Triton this is one launch. For a gradient, use the backend "reference".
 
     Args:
-        gate_up: [..., 2 * width] in float32, float16 or bfloat16, with the gate first.
+        gate_up: [..., 2 * intermediate_size] in float32, float16 or bfloat16, with the gate first.
         quantize: a recipe of `quantize_rows`, to return the result quantised by it.
         backend: "triton", "cpp" or "reference". By default the tensor's device chooses.
 
     Returns:
-        [..., width] in the same dtype or, with `quantize`, its `QuantizedRows`.
+        [..., intermediate_size] in the same dtype or, with `quantize`, its `QuantizedRows`.
 
     Example:
         >>> swiglu(torch.tensor([[0.0, 30.0, 5.0, 2.0]])).tolist()

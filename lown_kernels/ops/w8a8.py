@@ -38,15 +38,15 @@ def w8a8_matmul(
     Args:
         values: int8 [..., width].
         scales: float32 [...].
-        weight_values: int8 [outputs, width].
-        weight_scales: float32 [outputs].
-        bias: [outputs] in float32, float16 or bfloat16, or `None`.
+        weight_values: int8 [out_features, width].
+        weight_scales: float32 [out_features].
+        bias: [out_features] in float32, float16 or bfloat16, or `None`.
         dtype: that of the result: float32, float16 or bfloat16.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses. "cpp" is
             oneDNN's int8 matmul on a processor with VNNI, and otherwise the reference.
 
     Returns:
-        [..., outputs]. Each sum is scaled and given its bias in float32, and then rounded once.
+        [..., out_features]. Each sum is scaled and given its bias in float32, then rounded once.
 
     Example:
         >>> from lown_kernels import quantize_rows
@@ -74,7 +74,7 @@ def tune_w8a8(
     The timings are kept on disk, so each card makes them once. It warns if int8 is slower.
 
     Args:
-        weight_shapes: each dense weight's (outputs, width).
+        weight_shapes: each dense weight's (out_features, in_features).
         device: the GPU.
         dtype: that of the results, and of the dense matmuls.
 
@@ -84,9 +84,10 @@ def tune_w8a8(
     """
     _check_dtype(dtype)
     shapes = []
-    for outputs, width in weight_shapes:
-        padded_width = RECIPES["w8a8"].padded_width(integer("a width", width, 1, MAX_WIDTH))
-        shapes.append((integer("a number of outputs", outputs, 1), padded_width))
+    for out_features, in_features in weight_shapes:
+        in_features = integer("in_features", in_features, 1, MAX_WIDTH)
+        padded_width = RECIPES["w8a8"].padded_width(in_features)
+        shapes.append((integer("out_features", out_features, 1), padded_width))
     device = torch.empty(0, device=device).device  # with its index
     if device.type != "cuda":
         return {}

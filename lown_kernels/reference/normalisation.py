@@ -8,5 +8,5 @@ def add_rms_norm(
     hidden: Tensor, update: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Add an update, if any, to the residual stream. Return it and its RMSNorm."""
-    total = hidden if update is None else hidden + update
-    return total, rms_norm(total, weight.shape, weight, eps)
+    residual = hidden if update is None else hidden + update
+    return residual, rms_norm(residual, weight.shape, weight, eps)

@@ -96,11 +96,11 @@ def layer(dtype, rows, cached):
     gpu.swiglu(hidden.new_empty(rows, 2 * 12288))
 
 
-def round_rows(recipe, dtype, width, ffn_width):
-    hidden = torch.empty(3, width, dtype=dtype)
+def round_rows(recipe, dtype, hidden_size, intermediate_size):
+    hidden = torch.empty(3, hidden_size, dtype=dtype)
     gpu.quantize_rows(hidden, recipe)
     gpu.add_rms_norm(hidden, hidden, hidden[0], 1e-5, recipe)
-    gpu.swiglu(hidden.new_empty(3, 2 * ffn_width), recipe)
+    gpu.swiglu(hidden.new_empty(3, 2 * intermediate_size), recipe)
 
 
 def matmuls():

@@ -28,7 +28,7 @@ def test_every_registered_op_has_a_case():
 
 
 def test_every_baseline_does_its_ops_job(monkeypatch):
-    monkeypatch.setattr(cases, "WIDTH", 256)
+    monkeypatch.setattr(cases, "HIDDEN_SIZE", 256)
     monkeypatch.setattr(cases, "VOCAB", 1001)
     monkeypatch.setattr(cases, "BANNED", [998, 1000])
     for case in cases.CASES:

@@ -210,7 +210,7 @@ ROWS, WEIGHT = random_operand(2, 64), random_operand(3, 64)
         (lambda: W8A8Linear(100, 3)(torch.ones(2, 99)), r"rows must be \[..., 100\], not \[2, 99"),
         (lambda: W8A8Linear.from_linear(nn.Conv1d(1, 1, 1)), "must be an nn.Linear, not Conv1d"),
         (lambda: W8A8Linear.from_linear(nn.Linear(1, 1).double()), "the layer's weight must be"),
-        (lambda: tune_w8a8([(0, 64)], "cpu"), "a number of outputs must be at least 1"),
+        (lambda: tune_w8a8([(0, 64)], "cpu"), "out_features must be at least 1"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
