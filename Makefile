@@ -31,10 +31,11 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
-# Triton is interpreted here. Compiling for other cards needs a newer one, and is left to CI.
+# The tests interpret Triton, which accepts more than it compiles, so the kernels are compiled too.
 test-oldest: $(OLDEST_VENV)/.installed
-	$(OLDEST_VENV)/bin/python -m pytest -q --ignore tests/kernels/test_gpu_builds.py \
-		tests/kernels tests/decoding tests/test_apply.py tests/conformance
+	$(OLDEST_VENV)/bin/python -m pytest -q tests/kernels tests/decoding tests/test_apply.py tests/conformance
+	$(OLDEST_VENV)/bin/python -m tests.kernels.compile_for sm_90 others > /dev/null
+	$(OLDEST_VENV)/bin/python -m tests.kernels.compile_for sm_90 eight-bit > /dev/null
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
