@@ -25,9 +25,7 @@ def targets(*names):
 
 
 def builds_by_case(target, group, root):
-    pytest.importorskip(
-        "triton", minversion="3.6", reason="the limits are those of Triton 3.6's builds"
-    )
+    pytest.importorskip("triton", minversion="3.6", reason="the limits hold from Triton 3.6")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", target, group],
