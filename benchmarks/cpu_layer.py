@@ -12,15 +12,15 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.matmuls import as_torchao_int8
 from benchmarks.measuring import seconds
-from benchmarks.products import as_torchao_int8
 from benchmarks.random_models import REAL, RandomWeights
 from benchmarks.results import store
 from lown.evaluation.table import markdown_table
 from lown.layers.transformer import Transformer
 from lown.models.llada_v import LLADA_V
 from lown.models.warm_up import preparing_kernels
-from lown_kernels.cpu_product import has_vnni
+from lown_kernels.cpu_matmul import has_vnni
 
 PRECISIONS = ("float32", "w8a8", "bfloat16", "torchao")
 
