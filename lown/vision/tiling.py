@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from lown.vision.images import bands
+from lown.vision.resizing import resize
 
 # A strip longer than this is shrunk before it is padded: its square would take gigabytes.
 _LONGEST_PADDED_STRIP = 4096
-_BLACK = (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -159,11 +159,16 @@ class Tiling:
         # Each resize reads every pixel, and Pillow lets other threads run meanwhile.
         with ThreadPoolExecutor(1, "lown-resizer") as resizer:
             overview = resizer.submit(self.squash, image)
-            resized = image.resize(fitted, Image.Resampling.BICUBIC)
-            canvas = _centred(resized, (width, height), _BLACK)
+            resized = resize(image, fitted)
+        # It lies in the middle of a black canvas, and a crop is black beyond its edges.
+        left, top = (width - resized.width) // 2, (height - resized.height) // 2
         step = self.tile_size
-        corners = [(x, y) for y in range(0, height, step) for x in range(0, width, step)]
-        return [overview.result(), *(canvas.crop((x, y, x + step, y + step)) for x, y in corners)]
+        tiles = [
+            resized.crop((x, y, x + step, y + step))
+            for y in range(-top, height - top, step)
+            for x in range(-left, width - left, step)
+        ]
+        return [overview.result(), *tiles]
 
     def _canvas(self, width: int, height: int) -> tuple[int, int]:
         """Return the canvas that keeps the most pixels, then wastes the fewest, then is first."""
