@@ -13,6 +13,7 @@ from benchmarks.random_models import mixed_requests, typical_request
 from benchmarks.results import store
 from benchmarks.scripted import model_to_time, the_authors_routes
 from lown.engine.planning import make_plan
+from lown.vision.pixels import stack_tiles
 
 
 @torch.inference_mode()
@@ -27,7 +28,7 @@ def main() -> None:
 
     with model_to_time(args.shape, args.device) as model, the_authors_routes():
         (visual,) = make_plan(model.parts, typical_request(args.shape)).visuals
-        encode = partial(model.parts.vision.encode, visual, visual.read_tiles())
+        encode = partial(model.parts.vision.encode, visual, stack_tiles(visual.read_tiles()))
         record("resizing a picture", median_seconds(visual.read_tiles, args.rounds))
         record("the tower, first call", seconds(encode))
         record("the tower", median_seconds(encode, args.rounds))

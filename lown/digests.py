@@ -18,7 +18,7 @@ def file_digest(path: Path) -> bytes:
     """Return the SHA-256 of a file. One that is known not to have changed is not read again."""
     status = path.stat()
     if _was_just_written(status):
-        return _read_digest(path)
+        return read_digest(path)
     return _remembered_digest(path.absolute(), _version(status))
 
 
@@ -52,16 +52,17 @@ class FileVersion:
     def _read_signature(self) -> object:
         if not self.path.is_file():
             return None
-        content = _read_digest(self.path) if self._by_content else None
+        content = read_digest(self.path) if self._by_content else None
         return _version(self.path.stat()), content
 
 
 @functools.lru_cache(maxsize=2**16)
 def _remembered_digest(path: Path, version: object) -> bytes:
-    return _read_digest(path)
+    return read_digest(path)
 
 
-def _read_digest(path: Path) -> bytes:
+def read_digest(path: Path) -> bytes:
+    """Return the SHA-256 of a file as it is now, whatever its times say."""
     digest = hashlib.sha256()
     hash_file_into(digest, path)
     return digest.digest()

@@ -10,6 +10,7 @@ from lown.demo import PROMPT
 from lown.demo.scenes import make_scene
 from lown.engine.planning import make_plan
 from lown.engine.single_forward import SingleForwards, Snapshot
+from lown.vision.pixels import stack_tiles
 
 
 def scene(index):
@@ -41,7 +42,7 @@ def drain(engine):
 
 
 def encoded(parts, visual):
-    return parts.vision.encode(visual, visual.read_tiles()).embeddings
+    return parts.vision.encode(visual, stack_tiles(visual.read_tiles())).embeddings
 
 
 def forwards_of(parts, request):

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from lown.decoding.policies import BASELINE
 from lown.decoding.settings import Settings, check_together, make_settings, warn_of_idle_options
 from lown.decoding.stops import TextStops
 from lown.engine.answer_text import shown_text
 from lown.engine.media import as_list, hold_images, is_list, with_conversation
+from lown.engine.picture_cache import Picture, PictureCache, picture_cache
 from lown.errors import PromptTooLongError, check_ids, collect_notices, notify
 from lown.models.loaded import LoadedModel
 from lown.request import IMAGE_OPTIONS, OPTIONS, VIDEO_FILE_OPTIONS, Request, checked_options
@@ -29,7 +29,7 @@ from lown_kernels import backend_problem
 
 # Text this much longer than the limit in tokens is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 64
-Tiles = list[list[Image.Image]]  # by visual
+Tiles = list[Picture]  # by visual
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,23 @@ class Plan:
     cache: str | None
     refresh_interval: int
     pruning: Pruning | None
+    pictures: PictureCache  # the model's
     notices: tuple[str, ...] = ()  # what its sender should know, such as an option with no effect
     added_length: int = 0  # how far the response has grown past its first `gen_length`
+    tiles: Tiles | None = None  # set by `with_tiles`
 
     def read_tiles(self) -> Tiles:
-        """Read and resize the pixels, and return each visual's tiles. Any thread may call it."""
-        return [visual.read_tiles() for visual in self.visuals]
+        """Read and resize the pictures that the model does not know. Any thread may call it."""
+        return self.tiles or [self.read_visual(visual) for visual in self.visuals]
+
+    def read_visual(self, visual: Visual) -> Picture:
+        is_scored = self.pruning is not None and self.pruning.method == "zoo"
+        return self.pictures.read(visual, is_scored)
+
+    def with_tiles(self, tiles: Tiles) -> "Plan":
+        """Return the plan with these in place of its sources, whose bytes can then be freed."""
+        visuals = tuple(Visual(visual.layout, read_tiles=list) for visual in self.visuals)
+        return replace(self, visuals=visuals, tiles=tiles)
 
     @property
     def visual_tokens(self) -> int:
@@ -133,6 +144,7 @@ def _plan(loaded: LoadedModel, request: Request) -> Plan:
         cache=options["cache"],
         refresh_interval=options["refresh_interval"],
         pruning=options["prune"] if visuals else None,
+        pictures=picture_cache(loaded),
     )
     if (length := plan.full_length - plan.settings.gen_length) > loaded.prompt_limit:
         raise PromptTooLongError(

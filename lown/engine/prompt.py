@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
-from lown.engine.picture_cache import picture_cache
 from lown.engine.planning import Plan, Tiles
 from lown.models.loaded import LoadedModel
 from lown.text.chat import PLACEHOLDER
@@ -59,10 +58,9 @@ def encode_prompt(loaded: LoadedModel, plan: Plan, tiles: Tiles) -> tuple[Encode
 
     zoo = plan.pruning if plan.pruning and plan.pruning.method == "zoo" else None
     sensitivity = loaded.vision.sensitivity() if zoo else None
-    cache = picture_cache(loaded)
     encoded = [
-        cache.encode(loaded.vision, visual, its_tiles, sensitivity)
-        for visual, its_tiles in zip(plan.visuals, tiles, strict=True)
+        plan.pictures.encode(loaded.vision, visual, picture, sensitivity)
+        for visual, picture in zip(plan.visuals, tiles, strict=True)
     ]
     hidden_size = loaded.transformer.config.hidden_size
     no_rows = torch.empty(0, hidden_size, dtype=loaded.dtype, device=loaded.device)

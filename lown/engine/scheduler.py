@@ -17,9 +17,10 @@ from lown.errors import OutOfMemoryError, is_out_of_memory
 from lown.models.loaded import LoadedModel
 
 _READER_THREADS = 4
-# Live requests wait this long, once, for the next request's pixels. A request with a small picture
-# then joins at the same step in every run, and one with a large photograph joins when it is ready.
+# Live requests wait this long, once, for the next request's small pictures, so that it joins at the
+# same step in every run. One with a large photograph joins when it is ready.
 PATIENCE_SECONDS = 0.02
+_MAX_PIXELS_TO_WAIT_FOR = 2**20
 _SHORT_RATIO = 3  # a request is short if another is at least this many times as long
 _SHORT_TIME_SHARE = 0.5  # after a step of all the requests, short ones get this share of its time
 _OUT_OF_MEMORY = (
@@ -179,11 +180,12 @@ class Scheduler:
                 sequence.tiles = self._readers.submit(sequence.plan.read_tiles)
 
     def _wait_for_pixels(self, sequence: Sequence) -> bool:
-        """Return whether a request's pixels have been read. The first call waits a moment."""
+        """Return whether a request's pixels have been read. The first call may wait a moment."""
         self._read_ahead()
         if sequence.tiles is None:  # it has no pixels, or they are encoded already
             return True
-        if not sequence.has_been_waited_for:
+        num_pixels = sum(visual.source_pixels for visual in sequence.plan.visuals)
+        if num_pixels <= _MAX_PIXELS_TO_WAIT_FOR and not sequence.has_been_waited_for:
             sequence.has_been_waited_for = True
             wait([sequence.tiles], PATIENCE_SECONDS)
         return sequence.tiles.done()

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -97,15 +97,13 @@ class Preparation:
                         raise bad_media(part, TOO_MANY_IMAGES)
             plan = await self._plan(question, images, video)
 
-            # The new visuals hold only their tiles, so the files' bytes can be freed.
-            visuals = []
+            tiles = []
             for visual, (part, lane) in zip(plan.visuals, origins, strict=True):
                 with media.naming_errors(part, video):
-                    tiles = await self.run(lane, visual.read_tiles)
-                visuals.append(replace(visual, read_tiles=partial(list, tiles)))
+                    tiles.append(await self.run(lane, plan.read_visual, visual))
         notices = (*self.notices, *plan.notices)
         self.notices = [media.without_path(notice, video) for notice in notices]
-        return replace(plan, visuals=tuple(visuals))
+        return plan.with_tiles(tiles)
 
     async def hold_pages(self, part: Media, download: bytes | None) -> tuple[HeldPages, str]:
         """Return an image's pages, whose sizes are known, and the lane that suits them."""

@@ -1,7 +1,7 @@
 """What the engine needs of a family's vision side: to size a visual, and to encode it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -71,6 +71,26 @@ class Visual:
     # Reads and resizes, on any thread, and touches no device.
     read_tiles: Callable[[], list[Image.Image]]
     time_text: str | None = None  # only a video file has times
+    # Returns all that decides the tiles, with no decoding. Without it, the tiles are hashed.
+    identify: Callable[[], Hashable] | None = None
+    source_pixels: int = 0  # an image's, before it is resized
+
+    @classmethod
+    def of_image(
+        cls,
+        image: HeldImage,
+        layout: TokenLayout,
+        make_tiles: Callable[[Image.Image], list[Image.Image]],
+        resizing: Hashable,
+    ) -> "Visual":
+        """Return an image's visual. `resizing` stands for all that `make_tiles` depends on."""
+        width, height = image.size
+        return cls(
+            layout,
+            read_tiles=lambda: make_tiles(image.read()),
+            identify=lambda: (image.digest(), resizing),
+            source_pixels=width * height,
+        )
 
 
 @dataclass(frozen=True)
@@ -114,9 +134,9 @@ class VisionEncoder(nn.Module, ABC):
 
     @abstractmethod
     def encode(
-        self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
+        self, visual: Visual, tiles: np.ndarray, sensitivity: Sensitivity | None = None
     ) -> EncodedVisual:
-        """Return the embeddings of the tiles that `visual.read_tiles` gave."""
+        """Return the embeddings of the visual's tiles, as uint8 [tiles, height, width, 3]."""
 
     def sensitivity(self) -> Sensitivity:
         """Return ZOO-Prune's scorer, for one request."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from lown.layers.transformer import Transformer
 from lown.vision.encoder import EncodedVisual, GridLayout, ImageOptions, VisionEncoder, Visual
-from lown.vision.pixels import normalise
+from lown.vision.pixels import Tile, normalise
 from lown.vision.pruning import Sensitivity
 from lown.vision.sources import HeldImage
 
@@ -213,17 +214,18 @@ class MagvitEncoder(VisionEncoder):
             raise ValueError(f"this model takes one image a request, not {len(images)} images")
         if not images:
             return []
-        resize = _RESIZERS[options.mode or "crop"]
+        mode = options.mode or "crop"
+        resize = _RESIZERS[mode]
         grid = GridLayout(self.config.side, self.config.side)
-        return [Visual(grid, lambda: [resize(images[0].read())])]
+        return [Visual.of_image(images[0], grid, lambda picture: [resize(picture)], mode)]
 
     def encode(
-        self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
+        self, visual: Visual, tiles: np.ndarray, sensitivity: Sensitivity | None = None
     ) -> EncodedVisual:
         token_ids = self.token_ids(self.latent(tiles[0]))
         return EncodedVisual(self._embed(token_ids), scores=None, flops=0)
 
-    def latent(self, image: Image.Image) -> Tensor:
+    def latent(self, image: Tile) -> Tensor:
         """Return a resized image as float32 [cells, bits], with the cells row by row."""
         device = self.encoder.conv_in.weight.device
         with torch.autocast(device.type, enabled=False):

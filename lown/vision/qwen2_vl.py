@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
 from lown.layers.attention import SpanAttention
 from lown.layers.batch import whole_sequences
 from lown.vision.encoder import EncodedVisual, GridLayout, ImageOptions, VisionEncoder, Visual
-from lown.vision.pixels import normalise
+from lown.vision.pixels import Tile, normalise
 from lown.vision.pruning import Sensitivity
+from lown.vision.resizing import resize
 from lown.vision.sources import HeldImage
 
 _MAX_ASPECT_RATIO = 200
@@ -149,10 +149,10 @@ class Qwen2VLEncoder(VisionEncoder):
         side = self.config.token_side
         grid = preprocessing.grid(image.size, side)
         size = (grid.columns * side, grid.rows * side)
-        return Visual(grid, lambda: [image.read().resize(size, Image.Resampling.BICUBIC)])
+        return Visual.of_image(image, grid, lambda picture: [resize(picture, size)], size)
 
     def encode(
-        self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
+        self, visual: Visual, tiles: np.ndarray, sensitivity: Sensitivity | None = None
     ) -> EncodedVisual:
         features = self.tower(self.normalise(tiles[0]))
         scores = sensitivity(features[None]).flatten() if sensitivity else None
@@ -162,7 +162,7 @@ class Qwen2VLEncoder(VisionEncoder):
     def sensitivity(self) -> Sensitivity:
         return Sensitivity(self.projector_in, self.projector_out)
 
-    def normalise(self, image: Image.Image) -> Tensor:
+    def normalise(self, image: Tile) -> Tensor:
         """Return a resized image as float32 [3, height, width]."""
         device = self.projector_in.weight.device
         return normalise([image], device, self.preprocessing.mean, self.preprocessing.std)[0]

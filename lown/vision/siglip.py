@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from lown.errors import check_choice
@@ -129,18 +129,20 @@ class SiglipEncoder(VisionEncoder):
 
     def _size_image(self, image: HeldImage, mode: str) -> Visual:
         tiling = self.tiling
-        if mode == "pad":
-            return Visual(tiling.padded_layout(), lambda: tiling.padded_tiles(image.read()))
-        if mode == "square":
-            return Visual(tiling.padded_layout(), lambda: [tiling.squash(image.read())])
-        return Visual(tiling.anyres_layout(*image.size), lambda: tiling.anyres_tiles(image.read()))
+        make_tiles = {
+            "anyres": tiling.anyres_tiles,
+            "pad": tiling.padded_tiles,
+            "square": lambda picture: [tiling.squash(picture)],
+        }[mode]
+        layout = tiling.anyres_layout(*image.size) if mode == "anyres" else tiling.padded_layout()
+        return Visual.of_image(image, layout, make_tiles, (tiling, mode))
 
     def size_video(self, video: HeldVideo) -> Visual:
         layout = self.tiling.video_layout(video.frames)
         return Visual(layout, partial(video.read, self.tiling.squash), video.time_text)
 
     def encode(
-        self, visual: Visual, tiles: Sequence[Image.Image], sensitivity: Sensitivity | None = None
+        self, visual: Visual, tiles: np.ndarray, sensitivity: Sensitivity | None = None
     ) -> EncodedVisual:
         layout = visual.layout
         assert isinstance(layout, Layout)

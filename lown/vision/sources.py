@@ -4,18 +4,28 @@ The caller may reuse a buffer or a path in the meantime. So an image in memory i
 and a file that has changed by the time it is read is an error.
 """
 
+import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from lown.digests import FileVersion
+from lown.digests import FileVersion, read_digest
 from lown.vision import depth, video
-from lown.vision.images import ImageSource, copy_image, image_size, is_file, page_sizes, read_image
+from lown.vision.images import (
+    ImageSource,
+    bands,
+    copy_image,
+    image_size,
+    is_file,
+    page_sizes,
+    read_image,
+)
 from lown.vision.pages import Page
 from lown.vision.payloads import unwrap
 from lown.vision.sampling import MAX_FRAMES, FrameSampling, time_instruction
@@ -30,6 +40,8 @@ class HeldImage:
 
     size: tuple[int, int]  # (width, height)
     read: Callable[[], Image.Image]
+    # Hashes the source, with no decoding. Images with equal digests have equal pixels.
+    digest: Callable[[], Hashable]
 
 
 @dataclass(frozen=True)
@@ -54,25 +66,44 @@ def hold_pages(source: ImageSource) -> HeldPages:
     file = image.file if isinstance(image, Page) else image
     if not is_file(file):
         copy = copy_image(image)
-        return HeldPages([HeldImage(copy.size, lambda: read_image(copy))])
+        return HeldPages(
+            [HeldImage(copy.size, lambda: read_image(copy), lambda: pixel_digest(copy))]
+        )
     version = None if isinstance(file, bytes) else FileVersion(file)
 
     def read(number: int | None) -> Image.Image:
         with version.unchanged() if version else nullcontext(file) as unchanged:
             return read_image(Page(unchanged, number) if number else unchanged)
 
+    @cache  # the pages share it
+    def file_digest() -> bytes:
+        with version.unchanged() if version else nullcontext(file) as unchanged:
+            if isinstance(unchanged, bytes):
+                return hashlib.sha256(unchanged).digest()
+            return read_digest(Path(unchanged))
+
+    def held(size: tuple[int, int], number: int | None) -> HeldImage:
+        return HeldImage(size, partial(read, number), lambda: (file_digest(), number))
+
     if isinstance(image, Page):
         sizes = page_sizes(file, limit=image.number + 1)
         if len(sizes) < image.number:
             raise ValueError("the file no longer has this page")
-        return HeldPages([HeldImage(sizes[image.number - 1], partial(read, image.number))])
+        return HeldPages([held(sizes[image.number - 1], image.number)])
     sizes = page_sizes(file, limit=MAX_FRAMES + 1)
     if not sizes:
-        return HeldPages([HeldImage(image_size(file), partial(read, None))])
+        return HeldPages([held(image_size(file), None)])
     if len(sizes) > MAX_FRAMES:
         raise ValueError(TOO_MANY_IMAGES)
-    numbered = enumerate(sizes, 1)
-    return HeldPages([HeldImage(size, partial(read, number)) for number, size in numbered])
+    return HeldPages([held(size, number) for number, size in enumerate(sizes, 1)])
+
+
+def pixel_digest(image: Image.Image) -> bytes:
+    """Return the SHA-256 of an image in memory. Other threads run between its bands."""
+    digest = hashlib.sha256(f"{image.mode}{image.size}".encode())
+    for _, band in bands(image):
+        digest.update(band.tobytes())
+    return digest.digest()
 
 
 def hold_image(source: ImageSource) -> HeldImage:

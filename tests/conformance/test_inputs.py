@@ -147,7 +147,8 @@ def test_dream_vl_probes(tiny, family, case):
     sequence = sequence_of(loaded, cases.request(family, case))
     grids = [[visual.layout.rows, visual.layout.columns] for visual in sequence.plan.visuals]
     assert grids == expected["grids"]
-    for index, (image,) in enumerate(sequence.plan.read_tiles()):
+    for index, visual in enumerate(sequence.plan.visuals):
+        (image,) = visual.read_tiles()
         pixels = vision.normalise(image)
         rms = pixels.double().square().mean().sqrt()
         assert pixels.double().mean().item() == approx(probes["pixel_mean"][index], abs=2e-5)
@@ -173,7 +174,8 @@ def test_mmada_probes(tiny, family, case):
     loaded, expected = tiny(family).parts, case["expected"]
     probes, sequence = expected["probes"], sequence_of(loaded, cases.request(family, case))
     assert_prompt_lengths(sequence, expected)
-    for (image,) in sequence.plan.read_tiles():
+    for visual in sequence.plan.visuals:
+        (image,) = visual.read_tiles()
         pixels = normalise([image], loaded.device).double()
         assert pixels.mean().item() == approx(probes["pixel_mean"], abs=1e-5)
         assert pixels.square().mean().sqrt().item() == approx(probes["pixel_rms"], abs=1e-5)

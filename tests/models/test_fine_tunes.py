@@ -40,7 +40,8 @@ def features(model, images=(WIDE,), **options):
 def projected(model, images=(WIDE,), **options):
     """Each tile's features, before any pooling or arranging."""
     vision = model.parts.vision
-    (tiles,) = make_plan(model.parts, lown.Request([3, -200, 3], images, **options)).read_tiles()
+    (visual,) = make_plan(model.parts, lown.Request([3, -200, 3], images, **options)).visuals
+    tiles = visual.read_tiles()
     pixels = torch.stack([torch.tensor(bytearray(tile.tobytes())) for tile in tiles])
     pixels = pixels.view(len(tiles), *tiles[0].size, 3).permute(0, 3, 1, 2) / 127.5 - 1
     return vision.project(vision.tower(pixels))

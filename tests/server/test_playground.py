@@ -89,7 +89,7 @@ def saved(image, kind, **options):
 def models_view(model, content):
     """The first tile that the model gets of a file."""
     with closing(lown.Engine(model)) as engine:
-        return engine.plan(lown.Request(PROMPT, [content])).read_tiles()[0][0]
+        return engine.plan(lown.Request(PROMPT, [content])).visuals[0].read_tiles()[0]
 
 
 def upload(page, image):
