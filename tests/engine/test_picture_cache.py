@@ -71,12 +71,11 @@ def test_a_picture_is_known_by_its_source(model, encodings, decodings, tmp_path)
         assert len(encodings) == len(decodings) == 1
 
 
-def changed_picture(rng, pixels, path):
-    """Return a source and options that may differ from the last in any one way."""
-    if rng.random() < 0.4:
-        pixels[rng.randrange(6), rng.randrange(8), rng.randrange(3)] ^= 128
-    image = Image.fromarray(rng.choice([pixels, pixels, pixels.reshape(8, 6, 3)]))
-    form = rng.choice(["memory", "turned", "file", "page"])
+def source_of(form, path, has_spot, is_tall, is_second):
+    """Return a picture in one of its forms. `is_second` picks its other page, or turns it."""
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    pixels[5, 4, 2] ^= 128 * has_spot
+    image = Image.fromarray(pixels.reshape(8, 6, 3) if is_tall else pixels)
     if form == "memory":
         return image
     if form == "file":  # as `cp -p` leaves it: with the same size and the same time
@@ -86,9 +85,9 @@ def changed_picture(rng, pixels, path):
     file = io.BytesIO()
     if form == "page":
         image.save(file, "TIFF", save_all=True, append_images=[image.rotate(180)])
-        return sources.Page(file.getvalue(), rng.choice([1, 2]))
+        return sources.Page(file.getvalue(), 1 + is_second)
     exif = Image.Exif()
-    exif[0x0112] = rng.choice([1, 3])
+    exif[0x0112] = 3 if is_second else 1
     image.save(file, "PNG", exif=exif)
     return file.getvalue()
 
@@ -110,10 +109,11 @@ def test_a_changed_picture_is_never_taken_from_the_cache(
     parts = tiny(family).parts
     monkeypatch.setattr(parts.vision, "encode", tiles_as_embeddings)
     cache, rng, num_hits = PictureCache(), random.Random(family), 0
-    pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-    for _ in range(120):
-        source = changed_picture(rng, pixels, tmp_path / "picture")
-        request = lown.Request([5, -200, 6], [source], **rng.choice(variants))
+    switches = [False] * 4
+    for form in ["memory"] * 20 + ["file"] * 20 + ["page"] * 20 + ["turned"] * 20:
+        switches[rng.randrange(4)] ^= True  # one change at a time
+        source = source_of(form, tmp_path / "picture", *switches[:3])
+        request = lown.Request([5, -200, 6], [source], **variants[switches[3]])
         (visual,) = make_plan(parts, request).visuals
         picture = cache.read(visual, is_scored=False)
         encoded = cache.encode(parts.vision, visual, picture, None)
