@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import lown
-from lown.decoding.state import State
+from lown.decoding.state import Prediction, State
 from lown.engine.answer_text import result_with_text
 from lown.engine.planning import make_plan
 from lown.models.llada import RELEASED_IDS
@@ -41,7 +41,7 @@ def write_in_order(parts, order, **options):
     for position in order:
         if position in state.candidates:
             scores = np.zeros(len(state.candidates), np.float32)
-            state.advance(state.candidates, scores, state.candidates == position)
+            state.advance(Prediction(state.candidates, scores, state.candidates == position))
     assert state.done
     return result_with_text(parts, state)
 

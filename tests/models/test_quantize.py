@@ -203,7 +203,7 @@ def test_a_missing_library_names_the_extra(quantize, library, monkeypatch):
 
 def test_a_library_that_computes_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr("bitsandbytes.matmul_4bit", lambda x, *_, **__: x.new_zeros(len(x), 64))
-    with pytest.raises(ValueError, match="bitsandbytes gave a wrong product"):
+    with pytest.raises(ValueError, match="bitsandbytes gave a wrong matmul"):
         lown.load("demo", "cpu", quantize="int4")
 
 
