@@ -13,7 +13,7 @@ from lown_kernels.ops.ranking import MAX_LENGTH, select_confident, select_top
 from lown_kernels.ops.rotary import rotate_and_store
 from lown_kernels.ops.selection import Decision, certify_and_select
 from lown_kernels.ops.swiglu import swiglu
-from lown_kernels.ops.w8a8 import tune_w8a8, w8a8_matmul
+from lown_kernels.ops.w8a8 import tune_w8a8, w8a8_choices, w8a8_matmul
 from lown_kernels.recipes import QuantizedRows
 from lown_kernels.rules import ConfidenceRule, parse_rule
 from lown_kernels.sizes import next_power_of_2
@@ -48,5 +48,6 @@ __all__ = [
     "select_top",
     "swiglu",
     "tune_w8a8",
+    "w8a8_choices",
     "w8a8_matmul",
 ]

@@ -68,6 +68,15 @@ def resolve_without_extension(backend: str | None, device: torch.device) -> str:
     return "cpp" if backend is None and device.type == "cpu" else resolve_backend(backend, device)
 
 
+def gpu_to_tune(device: torch.device | str) -> torch.device | None:
+    """Return the GPU with its index, or `None` for another device. Tuning needs Triton."""
+    device = torch.empty(0, device=device).device
+    if device.type != "cuda":
+        return None
+    resolve_backend("triton", device)
+    return device
+
+
 def default_backend(device: torch.device | str) -> str:
     """Return the backend that the ops use for tensors on `device` when none is named."""
     return resolve_backend(None, torch.device(device))

@@ -33,6 +33,7 @@ from lown_kernels import (
     default_backend,
     predict,
     tune_w8a8,
+    w8a8_choices,
 )
 
 _LLADA_V_SIZES = LayerSizes(
@@ -102,6 +103,26 @@ def _try_w8a8(backend: str, device: torch.device) -> dict[str, Any]:
     return {"status": "int8 matmuls, on the integer tensor cores", "speedups": speedups}
 
 
+def _tuned(
+    backend: str, device: torch.device, speedups: dict[int, float]
+) -> dict[str, dict[int, dict[str, Any]]]:
+    """Return what the tuner chooses at LLaDA-V's sizes, for each op by number of rows."""
+    choices = {}
+    for shape in _LLADA_V_SIZES.matrix_shapes if speedups else ():
+        choices[f"w8a8_matmul, {shape[0]}x{shape[1]}"] = w8a8_choices(shape, device, torch.float16)
+    return {
+        op: {rows: choice._asdict() for rows, choice in by_rows.items()}
+        for op, by_rows in choices.items()
+        if by_rows
+    }
+
+
+def _choice_as_text(name: str, runner_up: str | None, speedup: float | None) -> str:
+    if runner_up is None:
+        return f"{name}, since nothing else works"
+    return f"{name}, {speedup:.2f} times the speed of {runner_up}"
+
+
 def _status(
     attempt: Callable[[str, torch.device], bool], backend: str, device: torch.device
 ) -> str:
@@ -144,6 +165,7 @@ def _report(device: torch.device) -> dict[str, Any]:
             each: _status(attempt, each, torch.device("cpu") if each == "cpp" else device)
             for each in BACKENDS
         }
+    w8a8 = _try_w8a8(backend, device)
     return {
         "versions": versions,
         "device": str(device),
@@ -154,7 +176,8 @@ def _report(device: torch.device) -> dict[str, Any]:
         "ops": ops,
         "kv_views": _status(_try_views, "cpp", device),
         "fast_paths": _try_fast_paths(backend, device),
-        "w8a8": _try_w8a8(backend, device),
+        "w8a8": w8a8,
+        "tuned": _tuned(backend, device, w8a8["speedups"]),
     }
 
 
@@ -171,6 +194,9 @@ def _as_text(report: dict[str, Any]) -> str:
     lines.append(f"w8a8: {report['w8a8']['status']}")
     for rows, speedup in report["w8a8"]["speedups"].items():
         lines.append(f"  {rows} rows at LLaDA-V's widths: {speedup:.2f} times the speed of float16")
+    for op, by_rows in report["tuned"].items():
+        lines.append(f"chosen for {op}:")
+        lines += [f"  {rows} rows: {_choice_as_text(**choice)}" for rows, choice in by_rows.items()]
     lines.append(f"KVViews: {report['kv_views']}")
     lines.append(f"C++ instruction set: {report['instruction_set'] or 'none'}")
     if "model" in report:

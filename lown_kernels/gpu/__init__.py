@@ -9,14 +9,14 @@ from lown_kernels.gpu.ranking import launch_top
 from lown_kernels.gpu.rotary import rotate_and_store
 from lown_kernels.gpu.selection import launch_selection
 from lown_kernels.gpu.swiglu import swiglu
-from lown_kernels.gpu.tuning import choose_tile, tune
 from lown_kernels.gpu.w8a8 import launch_w8a8
+from lown_kernels.gpu.w8a8_tuning import choose_w8a8, tune_w8a8, w8a8_choices
 
 __all__ = [
     "INTERPRETED",
     "add_rms_norm",
     "build_problem",
-    "choose_tile",
+    "choose_w8a8",
     "launch_attention",
     "launch_prediction",
     "launch_selection",
@@ -26,5 +26,6 @@ __all__ = [
     "rotate_and_store",
     "stream_reader",
     "swiglu",
-    "tune",
+    "tune_w8a8",
+    "w8a8_choices",
 ]

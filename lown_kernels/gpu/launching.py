@@ -18,6 +18,8 @@ from lown_kernels.plans import Launched
 # are kept here. That relies on how these versions specialise arguments and call a build.
 _TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 _KEEPS_BUILDS = (3, 6) <= _TRITON_VERSION <= (3, 9) and torch.version.hip is None
+# Earlier versions of Triton lack tensor descriptors, or have not been tried with ours.
+HAS_DESCRIPTORS = _TRITON_VERSION >= (3, 6)
 _builds: dict[tuple, Any] = {}
 _INT32 = range(-(2**31), 2**31)
 

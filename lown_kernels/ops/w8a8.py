@@ -14,7 +14,8 @@ from lown_kernels.arguments import (
     is_traced,
     library,
 )
-from lown_kernels.backends import resolve_backend, resolve_without_extension, triton_kernels
+from lown_kernels.backends import gpu_to_tune, resolve_without_extension, triton_kernels
+from lown_kernels.choices import Choice
 from lown_kernels.cpu_matmul import cpu_matmul
 from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.recipes import MAX_WIDTH, RECIPES
@@ -69,7 +70,7 @@ def tune_w8a8(
     device: torch.device | str,
     dtype: torch.dtype = torch.float16,
 ) -> dict[int, float]:
-    """Choose the fastest tiles for these weights on this GPU, and compare with dense matmuls.
+    """Choose the fastest kernels for these weights on this GPU, and compare with dense matmuls.
 
     The timings are kept on disk, so each card makes them once. It warns if int8 is slower.
 
@@ -83,16 +84,27 @@ def tune_w8a8(
         together. It is empty off a GPU, and if every weight is too small to be worth timing.
     """
     _check_dtype(dtype)
-    shapes = []
-    for out_features, in_features in weight_shapes:
-        in_features = integer("in_features", in_features, 1, MAX_WIDTH)
-        padded_width = RECIPES["w8a8"].padded_width(in_features)
-        shapes.append((integer("out_features", out_features, 1), padded_width))
-    device = torch.empty(0, device=device).device  # with its index
-    if device.type != "cuda":
-        return {}
-    resolve_backend("triton", device)
-    return triton_kernels().tune(shapes, device, dtype)
+    shapes = [_padded_shape(*shape) for shape in weight_shapes]
+    gpu = gpu_to_tune(device)
+    return triton_kernels().tune_w8a8(shapes, gpu, dtype) if gpu else {}
+
+
+def w8a8_choices(
+    weight_shape: tuple[int, int], device: torch.device | str, dtype: torch.dtype = torch.float16
+) -> dict[int, Choice]:
+    """Return what `tune_w8a8` chooses for one weight, by number of rows, and by what margin.
+
+    Each choice is a named tuple: the kernel's `name`, the `runner_up`, and its `speedup` over that.
+    """
+    _check_dtype(dtype)
+    shape = _padded_shape(*weight_shape)
+    gpu = gpu_to_tune(device)
+    return triton_kernels().w8a8_choices(shape, gpu, dtype) if gpu else {}
+
+
+def _padded_shape(out_features: int, in_features: int) -> tuple[int, int]:
+    in_features = integer("in_features", in_features, 1, MAX_WIDTH)
+    return integer("out_features", out_features, 1), RECIPES["w8a8"].padded_width(in_features)
 
 
 def _check_dtype(dtype: torch.dtype) -> None:
@@ -145,8 +157,8 @@ def _run(
     result_rows = result.view(len(rows), -1)
     if backend == "triton":
         kernels = triton_kernels()
-        tile = kernels.choose_tile(len(rows), weight_values, dtype)
-        kernels.launch_w8a8(*operands, result_rows, tile)
+        candidate = kernels.choose_w8a8(len(rows), weight_values, dtype)
+        kernels.launch_w8a8(*operands, result_rows, candidate)
     else:
         matmul = cpu_matmul() if backend == "cpp" else reference.matmul_in_float32
         with torch.no_grad():

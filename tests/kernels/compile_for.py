@@ -53,6 +53,7 @@ def resources(build):
         "shared": build.metadata.shared,
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma", build.asm["ptx"])),
         "integer_cores": bool(re.search(r"mma\S*(\.s8\.s8|kind::i8)", build.asm["ptx"])),
+        "descriptors": "cp.async.bulk.tensor" in build.asm["ptx"],
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg", build.asm["ptx"])),
     }
 
@@ -104,12 +105,14 @@ def round_rows(recipe, dtype, hidden_size, intermediate_size):
 
 
 def matmuls():
-    """Every tile of this card, for which neither the rows nor a bias needs another build."""
+    """Every candidate of this card, for which neither the rows nor a bias needs another build."""
     values, scales = torch.empty(4096, 4096, dtype=torch.int8), torch.empty(4096)
     result = torch.empty(4096, 4096, dtype=torch.float16)
-    for tile in w8a8.tiles_for(launching.architecture(values.device)):
+    # Only the epilogue of torch's matmul is ours to build, so its sums are not computed.
+    torch._int_mm = lambda rows, weight: torch.empty(len(rows), 4096, dtype=torch.int32)
+    for each in w8a8.candidates_for(launching.architecture(values.device)):
         for rows, bias in ((1, None), (3097, result[0])):
-            gpu.launch_w8a8(values[:rows], scales[:rows], values, scales, bias, result[:rows], tile)
+            gpu.launch_w8a8(values[:rows], scales[:rows], values, scales, bias, result[:rows], each)
 
 
 EIGHT_BIT_CASES = {

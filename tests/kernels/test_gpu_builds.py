@@ -38,13 +38,18 @@ def builds_by_case(target, group, root):
 @pytest.mark.parametrize("target", targets(*SHARED_KIB))
 def test_the_eight_bit_kernels_fit_each_card_and_use_its_integer_cores(target, pytestconfig):
     cases = builds_by_case(target, "eight-bit", pytestconfig.rootpath)
-    assert len(cases["matmuls"]) == (4 if target == "gfx942" else 6)
-    assert all(build["integer_cores"] for build in cases["matmuls"])
+    tiles = ["w8a8_kernel"] * (4 if target == "gfx942" else 6)
+    with_tma = ["w8a8_descriptor_kernel"] * {"sm_90": 3, "sm_100": 3, "sm_120": 2}.get(target, 0)
+    kernels = [build["kernel"] for build in cases["matmuls"]]
+    assert kernels == [*tiles, "w8a8_epilogue_kernel", *with_tma]
+    for build in cases["matmuls"]:
+        assert build["integer_cores"] == (build["kernel"] != "w8a8_epilogue_kernel")
+        assert build.get("descriptors", False) == (build["kernel"] in with_tma)
     for case, builds in cases.items():
         assert len(builds) >= 3
         assert all(build["shared"] <= 1024 * SHARED_KIB[target] for build in builds), case
         if target != "gfx942":
-            assert all(build["wide_loads"] for build in builds), case
+            assert all(build["wide_loads"] or build["descriptors"] for build in builds), case
         if target in ("sm_80", "sm_86", "sm_89", "sm_90"):
             assert [build["spilled"] for build in builds] == [0] * len(builds), case
 

@@ -103,19 +103,47 @@ def test_onednn_is_used_only_where_it_is_fast_and_exact(case, monkeypatch):
     assert (4096 in widths) == (case == "sound")
 
 
-@pytest.mark.parametrize("backend", [TRITON])
-def test_every_tile_gives_the_same_bits(backend):
+def candidates(backend, interpreted_targets):
     from lown_kernels.gpu.launching import architecture
-    from lown_kernels.gpu.w8a8 import tiles_for
+    from lown_kernels.gpu.w8a8 import candidates_for
 
     device = torch.device(device_of(backend))
-    targets = [80, 90, "gfx942"] if device.type == "cpu" else [architecture(device)]
+    targets = interpreted_targets if device.type == "cpu" else [architecture(device)]
+    return {candidate for target in targets for candidate in candidates_for(target)}
+
+
+def assert_exact_under(candidate, backend, operands, dtype):
+    expected = exact(*operands, dtype)
+    result = torch.full_like(expected, torch.nan, device=device_of(backend))
+    triton_kernels().launch_w8a8(*(on(backend, each) for each in operands), result, candidate)
+    assert torch.equal(result.cpu(), expected), candidate
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+def test_every_candidate_gives_the_same_bits(backend):
     torch.manual_seed(0)
     operands = (*random_operand(290, 320), *random_operand(144, 320), torch.randn(144).half())
-    for tile in {tile for target in targets for tile in tiles_for(target)}:
-        result = torch.zeros(290, 144, dtype=torch.float16, device=device)
-        triton_kernels().launch_w8a8(*(each.to(device) for each in operands), result, tile)
-        assert torch.equal(result.cpu(), exact(*operands, torch.float16)), tile
+    for candidate in candidates(backend, [80, 90, 120, "gfx942"]):
+        assert_exact_under(candidate, backend, operands, torch.float16)
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+@pytest.mark.parametrize("seed", range(9))
+def test_descriptors_and_torchs_matmul_take_any_shape_and_layout(backend, seed, monkeypatch):
+    monkeypatch.setattr("lown_kernels.gpu.w8a8._MAX_INT_MM_ROWS", 64)
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    width, offset = rng.choice([1, 64, 100, 272]), rng.choice([0, 3])
+    values, scales = random_operand([1, 16, 131][seed // 3], width)
+    values = values.new_empty(offset + values.numel())[offset:].view_as(values).copy_(values)
+    weight_values, weight_scales = random_operand(rng.choice([1, 16, 130]), width)
+    if seed % 2:
+        weight_values = weight_values.T.contiguous().T
+    bias = torch.randn(len(weight_values)) if seed % 4 else None
+    operands = (values, scales, weight_values, weight_scales, bias)
+    for candidate in candidates(backend, [90]):
+        if not str(candidate).startswith("tile"):
+            assert_exact_under(candidate, backend, operands, DTYPES[seed % 3])
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -134,7 +162,7 @@ def test_rows_that_start_past_2_to_the_31(backend, far):
         scales=scales.to(device),
         weight_scales=weight_scales.to(device),
         bias=None,
-        tile=kernels.choose_tile(330, tensors["weight_values"], torch.float16),
+        candidate=kernels.choose_w8a8(330, tensors["weight_values"], torch.float16),
     )
     assert torch.equal(tensors["result"].cpu(), expected)
 
