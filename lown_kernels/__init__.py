@@ -5,7 +5,7 @@ from lown_kernels.cpu_matmul import cpu_paths
 from lown_kernels.errors import BackendError
 from lown_kernels.kv_views import KVViews
 from lown_kernels.linear import W8A8Linear
-from lown_kernels.ops.attention import MAX_HEAD_DIM, attend, attend_each
+from lown_kernels.ops.attention import attend, attend_batch, attend_each, tune_attention
 from lown_kernels.ops.normalisation import add_rms_norm
 from lown_kernels.ops.prediction import MAX_VOCAB, predict
 from lown_kernels.ops.quantization import quantize_rows
@@ -16,7 +16,7 @@ from lown_kernels.ops.swiglu import swiglu
 from lown_kernels.ops.w8a8 import tune_w8a8, w8a8_choices, w8a8_matmul
 from lown_kernels.recipes import QuantizedRows
 from lown_kernels.rules import ConfidenceRule, parse_rule
-from lown_kernels.sizes import next_power_of_2
+from lown_kernels.sizes import MAX_HEAD_DIM, next_power_of_2
 from lown_kernels.version import __version__
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "__version__",
     "add_rms_norm",
     "attend",
+    "attend_batch",
     "attend_each",
     "backend_problem",
     "certify_and_select",
@@ -47,6 +48,7 @@ __all__ = [
     "select_confident",
     "select_top",
     "swiglu",
+    "tune_attention",
     "tune_w8a8",
     "w8a8_choices",
     "w8a8_matmul",

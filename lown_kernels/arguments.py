@@ -45,6 +45,11 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
 
 
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in ACTIVATIONS:
+        raise ValueError(f"dtype must be {' or '.join(map(str, ACTIVATIONS))}, not {dtype!r}")
+
+
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")

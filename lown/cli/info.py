@@ -20,11 +20,14 @@ from lown.devices import choose_device, choose_dtype
 from lown.engine import fast_paths
 from lown.engine.graphs import StepGraphs
 from lown.errors import one_line
+from lown.layers.attention import UNCACHED_FORWARDS, TunedAttention
 from lown.layers.fused import checked_kernels
 from lown.layers.precisions import device_problem
 from lown.layers.trials import LayerSizes
 from lown.models.loading import open_model
 from lown.models.options import LOAD_OPTIONS, LoadOptions
+from lown.models.warm_up import tune_attention_of
+from lown.vision.siglip import TowerConfig
 from lown_kernels import (
     BACKENDS,
     KVViews,
@@ -38,6 +41,15 @@ from lown_kernels import (
 
 _LLADA_V_SIZES = LayerSizes(
     num_heads=32, num_kv_heads=32, head_dim=128, intermediate_size=12288, vocab_size=126349
+)
+_LLADA_V_LAYERS = 32
+_LLADA_V_TOWER = TowerConfig(
+    num_layers=26,
+    hidden_size=1152,
+    num_heads=16,
+    intermediate_size=4304,
+    tile_size=384,
+    patch_size=14,
 )
 
 
@@ -107,8 +119,17 @@ def _tuned(
     backend: str, device: torch.device, speedups: dict[int, float]
 ) -> dict[str, dict[int, dict[str, Any]]]:
     """Return what the tuner chooses at LLaDA-V's sizes, for each op by number of rows."""
-    choices = {}
-    for shape in _LLADA_V_SIZES.matrix_shapes if speedups else ():
+    sizes = _LLADA_V_SIZES
+    language = TunedAttention(_LLADA_V_LAYERS, sizes.num_heads, sizes.num_kv_heads, sizes.head_dim)
+    tower = _LLADA_V_TOWER.untuned_attention()
+    for attention in (language, tower):
+        tune_attention_of(attention, backend, device, torch.float16)
+    choices = {
+        "attention, with no cache": language.choices[UNCACHED_FORWARDS],
+        "attention, to fill a cache": language.choices[1],
+        "attention, in the tower": tower.choices[1],
+    }
+    for shape in sizes.matrix_shapes if speedups else ():
         choices[f"w8a8_matmul, {shape[0]}x{shape[1]}"] = w8a8_choices(shape, device, torch.float16)
     return {
         op: {rows: choice._asdict() for rows, choice in by_rows.items()}

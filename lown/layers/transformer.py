@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 from torch.utils._pytree import tree_map
 
-from lown.layers.attention import Attention, AttentionProbe, SpanAttention
+from lown.layers.attention import Attention, AttentionProbe, SpanAttention, TunedAttention
 from lown.layers.batch import ForwardBatch, whole_sequences
 from lown.layers.eight_bit import EightBitLinear
 from lown.layers.flops import FlopModel
@@ -164,6 +164,9 @@ class Transformer(nn.Module):
         self.norm = Weight(config.hidden_size)
         self.head = Head(config.hidden_size, config.vocab_size)
         self.kernels = REFERENCE_KERNELS
+        self.long_attention = TunedAttention(
+            config.num_layers, config.num_heads, config.num_kv_heads, config.head_dim
+        )
         self._compiled: CompiledHalves | None = None
 
     @classmethod

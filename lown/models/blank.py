@@ -18,7 +18,7 @@ from lown.models.family import Family
 from lown.models.loaded import LoadedModel
 from lown.models.options import LoadOptions
 from lown.models.transformer_config import read_transformer_config, tie_head
-from lown.models.warm_up import preparing_kernels
+from lown.models.warm_up import preparing_kernels, tune_attention_of
 from lown.text.tokenizer import Tokenizer
 from lown.text.tokenizer_files import has_vocabulary, read_chat_template
 from lown.vision.encoder import VisionEncoder
@@ -191,6 +191,7 @@ class BlankModel:
         adapter = self.checkpoint.adapter
         transformer = Transformer.blank(self.config)
         self.vision.connect(transformer)
+        tune_attention_of(self.vision, backend, device, vision_dtype)
         try:
             with preparing_kernels(transformer, backend, device, dtype):
                 transformer.load(self.checkpoint, self.family.tensors, device, dtype)

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
-from lown.layers.attention import SpanAttention
-from lown.layers.batch import whole_sequences
+from lown.layers.attention import TunedAttention
 from lown.vision.encoder import EncodedVisual, GridLayout, ImageOptions, VisionEncoder, Visual
 from lown.vision.pixels import Tile, normalise
 from lown.vision.pruning import Sensitivity
@@ -118,6 +116,8 @@ class Qwen2VLEncoder(VisionEncoder):
         self.config = config
         self.preprocessing = preprocessing
         self.visual = _blank_tower(config)
+        heads, head_dim = config.num_heads, config.embed_dim // config.num_heads
+        self.attention = TunedAttention(config.depth, heads, heads, head_dim)
         self.projector_in = nn.Linear(config.hidden_size, language_hidden_size, device="meta")
         self.projector_out = nn.Linear(language_hidden_size, language_hidden_size, device="meta")
 
@@ -182,12 +182,11 @@ class Qwen2VLEncoder(VisionEncoder):
         angles = self._angles(pixels)
         cos = angles.cos()
         sin = angles.sin()
-        rows = np.arange(len(hidden))
-        attention = SpanAttention(whole_sequences([len(hidden)], rows, logit_rows=rows))
         for block in self.visual.blocks:
             heads = block.attn.qkv(block.norm1(hidden)).unflatten(1, (3, self.config.num_heads, -1))
             queries, keys, values = heads.unbind(1)
-            attended = attention(_rotate(queries, cos, sin), _rotate(keys, cos, sin), values, False)
+            queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+            attended = self.attention(queries[None], keys[None], values[None])[0]
             hidden = hidden + block.attn.proj(attended.flatten(1))
             hidden = hidden + block.mlp(block.norm2(hidden))
         return self.visual.merger(hidden)

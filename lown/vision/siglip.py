@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lown.errors import check_choice
+from lown.layers.attention import TunedAttention
 from lown.layers.linear import TensorSource
 from lown.vision.encoder import EncodedVisual, ImageOptions, VisionEncoder, Visual
 from lown.vision.pixels import normalise
@@ -48,6 +50,12 @@ class TowerConfig:
         """The number of patches along one side of a tile."""
         return self.tile_size // self.patch_size
 
+    def untuned_attention(self) -> TunedAttention:
+        # It is timed on a lone tile, and on the five of a small photograph.
+        shapes = [(tiles, self.side**2) for tiles in (1, 5)]
+        head_dim = self.hidden_size // self.num_heads
+        return TunedAttention(self.num_layers, self.num_heads, self.num_heads, head_dim, shapes)
+
 
 class SiglipEncoder(VisionEncoder):
     """SigLIP on square tiles, then a two-layer projector, as LLaVA-OneVision arranges them."""
@@ -82,7 +90,7 @@ class SiglipEncoder(VisionEncoder):
             "layer_norm_eps": config.norm_eps,
         }
         siglip_config = siglip.SiglipVisionConfig(**sizes)
-        siglip_config._attn_implementation = "sdpa"
+        siglip_config._attn_implementation = "eager"  # every version has it, and it is never called
         # These two classes, unlike the model that wraps them, keep their parameter names across
         # transformers versions, and leave out the final norm that these models never apply.
         with torch.device(device):
@@ -92,6 +100,7 @@ class SiglipEncoder(VisionEncoder):
             self.projector_out = nn.Linear(language_hidden_size, language_hidden_size)
             # The separator that ends each row of a map. A flat layout has none.
             self.newline = nn.Parameter(torch.empty(0 if tiling.is_flat else language_hidden_size))
+        self.attention = config.untuned_attention()
 
         skipped = range(config.num_layers, config.num_layers + config.skipped_layers)
         unused = ["post_layernorm.", "head.", *(f"encoder.layers.{index}." for index in skipped)]
@@ -171,7 +180,19 @@ class SiglipEncoder(VisionEncoder):
 
     def tower(self, pixels: Tensor) -> Tensor:
         """Return features [tiles, patches, hidden_size] for pixels [tiles, 3, size, size]."""
-        return self.encoder(inputs_embeds=self.embeddings(pixels.to(self.newline.dtype)))[0]
+        hidden = self.embeddings(pixels.to(self.newline.dtype))
+        # The layers are called from here, since their own `forward` lets torch pick the attention.
+        for layer in self.encoder.layers:
+            hidden = hidden + self._attend(layer.self_attn, layer.layer_norm1(hidden))
+            hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
+        return hidden
+
+    def _attend(self, projections: Any, normed: Tensor) -> Tensor:
+        queries, keys, values = (
+            projection(normed).unflatten(2, (self.config.num_heads, -1))
+            for projection in (projections.q_proj, projections.k_proj, projections.v_proj)
+        )
+        return projections.out_proj(self.attention(queries, keys, values).flatten(2))
 
     def project(self, features: Tensor) -> Tensor:
         return self.projector_out(nn.functional.gelu(self.projector_in(features)))

@@ -1,6 +1,7 @@
 """The Triton kernels. They compile at first use, and need no nvcc."""
 
-from lown_kernels.gpu.attention import launch_attention
+from lown_kernels.gpu.attention import launch_attention, launch_batch_attention
+from lown_kernels.gpu.attention_tuning import Attention, tune_attention
 from lown_kernels.gpu.launching import INTERPRETED, build_problem, stream_reader
 from lown_kernels.gpu.normalisation import add_rms_norm
 from lown_kernels.gpu.prediction import launch_prediction
@@ -14,10 +15,12 @@ from lown_kernels.gpu.w8a8_tuning import choose_w8a8, tune_w8a8, w8a8_choices
 
 __all__ = [
     "INTERPRETED",
+    "Attention",
     "add_rms_norm",
     "build_problem",
     "choose_w8a8",
     "launch_attention",
+    "launch_batch_attention",
     "launch_prediction",
     "launch_selection",
     "launch_top",
@@ -26,6 +29,7 @@ __all__ = [
     "rotate_and_store",
     "stream_reader",
     "swiglu",
+    "tune_attention",
     "tune_w8a8",
     "w8a8_choices",
 ]

@@ -278,3 +278,12 @@ def launch_attention(
             HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_M=at_once, num_warps=4,
         )  # fmt: skip
     return output
+
+
+def launch_batch_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Attend within each sequence of [batch, tokens, heads, head_dim]. Nothing is uploaded."""
+    batch, tokens = queries.shape[:2]
+    offsets = torch.arange(0, (batch + 1) * tokens, tokens, device=queries.device)
+    lengths = offsets.new_full((batch,), tokens)
+    packed = (queries.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1))
+    return launch_attention(*packed, offsets, offsets[:-1], lengths, tokens).view(queries.shape)

@@ -1,4 +1,4 @@
-"""`attend` and `attend_each`: checks, registration and dispatch."""
+"""`attend`, `attend_each` and `attend_batch`: checks, registration and dispatch."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,17 +10,25 @@ from torch import Tensor
 from lown_kernels.arguments import (
     ACTIVATIONS,
     INTEGERS,
+    check_dtype,
     check_shape,
     check_tensor,
     integer,
     is_traced,
     library,
 )
-from lown_kernels.backends import resolve_without_extension, triton_kernels
+from lown_kernels.backends import (
+    gpu_to_tune,
+    resolve_backend,
+    resolve_without_extension,
+    triton_kernels,
+)
+from lown_kernels.choices import Choice
 from lown_kernels.gradients import refusing_gradient, without_gradient
 from lown_kernels.reference import attention as reference
+from lown_kernels.sizes import MAX_HEAD_DIM
 
-MAX_HEAD_DIM = 128
+_BATCH_KERNELS = ("flash", "attend", "cudnn")
 
 
 def attend(
@@ -94,6 +102,85 @@ def attend_each(
     if queries.numel() == 0:
         return _fake(queries)
     return reference.attend(queries, keys, values, query_offsets, key_starts, key_lengths)
+
+
+def attend_batch(queries: Tensor, keys: Tensor, values: Tensor, kernel: str = "flash") -> Tensor:
+    """Return bidirectional attention within each of some sequences of one length.
+
+    Args:
+        queries: [batch, tokens, heads, head_dim] in float32, float16 or bfloat16.
+        keys: [batch, tokens, kv_heads, head_dim], as for `attend`.
+        values: the same shape and dtype as `keys`.
+        kernel: a name from `tune_attention`. "flash" is FlashAttention, or torch's default where
+            that cannot run. "cudnn" is cuDNN's, or "flash" where torch does not allow it. "attend"
+            is the Triton kernel of `attend`, and has no gradient.
+
+    Example:
+        >>> values = torch.arange(4.0).view(2, 2, 1, 1)
+        >>> attend_batch(torch.zeros_like(values), values, values).flatten().tolist()
+        [0.5, 0.5, 2.5, 2.5]
+    """
+    if kernel not in _BATCH_KERNELS:
+        raise ValueError(f"kernel must be one of {', '.join(_BATCH_KERNELS)}, not {kernel!r}")
+    for name, tensor in (("queries", queries), ("keys", keys), ("values", values)):
+        check_tensor(name, tensor, ACTIVATIONS)
+        if tensor.dim() != 4 or tensor.shape[:2] != queries.shape[:2]:
+            raise ValueError(
+                f"{name} must be [batch, tokens, heads, head_dim], with one batch and one number "
+                f"of tokens for all three, not {list(tensor.shape)}"
+            )
+    if queries.numel() == 0:
+        return _fake(queries)
+    _check_heads(queries[0], keys[0], values[0], MAX_HEAD_DIM if kernel == "attend" else 2**31)
+    if kernel == "attend":
+        resolve_backend("triton", queries.device)
+        attended = triton_kernels().launch_batch_attention(queries, keys, values)
+        return without_gradient("attend", attended, queries, keys, values)
+    if kernel == "cudnn" and reference.suits_cudnn(queries, keys, values):
+        return reference.cudnn_attention(queries, keys, values)
+    return reference.flash_attention(queries, keys, values)
+
+
+def tune_attention(
+    shapes: Sequence[tuple[int, int]],
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    device: torch.device | str,
+    dtype: torch.dtype = torch.float16,
+    calls: int = 1,
+) -> dict[int, Choice]:
+    """Choose the fastest `kernel` of `attend_batch` on this GPU, among those that pass a check.
+
+    The timings are kept on disk, so each card makes them once.
+
+    Args:
+        shapes: each (batch, tokens) to time.
+        heads, kv_heads, head_dim: the model's sizes.
+        device: the GPU.
+        dtype: that of the queries, keys and values.
+        calls: how many calls will share a shape. cuDNN's plan for it is counted once over them.
+
+    Returns:
+        For each shape's batch times tokens, a named tuple: the kernel's `name`, the `runner_up`,
+        and its `speedup` over that. It is empty off a GPU, in float32, and for a toy's few heads.
+    """
+    shapes = [(integer("batch", size, 1), integer("tokens", tokens, 1)) for size, tokens in shapes]
+    if len({batch * tokens for batch, tokens in shapes}) < len(shapes):
+        raise ValueError(f"shapes must differ in batch times tokens, not {shapes}")
+    heads = integer("heads", heads, 1)
+    kv_heads = integer("kv_heads", kv_heads, 1)
+    head_dim = integer("head_dim", head_dim, 1)
+    calls = integer("calls", calls, 1)
+    if heads % kv_heads:
+        raise ValueError(f"kv_heads must divide {heads}, the number of heads, not {kv_heads}")
+    check_dtype(dtype)
+    gpu = gpu_to_tune(device)
+    if gpu is None or not shapes:
+        return {}
+    kernels = triton_kernels()
+    attention = kernels.Attention(tuple(shapes), heads, kv_heads, head_dim, dtype, gpu)
+    return kernels.tune_attention(attention, calls)
 
 
 def _check(

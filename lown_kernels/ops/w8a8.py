@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lown_kernels.arguments import (
     ACTIVATIONS,
+    check_dtype,
     check_rows,
     check_shape,
     check_tensor,
@@ -83,7 +84,7 @@ def tune_w8a8(
         For each number of rows that was timed, how many times as fast as dense the matmuls are
         together. It is empty off a GPU, and if every weight is too small to be worth timing.
     """
-    _check_dtype(dtype)
+    check_dtype(dtype)
     shapes = [_padded_shape(*shape) for shape in weight_shapes]
     gpu = gpu_to_tune(device)
     return triton_kernels().tune_w8a8(shapes, gpu, dtype) if gpu else {}
@@ -96,7 +97,7 @@ def w8a8_choices(
 
     Each choice is a named tuple: the kernel's `name`, the `runner_up`, and its `speedup` over that.
     """
-    _check_dtype(dtype)
+    check_dtype(dtype)
     shape = _padded_shape(*weight_shape)
     gpu = gpu_to_tune(device)
     return triton_kernels().w8a8_choices(shape, gpu, dtype) if gpu else {}
@@ -105,11 +106,6 @@ def w8a8_choices(
 def _padded_shape(out_features: int, in_features: int) -> tuple[int, int]:
     in_features = integer("in_features", in_features, 1, MAX_WIDTH)
     return integer("out_features", out_features, 1), RECIPES["w8a8"].padded_width(in_features)
-
-
-def _check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in ACTIVATIONS:
-        raise ValueError(f"dtype must be {' or '.join(map(str, ACTIVATIONS))}, not {dtype!r}")
 
 
 def _check(
@@ -135,7 +131,7 @@ def _check(
     if bias is not None:
         check_tensor("bias", bias, ACTIVATIONS, device)
         check_shape("bias", bias, weight_values.shape[:1])
-    _check_dtype(dtype)
+    check_dtype(dtype)
 
 
 def _run(

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Return torch's attention, but not cuDNN's, which makes a slow plan for every new shape.
+    """Return FlashAttention where it can run, and torch's default elsewhere.
 
-    So FlashAttention is called by name: torch's own switch is shared by every thread.
+    That default may be cuDNN, which makes a slow plan for every new shape. So FlashAttention is
+    called by name: torch's own switch is shared by every thread.
     """
     # Only torch's own entry point pads a head to a multiple of 8.
     if q.is_cuda and q.shape[-1] % 8 == 0:
@@ -65,3 +66,36 @@ def attend(
             outputs.append(queries.new_zeros(count, kv_heads, group, head_dim))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return joined.flatten(1, 2)
+
+
+def flash_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Return `dense_attention` within each sequence of [batch, tokens, heads, head_dim]."""
+    if queries.shape == keys.shape:
+        return dense_attention(*_transposed(queries, keys, values)).transpose(1, 2)
+    # Query groups take the batch axis, so the sequences go one at a time.
+    batch, tokens = queries.shape[:2]
+    offsets = range(0, (batch + 1) * tokens, tokens)
+    packed = (queries.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1))
+    return attend(*packed, offsets, offsets[:-1], [tokens] * batch).unflatten(0, (batch, tokens))
+
+
+def suits_cudnn(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
+    """Return whether torch lets cuDNN take these [batch, tokens, heads, head_dim]."""
+    if not queries.is_cuda:
+        return False
+    has_groups = queries.shape != keys.shape
+    parameters = SDPAParams(*_transposed(queries, keys, values), None, 0.0, False, has_groups)
+    return can_use_cudnn_attention(parameters)
+
+
+def cudnn_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Return what `flash_attention` does, from cuDNN, for inputs that suit it."""
+    q, k, v = _transposed(queries, keys, values)
+    needs_lse = q.requires_grad or k.requires_grad or v.requires_grad
+    outputs = torch._scaled_dot_product_cudnn_attention(q, k, v, None, needs_lse)
+    return outputs[0].transpose(1, 2)
+
+
+def _transposed(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return them as torch takes them: [batch, heads, tokens, head_dim]."""
+    return queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)

@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from lown_kernels import KVViews, attend
+from lown_kernels import KVViews, attend, attend_batch, tune_attention
+from lown_kernels.reference.attention import cudnn_attention
 from support.backends import BACKENDS, TRITON, device_of, on
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -178,3 +179,41 @@ def test_it_is_a_registered_op_that_compiles(backend):
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for given in (arguments(7), arguments(11)):
         torch.testing.assert_close(compiled(*given), attend(*given))
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+@pytest.mark.parametrize("kernel", ["flash", "attend", "cudnn"])
+@pytest.mark.parametrize(("batch", "tokens", "kv_heads"), [(1, 1, 2), (3, 21, 2), (2, 35, 1)])
+def test_each_sequence_of_a_batch_attends_to_itself(backend, kernel, batch, tokens, kv_heads):
+    torch.manual_seed(0)
+    heads = torch.randn(batch, tokens, 2 + 2 * kv_heads, 24).half()
+    inputs = heads.split([2, kv_heads, kv_heads], dim=2)
+    output = attend_batch(*(on(backend, each) for each in inputs), kernel).cpu()
+    for index in range(batch):
+        expected = dense(*(each[index] for each in inputs), [0, tokens], [0], [tokens])
+        torch.testing.assert_close(output[index].double(), expected, atol=4e-3, rtol=4e-3)
+
+
+def test_torch_takes_our_call_of_cudnn():
+    queries, keys = (torch.empty(2, 9, heads, 16, device="meta") for heads in (4, 2))
+    assert cudnn_attention(queries, keys, keys).shape == queries.shape
+
+
+BATCH = torch.ones(2, 5, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: attend_batch(BATCH, BATCH, BATCH, "math"), "kernel must be one of flash"),
+        (lambda: attend_batch(BATCH[0], BATCH, BATCH), r"queries must be \[batch, tokens"),
+        (lambda: attend_batch(BATCH, BATCH[:, 1:], BATCH), r"keys must be \[batch, tokens"),
+        (lambda: attend_batch(BATCH, BATCH[:, :, 1:], BATCH), "kv_heads dividing 4"),
+        (lambda: tune_attention([(1, 8)], 4, 3, 8, "cpu"), "kv_heads must divide 4"),
+        (lambda: tune_attention([(1, 8), (2, 4)], 4, 4, 8, "cpu"), "shapes must differ"),
+        (lambda: tune_attention([(1, 8)], 4, 4, 8, "cpu", calls=0), "calls must be at least 1"),
+    ],
+)
+def test_bad_arguments_of_a_batch_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
