@@ -13,7 +13,7 @@ from lown.engine.picture_cache import picture_cache
 from lown.layers.transformer import Transformer, TransformerConfig
 from lown.models.llada_v import LLADA_V
 from lown.models.loaded import LoadedModel
-from lown.models.warm_up import preparing_kernels
+from lown.models.warm_up import preparing_kernels, tune_attention_of
 from lown.text.chat import PLACEHOLDER
 from lown.vision.siglip import SiglipEncoder, TowerConfig
 from lown.vision.tiling import Tiling
@@ -112,6 +112,7 @@ def random_model(
     place = choose_device(device)
     backend = default_backend(place)
     torch.manual_seed(0)
+    tune_attention_of(vision, backend, place, dtype)
     with preparing_kernels(transformer, backend, place, dtype):
         transformer.load(RandomWeights(), LLADA_V.tensors, place, dtype)
         vision.load(RandomWeights(), place, dtype)

@@ -19,7 +19,6 @@ from lown.layers.fused import checked_kernels
 from lown.layers.precisions import check_quantize
 from lown.models.llada_v import LLADA_V
 from lown.models.loading import gpu_dtype
-from lown_kernels import tune_w8a8
 
 # The options, and the view, of each kind of iteration.
 KINDS = {
@@ -85,13 +84,13 @@ def no_values_on_the_dry_run(dtype: torch.dtype, quantize: str | None = None) ->
     # The kernels' own checks need values, and their results are kept. A quantiser's is left out.
     device, sizes = torch.device("cuda", 0), replace(REAL, quantize=quantize).layer_sizes
     checked_kernels("triton", device, dtype, sizes)
-    if quantize == "w8a8":
-        tune_w8a8(sizes.matrix_shapes, device, dtype)
     download = transfer.download
     with (
         dry_cuda.values(False),
         mock.patch.object(transfer, "download", lambda tensor: np.zeros_like(download(tensor))),
         mock.patch("lown.model.check_quantize"),
+        # The tuner checks at the real shapes, which the dry run would take hours to compute.
+        mock.patch("lown_kernels.gpu.tuner._problem", return_value=None),
     ):
         yield
 

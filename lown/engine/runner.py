@@ -19,11 +19,12 @@ from lown.engine.graphs import StepGraphs
 from lown.engine.packing import Forward, pack, visual_rows
 from lown.engine.sequence import Output, Sequence
 from lown.layers.attention import (
+    UNCACHED_FORWARDS,
     Attention,
     AttentionProbe,
+    CudnnAttention,
     KernelAttention,
     SpanAttention,
-    kernel_suits_long_forwards,
 )
 from lown.layers.batch import Array, ForwardBatch
 from lown.models.loaded import LoadedModel
@@ -161,12 +162,19 @@ class Runner:
         return transformer.logits(hidden)
 
     def _attention(self, packed: Pass, batch: ForwardBatch[Tensor]) -> Attention:
-        loaded = self._loaded
-        attend = loaded.transformer.kernels.attend
-        if attend and (packed.is_short or kernel_suits_long_forwards(loaded.device, loaded.dtype)):
+        transformer = self._loaded.transformer
+        kernel = "attend"
+        if not packed.is_short:
+            shortest = min(forward.num_tokens for forward in packed.forwards)
+            forwards = UNCACHED_FORWARDS if packed.cache is None else 1
+            kernel = transformer.long_attention.kernel(shortest, forwards)
+        attend = transformer.kernels.attend
+        if attend and kernel == "attend":
             longest = max(forward.num_tokens for forward in packed.forwards)
             max_queries = len(packed.batch.token_ids) if packed.is_padded else longest
             return KernelAttention(attend, batch, max_queries, packed.is_short)
+        if kernel == "cudnn":
+            return CudnnAttention(packed.batch)
         return SpanAttention(packed.batch)
 
     def _run_as_graph(self, packed: Pass, inputs: Inputs[np.ndarray]) -> np.ndarray:

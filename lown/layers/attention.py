@@ -155,13 +155,3 @@ class AttentionProbe:
         chunks = own_queries.split(_PROBE_ROWS_AT_ONCE, dim=2)
         for chunk, total in zip(chunks, self.weights.split(_PROBE_ROWS_AT_ONCE), strict=True):
             total += (chunk.float() @ scaled_keys).softmax(-1).sum((0, 1))
-
-
-def kernel_suits_long_forwards(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether `attend` is faster than torch's attention over thousands of rows.
-
-    On an H100 it took 344 microseconds where FlashAttention took 558. No other card has been timed.
-    """
-    if device.type != "cuda" or torch.version.hip or dtype == torch.float32:
-        return False
-    return torch.cuda.get_device_capability(device) == (9, 0)

@@ -14,7 +14,9 @@ from lown.cli import info
 from lown.layers.attention import CudnnAttention, SpanAttention, TunedAttention
 from lown.layers.batch import whole_sequences
 from lown_kernels import attend_batch, tune_attention
+from lown_kernels.backends import triton_kernels
 from lown_kernels.reference import attention as reference
+from support.helpers import answer, demo_request
 
 pytestmark = pytest.mark.gpu
 tuner = pytest.importorskip("lown_kernels.gpu.tuner")
@@ -61,6 +63,12 @@ def card(monkeypatch, untuned):
         card.calls["attend"] += 1
         return tuning.launch_batch_attention(*inputs)
 
+    def packed_attend(*inputs):
+        card.calls["packed attend"] += 1
+        return launch_attention(*inputs)
+
+    launch_attention = triton_kernels().launch_attention
+    monkeypatch.setattr(triton_kernels(), "launch_attention", packed_attend)
     monkeypatch.setattr(tuner, "_device_ms", card.milliseconds)
     monkeypatch.setattr(tuner, "_host_ms", lambda _: card.planning_ms)
     monkeypatch.setattr("lown_kernels.gpu.launch_batch_attention", attend)
@@ -160,6 +168,30 @@ def test_loading_tunes_the_tower_which_then_runs_the_choice(card, demo, kernel):
     assert (features - expected).norm() < 0.01 * expected.norm()
     assert card.calls == ({} if kernel == "flash" else {kernel: vision.config.num_layers})
     assert card.timings == timings
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_long_forward_runs_the_choice(card, demo, kernel):
+    card.favourite = kernel
+    model = lown.load("demo", "cuda", "float16")
+    model.parts.vision.attention.choices[1].clear()  # so that only the language model is counted
+    request = demo_request(gen_length=2, steps=1, policy="baseline", stop=[])
+    card.calls.clear()
+    assert answer(model, request).tokens == answer(demo, request).tokens
+    layers = model.parts.transformer.config.num_layers
+    assert card.calls["cudnn"] == (layers - 1 if kernel == "cudnn" else 0)
+    assert card.calls["packed attend"] == (layers if kernel == "attend" else 0)
+
+
+def test_a_forward_that_fills_a_cache_does_not_repay_a_plan(card, demo):
+    card.favourite = "cudnn"
+    card.planning_ms = 2.0 * demo.parts.transformer.config.num_layers
+    model = lown.load("demo", "cuda", "float16")
+    model.parts.vision.attention.choices[1].clear()
+    for cache, uses_cudnn in (("prefix", False), (None, True)):
+        card.calls.clear()
+        answer(model, demo_request(gen_length=2, steps=1, policy="baseline", cache=cache))
+        assert ("cudnn" in card.calls) == uses_cudnn
 
 
 def test_the_reference_backend_is_not_tuned(card):
