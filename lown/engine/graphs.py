@@ -3,11 +3,12 @@
 A graph holds addresses, and no request's state: every token, length and cache slot arrives in
 its one upload. So a model keeps its graphs, and every engine and thread shares them.
 
-A graph also holds the address of its stream's cuBLAS workspace, which torch frees when it destroys
-any graph of that stream (pytorch issue 193402). So a model's graphs have a stream to themselves,
-and are only ever destroyed together.
+A graph also holds the address of its stream's cuBLAS workspace. torch frees that when it destroys
+any graph of that stream (pytorch issue 193402), and `torch.compile`'s own graphs free every one. So
+a model's graphs have a stream to themselves, and its workspace lies in a pool that is never freed.
 """
 
+import functools
 import gc
 import threading
 import warnings
@@ -178,9 +179,10 @@ class StepGraphs:
             # A capture can neither use the memory that torch holds idle, nor give it back.
             torch.cuda.empty_cache()
             with torch.cuda.stream(self._capture_stream):
-                # cuBLAS takes a workspace for each stream, which must not come from the pool.
+                # cuBLAS takes a workspace for each stream at its first matmul there.
                 square = torch.ones(16, 16, dtype=torch.float32, device=self._device)
-                torch.addmm(square[0], square, square @ square)
+                with torch.cuda.use_mem_pool(_workspace_pool(self._device)):
+                    torch.addmm(square[0], square, square @ square)
                 torch.cuda.current_stream().synchronize()
                 self._begun.append(graph.cuda_graph)
                 # In the default mode, a read on any other thread would break the capture.
@@ -199,6 +201,12 @@ class StepGraphs:
         self.problem = problem
         self.free_memory()
         warnings.warn(f"lown is running without CUDA graphs: {problem}", stacklevel=2)
+
+
+@functools.cache
+def _workspace_pool(device: torch.device) -> "torch.cuda.MemPool":
+    """Return the current device's pool. A block freed there stays mapped, for its own stream."""
+    return torch.cuda.MemPool()
 
 
 @contextmanager

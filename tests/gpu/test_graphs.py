@@ -6,6 +6,7 @@ import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import numpy as np
@@ -221,13 +222,50 @@ def square(step_graphs, size, times=1, pool_bytes=0):
 
 
 @needs_dry_run
-def test_the_dry_run_notices_a_graph_that_outlives_its_workspace():
+def test_the_dry_run_notices_a_graph_that_outlives_its_workspace(monkeypatch):
+    torch._C._cuda_clearCublasWorkspaces()
+    monkeypatch.setattr(torch.cuda, "use_mem_pool", lambda _: nullcontext())
     step_graphs = graphs.StepGraphs(torch.device("cuda", 0))
     square(step_graphs, 2, 3)
     square(step_graphs, 3, 3)
     step_graphs._begun[0].reset()
     with pytest.raises(RuntimeError, match="cuBLAS workspace was freed"):
         square(step_graphs, 3)
+
+
+def test_a_graph_keeps_its_workspace_when_torch_clears_them_all():
+    staying, passing = (graphs.StepGraphs(torch.device("cuda", 0)) for _ in range(2))
+    square(staying, 2, 3)
+    square(passing, 2, 3)
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile(mode="reduce-overhead") does
+    passing.free_memory()  # after which the dry run looks at the workspaces
+    torch.cuda.empty_cache()
+    square(staying, 2)
+    assert staying.captures == 1
+
+
+def test_a_capture_that_another_thread_breaks_leaves_the_process_as_it_was():
+    def synchronise():
+        with suppress(RuntimeError):
+            torch.cuda.synchronize()
+
+    def compute(uploaded):
+        if torch.cuda.is_current_stream_capturing():
+            thread = threading.Thread(target=synchronise)
+            thread.start()
+            thread.join()
+        return uploaded["ones"] + 1
+
+    step_graphs = graphs.StepGraphs(torch.device("cuda", 0))
+    with pytest.warns(UserWarning, match="a capture failed"):
+        for _ in range(3):
+            result = step_graphs.run({"ones": np.ones(2, np.float32)}, compute, (), 2**28)
+            assert result.tolist() == [2, 2]
+    assert torch.randn(4, device="cuda").isfinite().all()
+    torch.empty(2**28, dtype=torch.uint8, device="cuda")  # which torch then holds idle
+    before = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert before - torch.cuda.memory_reserved() >= 2**28
 
 
 def test_no_graph_outlives_its_workspace(monkeypatch):
