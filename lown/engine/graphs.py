@@ -15,7 +15,8 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -174,7 +175,8 @@ class StepGraphs:
 
     def _capture(self, arrays: transfer.Arrays, compute: Compute, pool_bytes: int) -> _Graph:
         graph = _Graph(arrays, self._device)
-        pool = next((other.cuda_graph.pool() for other in self._graphs.values()), None)
+        pools = (other.cuda_graph.pool() for other in self._graphs.values())
+        pool = next(pools, None) or torch.cuda.graph_pool_handle()
         with _one_capture_at_a_time, _no_garbage_collection():
             # A capture can neither use the memory that torch holds idle, nor give it back.
             torch.cuda.empty_cache()
@@ -185,22 +187,50 @@ class StepGraphs:
                     torch.addmm(square[0], square, square @ square)
                 torch.cuda.current_stream().synchronize()
                 self._begun.append(graph.cuda_graph)
-                # In the default mode, a read on any other thread would break the capture.
-                graph.cuda_graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    # Without this, torch would warn of an empty graph if the block lacked memory.
-                    torch.zeros(1, device=self._device)
+                with _capturing(graph.cuda_graph, pool):
                     # This block is freed at once, and stays in the pool for larger graphs to use.
                     torch.empty(pool_bytes, dtype=torch.uint8, device=self._device)
                     graph.output = compute(graph.inputs)
-                finally:
-                    graph.cuda_graph.capture_end()
         return graph
 
     def _give_up(self, problem: str) -> None:
         self.problem = problem
         self.free_memory()
         warnings.warn(f"lown is running without CUDA graphs: {problem}", stacklevel=2)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, repairs: int = 3) -> Iterator[None]:
+    """Capture the block. If another thread breaks the capture, leave torch as it was."""
+    # In the default mode, a mere read on any other thread would break the capture.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        # Without this, torch would warn of an empty graph if the block lacked memory.
+        torch.zeros(1, device="cuda")
+        yield
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _repair_after_capture(pool, repairs)
+            raise
+
+
+def _repair_after_capture(pool: Any, attempts: int) -> None:
+    """Do what an older torch's `capture_end` leaves undone when it raises."""
+    # Its allocator would go on treating the capture as open, and `empty_cache` would free nothing.
+    end_allocating = getattr(torch._C, "_cuda_endAllocateToPool", None)
+    end_allocating = end_allocating or vars(torch._C)["_cuda_endAllocateCurrentStreamToPool"]
+    try:
+        end_allocating(torch.cuda.current_device(), pool)
+    except RuntimeError:  # this torch has recovered by itself
+        return
+    torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+    # Its random generator would refuse to run until a capture ends well. That can be broken too.
+    if attempts:
+        empty_graph, own_pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        with suppress(RuntimeError), _capturing(empty_graph, own_pool, attempts - 1):
+            pass
 
 
 @functools.cache

@@ -228,6 +228,7 @@ def test_the_dry_run_notices_a_graph_that_outlives_its_workspace(monkeypatch):
     step_graphs = graphs.StepGraphs(torch.device("cuda", 0))
     square(step_graphs, 2, 3)
     square(step_graphs, 3, 3)
+    torch._C._cuda_clearCublasWorkspaces()  # which a later torch does at the next line
     step_graphs._begun[0].reset()
     with pytest.raises(RuntimeError, match="cuBLAS workspace was freed"):
         square(step_graphs, 3)
