@@ -2,7 +2,8 @@
 
 Random weights certify nothing, so LOWN replays the forward counts of the authors' example: 13 FULL
 and 20 TEXT-ONLY in 32 steps. Every forward and kernel runs; only the choice of route is scripted.
-On a GPU it also times the floor, the first call, and LOWN at each precision.
+It also times `fast=True`, and a photograph from its file to its answer. On a GPU it adds the floor,
+the first call, and LOWN at each precision.
 """
 
 import argparse
@@ -16,10 +17,18 @@ import torch
 import lown
 from benchmarks import plain
 from benchmarks.floor import floor, measure_rates
-from benchmarks.measuring import extra_peak_bytes, model_parser, report_figure, seconds
-from benchmarks.random_models import example_request
+from benchmarks.measuring import (
+    extra_peak_bytes,
+    median_seconds,
+    model_parser,
+    report_figure,
+    seconds,
+)
+from benchmarks.pictures import photograph
+from benchmarks.random_models import example_request, typical_request
 from benchmarks.results import store
 from benchmarks.scripted import model_to_time, the_authors_routes
+from lown.engine.picture_cache import DEFAULT_CAPACITY_BYTES, picture_cache
 from lown.engine.planning import make_plan
 from lown.errors import one_line
 from lown.evaluation.table import markdown_table
@@ -105,6 +114,22 @@ def compare_decoders(args: argparse.Namespace, model: lown.Model, figures: Figur
     )
 
 
+def time_fast(args: argparse.Namespace, model: lown.Model, figures: Figures) -> None:
+    """Time 128 tokens with `fast=True`: on a small picture, and twice on a photograph's file."""
+
+    def time_request(name: str, request: lown.Request) -> None:
+        replayed(model, request)  # captures the graphs
+        figures.add(name, median_seconds(lambda: replayed(model, request), args.rounds))
+
+    request = replace(typical_request(args.shape), fast=True)
+    time_request("fast, 128 tokens", request)
+    with photograph() as path:
+        request = replace(request, images=[path])
+        time_request("fast, from a 12-megapixel JPEG", request)
+        picture_cache(model.parts).capacity_bytes = DEFAULT_CAPACITY_BYTES
+        time_request("fast, a second question about it", request)
+
+
 def time_precision(args: argparse.Namespace, precision: str, figures: Figures) -> None:
     request, started = example_request(args.shape), time.perf_counter()
     with model_to_time(args.shape, args.device, precision) as model:
@@ -121,6 +146,7 @@ def main() -> int:
     with model_to_time(args.shape, args.device) as model:
         figures.add("loading and compiling", time.perf_counter() - started)
         compare_decoders(args, model, figures)
+        time_fast(args, model, figures)
         store(args.json, "fast_paths", model.fast_paths)
     del model
 
