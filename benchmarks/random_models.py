@@ -11,7 +11,7 @@ import lown
 from lown.devices import choose_device
 from lown.engine.picture_cache import picture_cache
 from lown.layers.transformer import Transformer, TransformerConfig
-from lown.models.llada_v import LLADA_V
+from lown.models.llada_v import LLADA_V, RELEASED_TOWER
 from lown.models.loaded import LoadedModel
 from lown.models.warm_up import preparing_kernels, tune_attention_of
 from lown.text.chat import PLACEHOLDER
@@ -32,14 +32,6 @@ REAL = TransformerConfig(
     norm_eps=1e-5,
     max_positions=16384,
 )
-REAL_TOWER = TowerConfig(
-    num_layers=26,
-    hidden_size=1152,
-    num_heads=16,
-    intermediate_size=4304,
-    tile_size=384,
-    patch_size=14,
-)
 
 
 def _narrow(layers: int, hidden_size: int, vocab: int) -> tuple[TransformerConfig, TowerConfig]:
@@ -55,13 +47,13 @@ def _narrow(layers: int, hidden_size: int, vocab: int) -> tuple[TransformerConfi
         embedding_rows=vocab,
     )
     return language, replace(
-        REAL_TOWER, num_layers=2, hidden_size=128, num_heads=2, intermediate_size=384
+        RELEASED_TOWER, num_layers=2, hidden_size=128, num_heads=2, intermediate_size=384
     )
 
 
 # Each with its image's size. "8b" has the 3,483 visual tokens of the authors' example.
 SHAPES = {
-    "8b": (REAL, REAL_TOWER, (586, 640)),
+    "8b": (REAL, RELEASED_TOWER, (586, 640)),
     "proportioned": (*_narrow(16, 384, 9801), (384, 384)),
     "tiny": (*_narrow(2, 64, 501), (384, 60)),
 }
@@ -84,7 +76,7 @@ def blank_modules(
 def llada_v_files(layers: int = REAL.num_layers) -> tuple[dict[str, object], dict[str, list[int]]]:
     """Return LLaDA-V's config.json, with no vision_config as released, and each tensor's shape."""
     language = replace(REAL, num_layers=layers)
-    transformer, vision = blank_modules(language, REAL_TOWER)
+    transformer, vision = blank_modules(language, RELEASED_TOWER)
     tensors = [*transformer.stored_tensors(LLADA_V.tensors), *vision.stored_tensors()]
     config = {
         **{key: getattr(language, size) for size, key in vars(LLADA_V.config_keys).items()},

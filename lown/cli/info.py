@@ -24,10 +24,10 @@ from lown.layers.attention import UNCACHED_FORWARDS, TunedAttention
 from lown.layers.fused import checked_kernels
 from lown.layers.precisions import device_problem
 from lown.layers.trials import LayerSizes
+from lown.models.llada_v import RELEASED_TOWER
 from lown.models.loading import open_model
 from lown.models.options import LOAD_OPTIONS, LoadOptions
 from lown.models.warm_up import tune_attention_of
-from lown.vision.siglip import TowerConfig
 from lown_kernels import (
     BACKENDS,
     KVViews,
@@ -43,14 +43,6 @@ _LLADA_V_SIZES = LayerSizes(
     num_heads=32, num_kv_heads=32, head_dim=128, intermediate_size=12288, vocab_size=126349
 )
 _LLADA_V_LAYERS = 32
-_LLADA_V_TOWER = TowerConfig(
-    num_layers=26,
-    hidden_size=1152,
-    num_heads=16,
-    intermediate_size=4304,
-    tile_size=384,
-    patch_size=14,
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +113,7 @@ def _tuned(
     """Return what the tuner chooses at LLaDA-V's sizes, for each op by number of rows."""
     sizes = _LLADA_V_SIZES
     language = TunedAttention(_LLADA_V_LAYERS, sizes.num_heads, sizes.num_kv_heads, sizes.head_dim)
-    tower = _LLADA_V_TOWER.untuned_attention()
+    tower = RELEASED_TOWER.untuned_attention()
     for attention in (language, tower):
         tune_attention_of(attention, backend, device, torch.float16)
     choices = {

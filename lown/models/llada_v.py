@@ -6,7 +6,17 @@ from lown.layers.names import LanguageNames
 from lown.models import llada, llava
 from lown.models.family import ConfigKeys, Family
 from lown.vision.sampling import FrameSampling
+from lown.vision.siglip import TowerConfig
 
+# For what must be sized with no checkpoint at hand.
+RELEASED_TOWER = TowerConfig(
+    num_layers=26,
+    hidden_size=1152,
+    num_heads=16,
+    intermediate_size=4304,
+    tile_size=384,
+    patch_size=14,
+)
 LLADA_V = Family(
     name="llada-v",
     has_model_type=llada.has_model_type,

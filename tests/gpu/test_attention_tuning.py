@@ -202,7 +202,7 @@ def test_the_reference_backend_is_not_tuned(card):
 def test_info_shows_each_choice_and_its_margin(card, cli, demo, monkeypatch):
     card.favourite, card.planning_ms = "cudnn", 96.0
     monkeypatch.setattr(info, "_LLADA_V_SIZES", demo.parts.transformer.config.layer_sizes)
-    monkeypatch.setattr(info, "_LLADA_V_TOWER", demo.parts.vision.config)
+    monkeypatch.setattr(info, "RELEASED_TOWER", demo.parts.vision.config)
     lines = "chosen for attention, with no cache:\n  67 rows: cudnn, 1.60 times the speed of flash"
     assert lines in cli("info")[1]
     tuned = json.loads(cli("info", "--json")[1])["tuned"]

@@ -238,7 +238,7 @@ def test_loading_tunes_every_matmul_and_info_shows_the_ratio(card, cli, monkeypa
     timings = card.timings
     assert timings and model.generate("What?", gen_length=2).tokens and card.timings == timings
     monkeypatch.setattr(info, "_LLADA_V_SIZES", model.parts.transformer.config.layer_sizes)
-    monkeypatch.setattr(info, "_LLADA_V_TOWER", model.parts.vision.config)
+    monkeypatch.setattr(info, "RELEASED_TOWER", model.parts.vision.config)
     output = cli("info")[1]
     assert "3072 rows at LLaDA-V's widths: 1.50 times the speed of float16" in output
     assert f"128 rows: {card.favourite}, 2.00 times the speed of {offered()[0]}" in output
