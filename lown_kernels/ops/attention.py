@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lown_kernels.arguments import (
     ACTIVATIONS,
+    FLOATS,
     INTEGERS,
     check_dtype,
     check_shape,
@@ -108,7 +109,7 @@ def attend_batch(queries: Tensor, keys: Tensor, values: Tensor, kernel: str = "f
     """Return bidirectional attention within each of some sequences of one length.
 
     Args:
-        queries: [batch, tokens, heads, head_dim] in float32, float16 or bfloat16.
+        queries: [batch, tokens, heads, head_dim] in any float dtype, but not float64 for "attend".
         keys: [batch, tokens, kv_heads, head_dim], as for `attend`.
         values: the same shape and dtype as `keys`.
         kernel: a name from `tune_attention`. "flash" is FlashAttention, or torch's default where
@@ -122,8 +123,9 @@ def attend_batch(queries: Tensor, keys: Tensor, values: Tensor, kernel: str = "f
     """
     if kernel not in _BATCH_KERNELS:
         raise ValueError(f"kernel must be one of {', '.join(_BATCH_KERNELS)}, not {kernel!r}")
+    widest_head, dtypes = (MAX_HEAD_DIM, ACTIVATIONS) if kernel == "attend" else (2**31, FLOATS)
     for name, tensor in (("queries", queries), ("keys", keys), ("values", values)):
-        check_tensor(name, tensor, ACTIVATIONS)
+        check_tensor(name, tensor, dtypes)
         if tensor.dim() != 4 or tensor.shape[:2] != queries.shape[:2]:
             raise ValueError(
                 f"{name} must be [batch, tokens, heads, head_dim], with one batch and one number "
@@ -131,7 +133,7 @@ def attend_batch(queries: Tensor, keys: Tensor, values: Tensor, kernel: str = "f
             )
     if queries.numel() == 0:
         return _fake(queries)
-    _check_heads(queries[0], keys[0], values[0], MAX_HEAD_DIM if kernel == "attend" else 2**31)
+    _check_heads(queries[0], keys[0], values[0], widest_head, dtypes)
     if kernel == "attend":
         resolve_backend("triton", queries.device)
         attended = triton_kernels().launch_batch_attention(queries, keys, values)
@@ -203,8 +205,14 @@ def _check(
     check_shape("key_lengths", key_lengths, [requests])
 
 
-def _check_heads(queries: Tensor, keys: Tensor, values: Tensor, widest_head: int) -> None:
-    check_tensor("queries", queries, ACTIVATIONS)
+def _check_heads(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    widest_head: int,
+    dtypes: tuple[torch.dtype, ...] = ACTIVATIONS,
+) -> None:
+    check_tensor("queries", queries, dtypes)
     check_tensor("keys", keys, (queries.dtype,), queries.device)
     check_tensor("values", values, (queries.dtype,), queries.device)
     if queries.dim() != 3 or not 1 <= queries.shape[2] <= widest_head:
