@@ -11,7 +11,7 @@ from PIL import Image
 import lown
 from lown.cli import main
 from lown.demo import CHECKPOINT
-from lown.engine import scheduler
+from lown.engine import picture_cache, scheduler
 from lown_kernels import backends, extension
 from support import checkpoints
 from support.mock_hub import MockHub
@@ -29,6 +29,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def no_known_pictures():
+    """The shared models start each test with no picture that an earlier test has shown them."""
+    for cache in list(picture_cache._caches.values()):
+        cache.clear()
 
 
 @pytest.fixture

@@ -68,6 +68,7 @@ class PictureCache:
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._waiting.clear()
 
     def read(self, visual: Visual, is_scored: bool) -> Picture:
         """Return a visual's picture, which is decoded only if it is new. Any thread may call it."""

@@ -89,8 +89,10 @@ def test_photographs_delay_no_small_request_and_are_not_read_once_their_client_l
     monkeypatch.setattr(Tiling, "padded_tiles", slowly)
     monkeypatch.setitem(prepare.THREADS, "photo", 2)
     server = serve()
-    album = [image_part(data_uri(png(Image.new("1", (1200, 900)))))] * 12
-    clients = [server.send_unread(messages=[{"role": "user", "content": album}]) for _ in range(5)]
+    clients = []
+    for height in range(900, 905):  # clients with the same picture would share its reading
+        album = [image_part(data_uri(png(Image.new("1", (1200, height)))))] * 12
+        clients.append(server.send_unread(messages=[{"role": "user", "content": album}]))
     try:
         wait_until(lambda: len(started) == 2 and server.service._places_taken == 5)
         assert server.post(max_tokens=1).status_code == 200
