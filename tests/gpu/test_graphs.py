@@ -381,19 +381,16 @@ def test_launches_a_layer_without_graphs(make, batch, steps_before):
 
 
 @needs_dry_run
-@pytest.mark.parametrize(
-    ("card", "dtype", "uses_attend"),
-    [((9, 0), "float16", True), ((9, 0), "float32", False), ((8, 9), "float16", False)],
-)
-def test_a_long_pass_attends_in_one_launch_a_layer_on_sm_90(monkeypatch, card, dtype, uses_attend):
+@pytest.mark.parametrize(("kernel", "launches"), [("attend", 4), ("flash", 0)])
+def test_a_long_pass_takes_one_launch_a_layer_where_attend_is_chosen(monkeypatch, kernel, launches):
     import dry_cuda
 
-    model = lown.load("demo", "cuda", dtype)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card)
+    model = lown.load("demo", "cuda", "float16")
+    monkeypatch.setattr(model.parts.transformer.long_attention, "kernel", lambda *_: kernel)
     with (
         dry_cuda.values(False),
         repeated_iteration(model, short(0), "FULL", batch=8) as step,
         dry_cuda.log() as events,
     ):
         step()
-    assert events.kernels["attention_kernel"] == (4 if uses_attend else 0)
+    assert events.kernels["attention_kernel"] == launches
