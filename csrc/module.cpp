@@ -71,6 +71,7 @@ void run_selection(void (*select)(const SelectArgs&, int), const SelectArgs& arg
 // Python has checked these arguments, and made the logits three-dimensional.
 void bind_predict(py::handle logits, py::handle banned, py::handle temperature, py::handle seed,
                   py::handle offset, py::handle tokens, py::handle confidence, int score,
+                  py::handle top_k, py::handle top_p, bool tempered, py::handle argmax,
                   const std::string& instruction_set) {
   const Torch& torch = *torch_objects;
   std::vector<int64_t> banned_ids(banned.is_none() ? 0 : py::len(banned));
@@ -82,7 +83,9 @@ void bind_predict(py::handle logits, py::handle banned, py::handle temperature, 
       cube.matrix(), cube.stride[0], cube.size[0], cube.size[1], cube.size[2],
       std::move(banned_ids), per_row<float>(temperature), per_row<int64_t>(seed),
       per_row<int64_t>(offset), offset.is_none(), static_cast<int64_t*>(torch.address(tokens)),
-      confidence.is_none() ? nullptr : static_cast<float*>(torch.address(confidence)), Score(score)};
+      confidence.is_none() ? nullptr : static_cast<float*>(torch.address(confidence)), Score(score),
+      per_row<int64_t>(top_k), top_p.is_none() ? PerRow<float>{1} : per_row<float>(top_p), tempered,
+      argmax.is_none() ? nullptr : static_cast<int64_t*>(torch.address(argmax))};
   const int threads = torch.threads();
   py::gil_scoped_release unlocked;
   predict(std::move(args), instruction_set, threads);

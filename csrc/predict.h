@@ -18,6 +18,10 @@ struct PredictArgs {
   int64_t* tokens;
   float* confidence;  // null for the argmax alone
   Score score;
+  PerRow<int64_t> top_k;
+  PerRow<float> top_p;
+  bool tempered;
+  int64_t* argmax;  // may be null
 };
 
 // The instruction sets that this processor can run, fastest first.

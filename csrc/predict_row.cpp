@@ -1,69 +1,55 @@
-// Argmax, sample and confidence of one row of logits, reading its memory once. A block that
-// holds a new maximum is read again while it is still in the first-level cache.
+// Argmax, sample and confidence of one row of logits. Its memory is read once, and any later pass
+// finds it in the cache.
 #include "predict_row.h"
 
-#include "gumbel.h"
-#include "simd.h"
+#include "predict_blocks.h"
+#include "predict_filters.h"
+#include "predict_sample.h"
 
 namespace lown::LOWN_ISA {
 namespace {
 
-constexpr int kBlock = 1024;
-constexpr int kStep = 4 * kLanes;  // four independent chains hide the latency
-constexpr float kLowest = -__builtin_inff();
-constexpr float kLog2E = 1.44269504f;
-// Terms are summed times 2^64, so that ones below float32's range still add up.
-constexpr int kShift = 64;
-
-template <typename T>
-float largest(const T* block, int count) {
-  Floats best[4] = {splat(kLowest), splat(kLowest), splat(kLowest), splat(kLowest)};
-  for (int at = 0; at < count; at += kStep) {
-    for (int i = 0; i < 4; ++i) best[i] = larger(load(block + at + i * kLanes), best[i]);
-  }
-  const Floats merged = larger(larger(best[0], best[1]), larger(best[2], best[3]));
-  return fold(merged, [](float a, float b) { return a > b ? a : b; });
-}
+// TEMPERATURE_RANGE in lown_kernels/scores.py.
+constexpr float kLeastTemperature = 1e-30f, kMostTemperature = 1e30f;
 
 struct BlockSum {
-  float sum;       // of the terms 2^kShift * exp(x - base). NaN if any x is
-  float weighted;  // of each term times (x - base), if it was asked for
-  float highest;   // the largest x - base. If it is above 0, the sums mean nothing
+  Floats maxima;   // of x, in each lane. If one is above the base, the sums mean nothing
+  float sum;       // of the terms 2^kShift * exp(scale * (x - base)). NaN if any x is
+  float weighted;  // of each term times scale * (x - base), if it was asked for
 };
 
-template <bool kWeighted, typename T>
-BlockSum sum_exp(const T* block, int count, float base, uintptr_t upcoming) {
-  constexpr float kBias = 127 + kShift;
-  // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
-  constexpr float kRounder = 0x1.8p23f + kBias;
-  constexpr float kScale = 104.353035f;
+// What a pass adds up. With no terms, the sum is 0 or NaN.
+enum class Sums { kNoTerms, kTerms, kWeightedTerms };
+
+template <Sums kSums, typename T>
+BlockSum sum_exp(const T* block, int count, float base, float scale, uintptr_t upcoming) {
   Floats sums[4] = {};
   Floats weighted[2] = {};
-  Floats highest = splat(kLowest);
+  Floats maxima[2] = {splat(kLowest), splat(kLowest)};
   for (int at = 0; at < count; at += kStep) {
     for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(upcoming + at * sizeof(T) + line));
     }
     for (int i = 0; i < 4; ++i) {
-      const Floats below_base = load(block + at + i * kLanes) - base;
-      const Floats exponent = larger(splat(-kBias), below_base * kLog2E);
-      highest = larger(below_base, highest);
-      const Floats rounded = exponent + kRounder;
-      const Floats f = exponent - (rounded - kRounder);
-      // kScale * 2^f on [-1/2, 1/2], within 3e-6. The multipliers are the busiest units, and with a
-      // leading coefficient of 1 the first step is a plain addition.
-      const Floats power = kScale + f * (72.32961f + f * (25.069876f + f * (5.8340054f + f)));
-      const Floats term = power * (Floats)((Words)rounded << 23);
-      sums[i] += term;
-      // The clamped exponent is finite where a logit is -inf.
-      if constexpr (kWeighted) weighted[i % 2] += term * exponent;
+      const Floats logits = load(block + at + i * kLanes);
+      maxima[i % 2] = larger(logits, maxima[i % 2]);
+      if constexpr (kSums == Sums::kNoTerms) {
+        sums[i] = (Floats)((Words)sums[i] | (Words)(logits != logits));
+      } else {
+        // The clamped exponent is finite where a logit is -inf.
+        const Floats exponent = larger(splat(-kBias), (logits - base) * (scale * kLog2E));
+        const Floats term = scaled_exp2(exponent);
+        sums[i] += term;
+        if constexpr (kSums == Sums::kWeightedTerms) weighted[i % 2] += term * exponent;
+      }
     }
   }
-  const Floats merged = sums[0] + sums[1] + sums[2] + sums[3];
-  const auto add = [](float a, float b) { return a + b; };
-  return {fold(merged, add) * (1 / kScale),
-          kWeighted ? fold(weighted[0] + weighted[1], add) * (1 / (kScale * kLog2E)) : 0.0f,
-          fold(highest, [](float a, float b) { return a > b ? a : b; })};
+  BlockSum total{larger(maxima[0], maxima[1]), 0, 0};
+  total.sum = sum_of_lanes(sums[0] + sums[1] + sums[2] + sums[3]) * (1 / kPolynomialScale);
+  if constexpr (kSums == Sums::kWeightedTerms) {
+    total.weighted = sum_of_lanes(weighted[0] + weighted[1]) * (1 / (kPolynomialScale * kLog2E));
+  }
+  return total;
 }
 
 // What the scores need to know of every token but the top one, relative to the row's max.
@@ -71,10 +57,10 @@ struct Others {
   double sum = 0, weighted = 0;  // as in BlockSum
   double highest = kLowest;
 
-  void add(const BlockSum& block) {
+  void add(const BlockSum& block, double block_highest) {
     sum += block.sum;
     weighted += block.weighted;
-    if (block.highest > highest) highest = block.highest;
+    if (block_highest > highest) highest = block_highest;
   }
 
   // The top token joins the others, since a new one is `rise` above it.
@@ -98,114 +84,120 @@ struct Others {
   }
 };
 
-struct Sample {
-  float score = kLowest, logit = kLowest;
-  int64_t token = 0;
+struct Summary {
+  float max = kLowest;
+  int64_t argmax = 0;  // a place
+  Others others;
 
-  // Draws noise only for tokens that the largest possible noise could make the winner.
-  void update(const LogitRow& row, const float* block, int count, int64_t start) {
-    for (int at = 0; at < count; at += 4) {
-      const float needed = score - row.temperature * kLargestGumbel;
-      if (!(block[at] >= needed || block[at + 1] >= needed || block[at + 2] >= needed ||
-            block[at + 3] >= needed)) {
-        continue;
-      }
-      const RandomWords random = philox(row.seed, row.offset, uint32_t((start + at) / 4));
-      for (int i = 0; i < 4; ++i) {
-        const float value = block[at + i];
-        if (!(value + row.temperature * gumbel_ceiling(random.word[i]) > score)) continue;
-        const float noisy = value + row.temperature * gumbel(random.word[i]);
-        if (noisy > score) *this = {noisy, value, start + at + i};
-      }
-    }
-  }
+  bool has_nan() const { return __builtin_isnan(others.sum); }
 };
 
-// Writes `count` logits to `buffer` as float32, padded with -inf to a whole step.
-template <typename T>
-int copy_block(const T* source, int64_t stride, int count, float* buffer) {
-  int at = 0;
-  for (; stride == 1 && at + kLanes <= count; at += kLanes) {
-    const Floats vector = load(source + at);
-    memcpy(buffer + at, &vector, sizeof vector);
-  }
-  for (; at < count; at += kLanes) {
-    T gathered[kLanes] = {};
-    for (int i = 0; i < kLanes && at + i < count; ++i) gathered[i] = source[(at + i) * stride];
-    const Floats vector = load(gathered);
-    memcpy(buffer + at, &vector, sizeof vector);
-  }
-  const int padded = (count + kStep - 1) / kStep * kStep;
-  for (at = count; at < padded; ++at) buffer[at] = kLowest;
-  return padded;
-}
+// Sums the logits from `floor` up, each times `scale`, and writes each block's maxima. With a floor
+// above -inf, an earlier pass must have written them.
+template <Sums kSums, typename T>
+Summary summarise(const Logits& logits, float scale, float floor, float* maxima) {
+  BlockReader reader(logits);
+  float* const buffer = reader.buffer;
+  const bool has_floor = floor > kLowest;
+  Summary row;
 
-template <typename T, bool kWeighted>
-Prediction scan(const LogitRow& row) {
-  alignas(64) float buffer[kBlock];
-  const bool sampling = row.temperature > 0;
-  float row_max = kLowest;
-  int64_t argmax = 0, next_ban = 0;
-  Others others;
-  Sample sample;
-
-  for (int64_t start = 0; start < row.vocab; start += kBlock) {
-    const T* source = static_cast<const T*>(row.data) + start * row.stride;
+  for (int64_t start = 0; start < logits.count; start += kBlock) {
+    if (has_floor && !block_reaches(maxima, start, floor)) continue;
+    float* const block_maxima = maxima + start / kBlock * kLanes;
+    const T* source = static_cast<const T*>(logits.data) + start * logits.stride;
     const uintptr_t upcoming = reinterpret_cast<uintptr_t>(source) + 2 * kBlock * sizeof(T);
-    const int count = row.vocab - start < kBlock ? int(row.vocab - start) : kBlock;
-    const auto ban_here = [&] {
-      return next_ban < row.banned_count && row.banned[next_ban] < start + count;
-    };
     // Most blocks hold nothing special, and are read where they lie.
-    if (!sampling && row.stride == 1 && count == kBlock && row_max > kLowest && !ban_here()) {
-      if (row.confidence) {
-        const BlockSum block = sum_exp<kWeighted>(source, kBlock, row_max, upcoming);
-        if (block.highest <= 0) {
-          others.add(block);
-          continue;
-        }
-      } else if (largest(source, kBlock) <= row_max) {
+    if (!has_floor && row.max > kLowest && reader.is_plain(start)) {
+      const BlockSum block = sum_exp<kSums>(source, kBlock, row.max, scale, upcoming);
+      const float highest = largest_lane(block.maxima) - row.max;
+      if (highest <= 0) {
+        store(block_maxima, block.maxima);
+        row.others.add(block, double(highest) * scale);
         continue;
       }
     }
 
-    const int padded = copy_block(source, row.stride, count, buffer);
-    while (ban_here()) buffer[row.banned[next_ban++] - start] = kLowest;
-    const float block_max = largest(buffer, padded);
-    if (sampling && block_max + row.temperature * kLargestGumbel > sample.score) {
-      sample.update(row, buffer, padded, start);
+    const int padded = reader.copy(start);
+    for (int at = 0; has_floor && at < padded; ++at) {
+      buffer[at] = buffer[at] < floor ? kLowest : buffer[at];
     }
-    if (block_max > row_max) {
+    const Floats lane_maxima = sum_exp<Sums::kNoTerms>(buffer, padded, 0, 0, upcoming).maxima;
+    store(block_maxima, lane_maxima);
+    const float block_max = largest_lane(lane_maxima);
+    if (block_max > row.max) {
       int at = 0;
       while (buffer[at] != block_max) ++at;
       buffer[at] = kLowest;
-      others.take_new_max(double(block_max) - row_max);
-      row_max = block_max;
-      argmax = start + at;
+      row.others.take_new_max((double(block_max) - row.max) * scale);
+      row.max = block_max;
+      row.argmax = start + at;
     }
-    const float base = row_max > kLowest ? row_max : 0.0f;
-    if (row.confidence) others.add(sum_exp<kWeighted>(buffer, padded, base, upcoming));
+    const float base = row.max > kLowest ? row.max : 0.0f;
+    const BlockSum block = sum_exp<kSums>(buffer, padded, base, scale, upcoming);
+    row.others.add(block, double(largest_lane(block.maxima) - base) * scale);
   }
-
-  const double below_max = sampling ? double(sample.logit) - row_max : 0.0;
-  const double confidence = others.confidence(row.score, below_max);
-  return {sampling ? sample.token : argmax,
-          __builtin_isfinite(row_max) ? float(confidence) : __builtin_nanf("")};
+  return row;
 }
 
-template <typename T>
-Prediction scan(const LogitRow& row) {
-  return row.score == Score::kEntropy ? scan<T, true>(row) : scan<T, false>(row);
+template <Sums kSums>
+Summary summarise(const Logits& logits, float scale, float floor, float* maxima) {
+  switch (logits.dtype) {
+    case DType::kBFloat16: return summarise<kSums, BFloat16>(logits, scale, floor, maxima);
+    case DType::kFloat16: return summarise<kSums, Float16>(logits, scale, floor, maxima);
+    default: return summarise<kSums, float>(logits, scale, floor, maxima);
+  }
 }
 
 }  // namespace
 
-Prediction predict_row(const LogitRow& row) {
-  switch (row.dtype) {
-    case DType::kBFloat16: return scan<BFloat16>(row);
-    case DType::kFloat16: return scan<Float16>(row);
-    default: return scan<float>(row);
+Prediction predict_row(const Logits& row, const RowOptions& options, const Workspace& memory) {
+  const bool sampling = options.temperature > 0;
+  const bool has_top_k = options.top_k > 0 && options.top_k < row.count;
+  const bool has_top_p = sampling && options.top_p < 1;
+  const float temperature =
+      __builtin_fminf(__builtin_fmaxf(options.temperature, kLeastTemperature), kMostTemperature);
+  const float scale = options.tempered && sampling ? 1 / temperature : 1;
+  const bool scores_nucleus = options.tempered && has_top_p;
+  const auto survey = [&](const Logits& logits) {
+    return summarise<Sums::kNoTerms>(logits, 1, kLowest, memory.maxima);
+  };
+  const auto sum_up = [&](const Logits& logits, float floor) {
+    return options.score == Score::kEntropy
+               ? summarise<Sums::kWeightedTerms>(logits, scale, floor, memory.maxima)
+               : summarise<Sums::kTerms>(logits, scale, floor, memory.maxima);
+  };
+
+  // 1. Shorten the row to its top_k.
+  Logits logits = row;
+  bool has_nan = false;
+  if (has_top_k) {
+    has_nan = survey(row).has_nan();
+    logits = keep_top_k(row, options.top_k, memory);
   }
+
+  // 2. Find the top token, and the sums that the score needs.
+  const bool sums_now = options.confidence && !scores_nucleus;
+  Summary summary = sums_now ? sum_up(logits, kLowest) : survey(logits);
+  has_nan |= summary.has_nan();
+  const int64_t argmax = summary.max > kLowest ? token_at(logits, summary.argmax) : 0;
+  if (!__builtin_isfinite(summary.max)) return {argmax, argmax, __builtin_nanf("")};
+
+  // 3. Sample. A token that wins among all the logits also wins among those that top_p keeps, if it
+  // is one of them. So their floor is found only if it is not, or for the score.
+  const Choice top{argmax, summary.max};
+  const Nucleus nucleus(logits, summary.max, temperature, options.top_p);
+  Choice choice = top;
+  if (sampling && !scores_nucleus) choice = sample(logits, kLowest, top, options, memory.maxima);
+  if (scores_nucleus || (has_top_p && !nucleus.holds(choice.logit))) {
+    const float floor = nucleus.floor(memory);
+    choice = sample(logits, floor, top, options, memory.maxima);
+    if (scores_nucleus) summary = sum_up(logits, floor);
+  }
+
+  // 4. Score.
+  const double below_max = (double(choice.logit) - summary.max) * scale;
+  const double confidence = summary.others.confidence(options.score, below_max);
+  return {choice.token, argmax, has_nan ? __builtin_nanf("") : float(confidence)};
 }
 
 }  // namespace lown::LOWN_ISA

@@ -16,6 +16,8 @@ namespace {
 constexpr int kLanes = LOWN_VECTOR_BYTES / 4;
 typedef float Floats __attribute__((vector_size(LOWN_VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(LOWN_VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(LOWN_VECTOR_BYTES)));
+typedef uint64_t Longs __attribute__((vector_size(LOWN_VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(LOWN_VECTOR_BYTES / 2)));
 
 struct BFloat16 { uint16_t bits; };
@@ -33,6 +35,35 @@ inline Floats larger(Floats a, Floats b) {
   return _mm_max_ps(a, b);
 #else
   return a > b ? a : b;
+#endif
+}
+
+// Returns a bit for each lane in which a comparison holds, with the first lane's lowest.
+inline unsigned true_lanes(Ints comparison) {
+#if defined(__AVX512DQ__) && LOWN_VECTOR_BYTES == 64
+  return _mm512_movepi32_mask((__m512i)comparison);
+#elif defined(__AVX2__) && LOWN_VECTOR_BYTES == 32
+  return _mm256_movemask_ps((__m256)comparison);
+#elif defined(__SSE2__)
+  return _mm_movemask_ps((__m128)comparison);
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= comparison[lane] & 1u << lane;
+  return bits;
+#endif
+}
+
+// Returns the 64-bit product of each lane's low 32 bits and `factor`.
+inline Longs multiply_low_halves(Longs vector, uint32_t factor) {
+  const Longs factors = Longs{} + factor;
+#if defined(__AVX512F__) && LOWN_VECTOR_BYTES == 64
+  return (Longs)_mm512_maskz_mul_epu32(0xFF, (__m512i)vector, (__m512i)factors);
+#elif defined(__AVX2__) && LOWN_VECTOR_BYTES == 32
+  return (Longs)_mm256_mul_epu32((__m256i)vector, (__m256i)factors);
+#elif defined(__SSE2__)
+  return (Longs)_mm_mul_epu32((__m128i)vector, (__m128i)factors);
+#else
+  return (vector & 0xFFFFFFFF) * factors;
 #endif
 }
 
@@ -59,6 +90,9 @@ inline Words widen(const void* source) {
   return __builtin_convertvector(halves, Words);
 #endif
 }
+
+inline void store(float* target, Floats vector) { memcpy(target, &vector, sizeof vector); }
+inline void store(int32_t* target, Ints vector) { memcpy(target, &vector, sizeof vector); }
 
 inline Floats load(const float* source) {
   Floats vector;

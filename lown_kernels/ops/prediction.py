@@ -214,8 +214,10 @@ def _run(
     _check_score(score, confidence, tempered)
     backend = resolve_backend(backend, logits.device)
     shape, vocab = logits.shape[:-1], logits.shape[-1]
-    if top_k is not None or top_p is not None or tempered or return_argmax:
-        backend = "reference"  # the kernels lack these
+    if backend == "triton" and (
+        top_k is not None or top_p is not None or tempered or return_argmax
+    ):
+        backend = "reference"  # the kernel lacks these
     if backend == "reference":
         rows = logits.detach().reshape(-1, vocab)
         wanted = score if confidence else None
@@ -242,7 +244,9 @@ def _run(
         if all(launches):
             _plans.keep(call, (*outputs, records), launches, kernels.stream_reader())
     else:
-        extension.native.predict(*arguments, extension.instruction_set)
+        extension.native.predict(
+            *arguments, top_k, top_p, tempered, argmax, extension.instruction_set
+        )
     return outputs
 
 
