@@ -1,6 +1,7 @@
 """`predict`: one program for each tile of each row, then a small merge.
 
-The tile is fixed, so a row's result does not depend on the batch around it.
+The tile is fixed, so a row's result does not depend on the batch around it. With `top_k` or
+`top_p`, a launch before these finds the least logit that each row keeps.
 """
 
 import torch
@@ -15,6 +16,8 @@ from lown_kernels.gpu.launching import (
     option_arguments,
     read_option,
 )
+from lown_kernels.gpu.logits import LOG2_E, NEG_INF, inverse_temperature, load_tile, row_offset
+from lown_kernels.gpu.prediction_filters import FLOORS, SAMPLE_FLOOR, TOP_K_FLOOR, floor_kernel
 from lown_kernels.plans import Launched
 from lown_kernels.scores import SCORES
 from lown_kernels.sizes import next_power_of_2
@@ -29,13 +32,12 @@ EXTRA = tl.constexpr(2)
 CHOICE_NOISY_LOGIT = tl.constexpr(3)
 CHOICE_LOGIT = tl.constexpr(4)
 CHOICE_PLACE = tl.constexpr(5)
-FIELDS = tl.constexpr(6)
+ARGMAX_PLACE = tl.constexpr(6)
+FIELDS = tl.constexpr(7)
 
 PROBABILITY = tl.constexpr(SCORES.index("probability"))
 MARGIN = tl.constexpr(SCORES.index("margin"))
 ENTROPY = tl.constexpr(SCORES.index("entropy"))
-NEG_INF = tl.constexpr(float("-inf"))
-LOG2_E = tl.constexpr(1.4426950408889634)
 # Terms are summed times this scale, so that ones below float32's range still add up.
 LOG2_SCALE = tl.constexpr(64.0)
 SCALE = tl.constexpr(2.0**64)
@@ -50,9 +52,10 @@ def _first_max(values: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _scaled_exp(logits: tl.tensor, maximum: tl.tensor) -> tl.tensor:
-    """Return exp(logits - maximum) times SCALE. It is 0, and not NaN, if both are -inf."""
-    return tl.exp2((logits - tl.where(maximum == NEG_INF, 0.0, maximum)) * LOG2_E + LOG2_SCALE)
+def _scaled_exp(logits: tl.tensor, maximum: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    """Return exp(sharpness * (logits - maximum)) times SCALE. It is 0 if both are -inf."""
+    below_max = logits - tl.where(maximum == NEG_INF, 0.0, maximum)
+    return tl.exp2(below_max * (sharpness * LOG2_E) + LOG2_SCALE)
 
 
 @triton.jit
@@ -84,8 +87,8 @@ def tile_kernel(
     temperature: tl.tensor, temperature_stride: tl.tensor,
     seed: tl.tensor, seed_stride: tl.tensor,
     offset: tl.tensor, offset_stride: tl.tensor,
-    records_ptr: tl.tensor,
-    WITH_SCORE: tl.constexpr, SCORE: tl.constexpr,
+    floors_ptr: tl.tensor, records_ptr: tl.tensor,
+    WITH_SCORE: tl.constexpr, SCORE: tl.constexpr, TEMPERED: tl.constexpr,
     BLOCK_N: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reduce one tile of one row of logits to its record."""
@@ -94,36 +97,34 @@ def tile_kernel(
     place = tl.arange(0, BLOCK_N)
     record_ptr = records_ptr + (row * tl.num_programs(1) + tl.program_id(1)) * FIELDS
 
-    # 1. Load. Loads are wide only where the compiler sees an aligned row and no mask.
-    row_start = row // num_inner * outer_stride + row % num_inner * inner_stride
-    logit_ptrs = logits_ptr + row_start // ROW_MULTIPLE * ROW_MULTIPLE
-    logit_ptrs += (start + place).to(tl.int64) * token_stride
-    if start + BLOCK_N <= vocab:
-        logits = tl.load(logit_ptrs).to(tl.float32)
-    else:
-        inside = start + place < vocab
-        logits = tl.where(inside, tl.load(logit_ptrs, inside).to(tl.float32), NEG_INF)
+    # 1. Load.
+    row_ptr = logits_ptr + row_offset(row, num_inner, outer_stride, inner_stride, ROW_MULTIPLE)
+    logits = load_tile(
+        row_ptr, token_stride, vocab, banned_ptr, banned_stride, num_banned, start, BLOCK_N
+    )
+    sharpness = 1.0
+    if temperature is not None:
+        row_temperature = read_option(temperature, temperature_stride, row).to(tl.float32)
+        if TEMPERED:
+            sharpness = inverse_temperature(row_temperature)
 
-    # 2. Ban.
-    if banned_ptr is not None:
-        ban = tl.zeros((), tl.int64)
-        while ban < num_banned:
-            banned_place = tl.load(banned_ptr + ban * banned_stride) - start
-            if (banned_place >= 0) & (banned_place < BLOCK_N):
-                logits = tl.where(place == banned_place.to(tl.int32), NEG_INF, logits)
-            ban += 1
+    # 2. Leave out the logits that the score does not span.
+    if floors_ptr is not None:
+        floor = tl.load(floors_ptr + row * FLOORS + (SAMPLE_FLOOR if TEMPERED else TOP_K_FLOOR))
+        logits = tl.where(logits < floor, NEG_INF, logits)
 
     # 3. Sum the softmax's terms, less the top one. A NaN shows in the sum, and is never the top.
     is_number = logits == logits
     numbers = tl.where(is_number, logits, NEG_INF)
     tile_max, argmax = _first_max(numbers, place)
+    tl.store(record_ptr + MAX, tile_max)
+    tl.store(record_ptr + ARGMAX_PLACE, argmax.to(tl.float32))
     if WITH_SCORE:
         is_top = (place == argmax) & is_number
-        terms = tl.where(is_top, 0.0, _scaled_exp(logits, tile_max))
-        tl.store(record_ptr + MAX, tile_max)
+        terms = tl.where(is_top, 0.0, _scaled_exp(logits, tile_max, sharpness))
         tl.store(record_ptr + OTHERS, tl.sum(terms, 0))
         if SCORE == ENTROPY:
-            weighted_terms = tl.where(terms > 0, terms * (logits - tile_max), 0.0)
+            weighted_terms = tl.where(terms > 0, terms * ((logits - tile_max) * sharpness), 0.0)
             tl.store(record_ptr + EXTRA, tl.sum(weighted_terms, 0))
         elif SCORE != PROBABILITY:
             tl.store(record_ptr + EXTRA, tl.max(tl.where(is_top, NEG_INF, numbers), 0))
@@ -131,8 +132,13 @@ def tile_kernel(
     # 4. Choose a token: the top one, or with a temperature the top one after Gumbel noise.
     noisy_logit, logit, chosen_place = tile_max, tile_max, argmax
     if temperature is not None:
-        row_temperature = read_option(temperature, temperature_stride, row).to(tl.float32)
-        if row_temperature > 0:
+        needs_noise = row_temperature > 0
+        if floors_ptr is not None:
+            sample_floor = tl.load(floors_ptr + row * FLOORS + SAMPLE_FLOOR)
+            numbers = tl.where(numbers < sample_floor, NEG_INF, numbers)
+            noisy_logit = tl.where(tile_max < sample_floor, NEG_INF, tile_max)
+            needs_noise &= tile_max >= sample_floor
+        if needs_noise:
             stream = row
             if offset is not None:
                 stream = read_option(offset, offset_stride, row).to(tl.int64)
@@ -147,10 +153,12 @@ def tile_kernel(
 
 @jit()
 def merge_kernel(
-    records_ptr: tl.tensor, num_tiles: tl.tensor, tokens_ptr: tl.tensor, scores_ptr: tl.tensor,
+    records_ptr: tl.tensor, num_tiles: tl.tensor,
+    temperature: tl.tensor, temperature_stride: tl.tensor,
+    tokens_ptr: tl.tensor, scores_ptr: tl.tensor, argmax_ptr: tl.tensor,
     SCORE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge one row's records into its token and its score."""
+    """Merge one row's records into its token and its score, at the temperature if one is given."""
     row = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, BLOCK)
     inside = tile < num_tiles
@@ -161,33 +169,40 @@ def merge_kernel(
     _, winner = _first_max(tl.load(record_ptrs + CHOICE_NOISY_LOGIT, inside, other=NEG_INF), tile)
     winner_ptr = records_ptr + winner * FIELDS
     tl.store(tokens_ptr + row, winner * BLOCK_N + tl.load(winner_ptr + CHOICE_PLACE).to(tl.int32))
+    tile_maxes = tl.load(record_ptrs + MAX, inside, other=NEG_INF)
+    row_max, top_tile = _first_max(tile_maxes, tile)
+    if argmax_ptr is not None:
+        argmax_place = tl.load(records_ptr + top_tile * FIELDS + ARGMAX_PLACE).to(tl.int32)
+        tl.store(argmax_ptr + row, top_tile * BLOCK_N + argmax_place)
 
     if scores_ptr is not None:
         # 2. Sum the row's terms relative to its max, less the max's own 1, which would swamp them.
-        tile_maxes = tl.load(record_ptrs + MAX, inside, other=NEG_INF)
-        row_max, top_tile = _first_max(tile_maxes, tile)
+        sharpness = 1.0
+        if temperature is not None:
+            row_temperature = read_option(temperature, temperature_stride, row).to(tl.float32)
+            sharpness = inverse_temperature(row_temperature)
         is_top_tile = tile == top_tile
         tile_others = tl.load(record_ptrs + OTHERS, inside, other=0.0) * UNSCALE
-        tile_weights = _scaled_exp(tile_maxes, row_max)
+        tile_weights = _scaled_exp(tile_maxes, row_max, sharpness)
         tile_sums = tl.where(is_top_tile, tile_others * SCALE, (1 + tile_others) * tile_weights)
         others = tl.sum(tile_sums, 0) * UNSCALE
         log_sum = _log1p(others, 1 + others)
 
         # 3. Score.
         if SCORE == PROBABILITY:
-            score = tl.load(winner_ptr + CHOICE_LOGIT) - row_max - log_sum
+            score = (tl.load(winner_ptr + CHOICE_LOGIT) - row_max) * sharpness - log_sum
         elif SCORE == ENTROPY:
             # Each tile weighed its terms by their distance below its own max, not the row's.
             weighted = tl.load(record_ptrs + EXTRA, inside, other=0.0)
-            below_max = tl.where(tile_weights > 0, tile_maxes - row_max, 0.0)
+            below_max = tl.where(tile_weights > 0, (tile_maxes - row_max) * sharpness, 0.0)
             reweighted = tile_weights * (weighted * UNSCALE + below_max * (1 + tile_others))
             weighted_sum = tl.sum(tl.where(is_top_tile, weighted, reweighted), 0) * UNSCALE
             score = weighted_sum / (1 + others) - log_sum
         else:
             tile_seconds = tl.load(record_ptrs + EXTRA, inside, other=NEG_INF)
             second = tl.max(tl.where(is_top_tile, tile_seconds, tile_maxes), 0)
-            gap = row_max - second
-            second_term = _scaled_exp(second, row_max) * UNSCALE
+            gap = (row_max - second) * sharpness
+            second_term = _scaled_exp(second, row_max, sharpness) * UNSCALE
             # The top's lead is 1 - exp(-gap), which for a small gap needs its series.
             series = gap * (1 - gap * (0.5 - gap * (1.0 / 6 - gap * (1.0 / 24))))
             lead = tl.where(gap < 0.1, series, 1 - second_term)
@@ -208,8 +223,12 @@ def launch_prediction(
     tokens: Tensor,
     confidence: Tensor | None,
     score_index: int = 0,
-) -> tuple[Tensor, list[Launched | None]]:
-    """Take [outer, inner, vocab] logits, and return the tiles' records and the two launches."""
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    tempered: bool = False,
+    argmax: Tensor | None = None,
+) -> tuple[tuple[Tensor, Tensor | None], list[Launched | None]]:
+    """Take [outer, inner, vocab] logits, and return the scratch tensors and the launches."""
     outer, inner, vocab = logits.shape
     rows, device = outer * inner, logits.device
     block_n = min(_MAX_BLOCK_N, max(next_power_of_2(vocab), 128))
@@ -217,26 +236,43 @@ def launch_prediction(
     records = logits.new_empty((rows, tiles, FIELDS.value), dtype=torch.float32)
     sampling = isinstance(temperature, Tensor) or temperature > 0
     noise_options = (temperature, seed, offset) if sampling else (None, None, None)
+    top_p, tempered = (top_p, bool(tempered)) if sampling else (None, False)
     outer_stride, inner_stride, token_stride = logits.stride()
     rows_are_aligned = inner_stride % 8 == 0 and (outer == 1 or outer_stride % 8 == 0)
+    row_multiple = 8 if rows_are_aligned else 1
+    bans = (*option_arguments(banned), 0 if banned is None else len(banned))
+    source = (logits, outer_stride, inner_stride, token_stride, inner, vocab, *bans)
+
+    floors, launches = None, []
+    if top_k is not None or top_p is not None:
+        floors = logits.new_empty((rows, FLOORS.value), dtype=torch.float32)
+        filtered = launch(
+            floor_kernel,
+            (rows,),
+            device,
+            *source,
+            *option_arguments(None if top_p is None else temperature),
+            *option_arguments(top_k),
+            *option_arguments(top_p),
+            floors,
+            BLOCK_N=block_n,
+            ROW_MULTIPLE=row_multiple,
+            num_warps=max(block_n // 512, 1),
+        )
+        launches.append(filtered)
     reduced = launch(
         tile_kernel,
         (rows, tiles),
         device,
-        logits,
-        outer_stride,
-        inner_stride,
-        token_stride,
-        inner,
-        vocab,
-        *option_arguments(banned),
-        0 if banned is None else len(banned),
+        *source,
         *(argument for option in noise_options for argument in option_arguments(option)),
+        floors,
         records,
         WITH_SCORE=confidence is not None,
         SCORE=score_index,
+        TEMPERED=tempered,
         BLOCK_N=block_n,
-        ROW_MULTIPLE=8 if rows_are_aligned else 1,
+        ROW_MULTIPLE=row_multiple,
         num_warps=max(block_n // 512, 1),
     )
     block = max(next_power_of_2(tiles), 32)
@@ -246,11 +282,13 @@ def launch_prediction(
         device,
         records,
         tiles,
+        *option_arguments(temperature if tempered else None),
         tokens,
         confidence,
+        argmax,
         SCORE=score_index,
         BLOCK_N=block_n,
         BLOCK=block,
         num_warps=1,
     )
-    return records, [reduced, merged]
+    return (records, floors), [*launches, reduced, merged]

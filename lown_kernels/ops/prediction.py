@@ -214,10 +214,6 @@ def _run(
     _check_score(score, confidence, tempered)
     backend = resolve_backend(backend, logits.device)
     shape, vocab = logits.shape[:-1], logits.shape[-1]
-    if backend == "triton" and (
-        top_k is not None or top_p is not None or tempered or return_argmax
-    ):
-        backend = "reference"  # the kernel lacks these
     if backend == "reference":
         rows = logits.detach().reshape(-1, vocab)
         wanted = score if confidence else None
@@ -237,16 +233,17 @@ def _run(
     # Two leading strides let a block slice, logits[:, a:b], be read where it lies. A lone row
     # keeps its stride too, which `view` would change, and so shares the build of many rows.
     cube = logits.flatten(0, -3) if logits.dim() >= 3 else logits[(None,) * (3 - logits.dim())]
-    arguments = (cube, banned, temperature, seed, offset, tokens, scores, SCORES.index(score))
+    arguments = (
+        cube, banned, temperature, seed, offset, tokens, scores, SCORES.index(score),
+        top_k, top_p, tempered, argmax,
+    )  # fmt: skip
     if backend == "triton":
         kernels = triton_kernels()
-        records, launches = kernels.launch_prediction(*arguments)
+        scratch, launches = kernels.launch_prediction(*arguments)
         if all(launches):
-            _plans.keep(call, (*outputs, records), launches, kernels.stream_reader())
+            _plans.keep(call, (*outputs, *scratch), launches, kernels.stream_reader())
     else:
-        extension.native.predict(
-            *arguments, top_k, top_p, tempered, argmax, extension.instruction_set
-        )
+        extension.native.predict(*arguments, extension.instruction_set)
     return outputs
 
 

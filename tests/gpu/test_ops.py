@@ -54,6 +54,27 @@ def test_graph_capture():
     check_step(outputs, 1)
 
 
+def test_a_graph_filters_by_the_values_that_it_is_replayed_with():
+    def sample(logits, top_k, top_p):
+        options = {"temperature": 2.0, "seed": 1, "tempered": True, "return_argmax": True}
+        return predict(logits, top_k=top_k, top_p=top_p, **options)
+
+    torch.manual_seed(0)
+    first = (torch.randn(2, 9001).bfloat16(), torch.tensor([0, 0]), torch.ones(2))
+    second = (3 * first[0].flip(1), torch.tensor([50, 0]), torch.tensor([0.9, 0.3]))
+    inputs = [tensor.cuda() for tensor in first]
+    sample(*inputs)  # compiles
+    with sync_mode("error"):
+        sample(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = sample(*inputs)
+    for tensor, new in zip(inputs, second, strict=True):
+        tensor.copy_(new)
+    graph.replay()
+    torch.testing.assert_close(outputs, sample(*second), check_device=False, rtol=1e-4, atol=0)
+
+
 def test_the_tensors_own_device_and_the_current_stream():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     with torch.cuda.stream(torch.cuda.Stream(device)), torch.cuda.device(0):
@@ -91,6 +112,9 @@ def test_a_plan_serves_only_calls_with_its_signature(planned):
         lambda t: predict(t.logits, banned=[t.logits[0, 0].argmax().item()], score="margin"),
         lambda t: predict(t.logits[:, 1:], temperature=t.heat[:, :4].clone(), seed=3),
         lambda t: predict(t.logits, temperature=t.heat, seed=4, confidence=False),
+        lambda t: predict(t.logits[0, :2], top_k=t.k, return_argmax=True),
+        lambda t: predict(t.logits[0, :2], temperature=2.0, top_p=t.heat[:, 0], seed=5),
+        lambda t: predict(t.logits[0, :2], temperature=2.0, top_p=0.3, seed=5, tempered=True),
         lambda t: certify_and_select(*t.step, 1, accept="factor:1").unmask,
         lambda t: certify_and_select(*t.step, 2, fresh=True, parallel="threshold:0.5").unmask,
         lambda t: certify_and_select(*t.step, t.k, fresh=True, return_order=True).order,

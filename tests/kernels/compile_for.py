@@ -21,6 +21,12 @@ from lown_kernels.gpu import attention, launching, prediction, selection, w8a8
 from lown_kernels.rules import ConfidenceRule
 
 FACTOR = ConfidenceRule(1.0, 0.0)
+EVERY_PREDICT_OPTION = {
+    "top_k": torch.ones(32, dtype=torch.int64),
+    "top_p": torch.ones(32),
+    "tempered": True,
+    "argmax": torch.ones(32, dtype=torch.int64),
+}
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_86": GPUTarget("cuda", 86, 32),
@@ -73,12 +79,15 @@ def top(batch, length, k, rule=None):
     gpu.launch_top(confidence, confidence > 0, k, confidence > 0, rule)
 
 
-def predict(rows, dtype, confidence=True, temperature=0.0, per_row=False, stride=126349, score=0):
+def predict(
+    rows, dtype, confidence=True, temperature=0.0, per_row=False, stride=126349, score=0, **options
+):
     logits = torch.empty(1, rows, stride, dtype=dtype)[..., :126349]
     tokens = torch.zeros(rows, dtype=torch.int64)
     noise = (tokens.float(), tokens, tokens) if per_row else (temperature, 1, None)
     scores = tokens.float() if confidence else None
-    prediction.launch_prediction(logits, torch.tensor([1, 2]), *noise, tokens, scores, score)
+    banned = torch.tensor([1, 2])
+    prediction.launch_prediction(logits, banned, *noise, tokens, scores, score, **options)
 
 
 def attend(dtype, rows=128, requests=1, tokens=3097, heads=32, kv_heads=32, head_dim=128):
@@ -145,6 +154,10 @@ CASES = {
     "predict log margin": lambda: predict(32, torch.float32, per_row=True, score=2),
     "predict wide entropy": lambda: predict(32, torch.bfloat16, stride=126464, score=3),
     "predict wide": lambda: [predict(rows, torch.bfloat16, stride=126464) for rows in (1, 32)],
+    "filter wide, by row": lambda: predict(
+        32, torch.bfloat16, per_row=True, stride=126464, score=3, **EVERY_PREDICT_OPTION
+    ),
+    "filter greedy": lambda: [predict(32, torch.float32, top_k=k) for k in (1, 16, 50)],
     "attend wide, bfloat16": lambda: [
         attend(torch.bfloat16, rows, requests) for rows, requests in [(128, 1), (99, 8), (112, 16)]
     ],

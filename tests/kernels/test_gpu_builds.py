@@ -9,6 +9,7 @@ KERNELS = {
     "select": ["selection_kernel"],
     "top": ["top_kernel"],
     "predict": ["tile_kernel", "merge_kernel"],
+    "filter": ["floor_kernel", "tile_kernel", "merge_kernel"],
     "attend": ["attention_kernel", "attention_merge_kernel"],
     "layer": ["add_rms_norm_kernel", "rotary_kernel", "swiglu_kernel"],
 }

@@ -99,6 +99,9 @@ def test_opcheck(backend, everything):
         backend,
         "probability",
     )
+    if everything:
+        filters = (on(backend, torch.arange(6)), on(backend, torch.full((6,), 0.9)))
+        arguments = (*arguments, *filters, True, True)
     checks = torch.library.opcheck(torch.ops.lown.predict.default, arguments)
     assert set(checks.values()) == {"SUCCESS"}
 
@@ -305,6 +308,19 @@ def test_a_changing_temperature_compiles_once():
     with torch._dynamo.config.patch(error_on_recompile=torch.__version__ >= "2.7"):
         for temperature in (0.3, 0.7, 1.5, 9.0):
             torch.testing.assert_close(compiled(logits, temperature), step(logits, temperature))
+
+
+def test_changing_filters_compile_once():
+    def step(logits, top_k, top_p):
+        options = {"temperature": 2.0, "seed": 1, "tempered": True, "return_argmax": True}
+        return predict(logits, top_k=top_k, top_p=top_p, **options)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    logits = torch.randn(2, 3, 40)
+    with torch._dynamo.config.patch(error_on_recompile=torch.__version__ >= "2.7"):
+        for filters in ((5, 0.9), (9, 0.5), (30, 0.7)):
+            torch.testing.assert_close(compiled(logits, *filters), step(logits, *filters))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
