@@ -47,6 +47,24 @@ def entropy_recipe(logits: Tensor) -> tuple[Tensor, Tensor]:
     return probabilities.argmax(-1), (probabilities * (probabilities + 1e-10).log()).sum(-1)
 
 
+def sample_eager(logits: Tensor, top_k: int | None, top_p: float | None) -> tuple[Tensor, Tensor]:
+    """Return a sample and the negative entropy. One uniform number a row beats `multinomial`."""
+    tokens = None
+    if top_k is not None:
+        logits, tokens = logits.topk(top_k)
+    elif top_p is not None:
+        logits, tokens = logits.sort(descending=True)
+    log_probabilities = logits.log_softmax(-1)
+    probabilities = log_probabilities.exp()
+    sums = probabilities.cumsum(-1)
+    mass = sums[:, -1:]
+    if top_p is not None:
+        mass = sums.gather(1, torch.searchsorted(sums, top_p * mass))
+    places = torch.searchsorted(sums, mass * torch.rand_like(mass))
+    chosen = places if tokens is None else tokens.gather(1, places)
+    return chosen[:, 0], (probabilities * log_probabilities).sum(-1)
+
+
 def select_top_eager(confidence: Tensor, candidates: Tensor, k: int) -> Tensor:
     top = confidence.masked_fill(~candidates, -torch.inf).topk(k).indices
     return torch.zeros_like(candidates).scatter_(1, top, True) & candidates

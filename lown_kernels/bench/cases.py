@@ -31,6 +31,8 @@ class Calls:
     recipe_reads_back: bool = False
     # How far the op's result may be from its reference's, as a share of the result's norm.
     tolerance: float = 0.0
+    # A baseline that samples draws its own noise, so its tokens are not compared.
+    is_sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,17 @@ def _predict(rows: int, dtype: str, score: str, device: torch.device) -> Calls:
     }[score]
     op = partial(ops.predict, logits, banned=torch.tensor(BANNED, device=device), score=score)
     return Calls(op, partial(eager, logits), partial(recipe, logits), tolerance=1e-4)
+
+
+def _sample(rows: int, shape: str, options: dict[str, Any], device: torch.device) -> Calls:
+    """The score is the entropy, which can be compared whichever token is drawn."""
+    padded = 2 * torch.randn(rows, VOCAB + -VOCAB % 8, device=device)
+    if shape == "peaked":
+        padded.scatter_(1, torch.randint(VOCAB, (rows, 2), device=device), 22.0)
+    logits = padded[:, :VOCAB]
+    op = partial(ops.predict, logits, temperature=1.0, seed=0, score="entropy", **options)
+    eager = partial(baselines.sample_eager, logits, options.get("top_k"), options.get("top_p"))
+    return Calls(op, eager, tolerance=1e-4, is_sampled=True)
 
 
 def _confidences(batch: int, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -191,10 +204,20 @@ _LOGITS = [
     (32, "bfloat16", "margin"),
     (32, "bfloat16", "entropy"),
 ]
+_SAMPLERS: dict[str, dict[str, Any]] = {
+    "sampled": {},
+    "top_k=50": {"top_k": 50},
+    "top_p=0.9": {"top_p": 0.9},
+}
 _BATCHES = [(1, 128), (32, 128)]
 _ATTENTION = [(1, SHORT, SHORT), (8, SHORT, SHORT), (1, 128, LONG), (1, LONG, LONG)]
 CASES = [
     *_cases("predict", _predict, "{} rows of {}, {}", *_LOGITS),
+    *(
+        Case("predict", f"32 {shape} rows of float32, {name}", partial(_sample, 32, shape, options))
+        for shape in ("flat", "peaked")
+        for name, options in _SAMPLERS.items()
+    ),
     *_cases("certify_and_select", _certify_and_select, "{} x {}", *_BATCHES),
     *_cases("select_top", _select_top, "{} x {}", *_BATCHES),
     *_cases("select_confident", _select_confident, "{} x {}", *_BATCHES),

@@ -36,8 +36,11 @@ def check_result(name: str, result: Any, calls: Calls) -> None:
         return
     tolerance = calls.tolerance if name == LOWN else _BASELINE_TOLERANCE
     expected = _tensors(calls.op(backend="reference"))
+    results = _tensors(result)
+    if calls.is_sampled and name != LOWN:
+        results, expected = results[1:], expected[1:]
     # A baseline may leave out the last results, such as the count of certified positions.
-    for given, wanted in zip(_tensors(result), expected, strict=name == LOWN):
+    for given, wanted in zip(results, expected, strict=name == LOWN):
         if not _is_close(given.to(wanted.device), wanted, tolerance):
             raise WrongResult("its result differs from the reference's")
 

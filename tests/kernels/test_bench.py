@@ -38,6 +38,15 @@ def test_every_baseline_does_its_ops_job(monkeypatch):
             assert {LOWN, EAGER} <= result["device_us"].keys()
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (3, None), (None, 0.6)])
+def test_the_sampling_baseline_draws_from_the_ops_distribution(top_k, top_p):
+    torch.manual_seed(0)
+    logits = torch.tensor([0.0, 1.0, 2.0, -1.0, 0.5]).expand(20_000, 5)
+    ours, _ = lown_kernels.predict(logits, temperature=1.0, top_k=top_k, top_p=top_p)
+    theirs, _ = baselines.sample_eager(logits, top_k, top_p)
+    torch.testing.assert_close(theirs.bincount(), ours.bincount(), atol=300, rtol=0)
+
+
 def test_json_names_the_machine_and_holds_each_time(capsys):
     assert command.main(["--quick", "--json", "--device", "cpu", "--op", "select_top"]) == 0
     printed = json.loads(capsys.readouterr().out)
