@@ -145,6 +145,21 @@ int64_t count_parallel(const SelectArgs& args, int64_t row, const int64_t* keys,
   return count_sure(args, args.parallel, row, spare, end - spare);
 }
 
+// Returns how many of the row's candidates come after entropies that sum to at most its bound.
+int64_t count_within_bound(const SelectArgs& args, int64_t row, const int64_t* keys, int64_t* heap) {
+  const float bound = args.entropy_bound[row];
+  const int64_t count = std::remove_copy(keys, keys + args.length, heap, kNoCandidate) - heap;
+  std::make_heap(heap, heap + count);
+  int64_t taken = 0;
+  for (double sum = 0; taken < count && sum <= bound; ++taken) {
+    const float entropy = -confidence_at(args.confidence, row, position_of(heap[0]));
+    if (std::isnan(entropy)) break;
+    sum += std::max(entropy, 0.0f);
+    std::pop_heap(heap, heap + count - taken);
+  }
+  return taken;
+}
+
 void select_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
   const int64_t length = args.length;
   const int64_t* text = read_tokens(args.text, row, length, scratch);
@@ -213,7 +228,12 @@ void select_top_row(const SelectArgs& args, int64_t row, int64_t* scratch) {
   bool* unmask = args.unmask + row * args.length;
   std::fill_n(unmask, args.length, false);
   const auto key = [&](int64_t i) { return keys[i]; };
-  const int64_t wanted = std::max(std::min(args.k[row], count), count_parallel(args, row, keys, spare));
+  int64_t sure = count_parallel(args, row, keys, spare);
+  if (args.entropy_bound[row] > 0) {
+    const int64_t within = count_within_bound(args, row, keys, spare);
+    sure = args.parallel.is_on(row) ? std::min(sure, within) : within;
+  }
+  const int64_t wanted = std::max(std::min(args.k[row], count), sure);
   unmask_top(key, args.length, wanted, spare, unmask);
 }
 

@@ -19,6 +19,7 @@ struct SelectArgs {
   Matrix text, anchor, confidence, response, candidates;
   PerRow<int64_t> k, fresh, whole_prefix, disagreement_first, also_top, repeatable_token, take_last;
   ConfidenceRule accept, parallel;
+  PerRow<float> entropy_bound;  // for select_top alone; 0 is off
   Scale scale;
   // Contiguous outputs. `order` is null unless it was asked for.
   bool* unmask;
@@ -29,8 +30,8 @@ struct SelectArgs {
 
 void certify_and_select(const SelectArgs& args, int threads);
 
-// Reads only the sizes, `confidence`, `candidates`, `k`, `parallel` and `scale`, and writes only
-// `unmask`.
+// Reads only the sizes, `confidence`, `candidates`, `k`, `parallel`, `entropy_bound` and `scale`,
+// and writes only `unmask`.
 void select_top(const SelectArgs& args, int threads);
 
 }  // namespace lown

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from lown_kernels import rules
 from lown_kernels.gpu.launching import jit, launch, option_arguments, read_option
-from lown_kernels.rules import Rules
+from lown_kernels.rules import Bounds, Rules
 from lown_kernels.sizes import next_power_of_2
 
 # From its top bit, a key is: a spare bit, a grade (32 bits), and the inverted position (13 bits).
 POSITION_BITS = tl.constexpr(13)
 LAST_POSITION = tl.constexpr(2**13 - 1)
 KEY_BITS = tl.constexpr(46)
+NO_RULE = tl.constexpr(2**13 + 1)  # above any count of candidates
 INF = tl.constexpr(float("inf"))
 LOGARITHMS = tl.constexpr(rules.LOGARITHMS)
 GUESS = tl.constexpr(rules.GUESS)
@@ -148,16 +149,36 @@ def count_sure(
     return num_sure
 
 
+@triton.jit
+def count_within_bound(
+    confidence_ptrs: tl.tensor, is_candidate: tl.tensor, keys: tl.tensor, bound: tl.tensor
+) -> tl.tensor:
+    """Return how many candidates come after entropies that sum to at most the bound."""
+    confidence = tl.load(confidence_ptrs, is_candidate).to(tl.float32)
+    entropy = tl.where(is_candidate & (confidence < 0), -confidence, 0.0).to(tl.float64)
+
+    # The last one taken is the first whose own entropy passes the bound. Find its key bit by bit.
+    last_key = tl.zeros((), tl.int64)
+    bit = tl.full((), 1, tl.int64) << (KEY_BITS - 1)
+    while bit > 0:
+        passes_bound = tl.sum(tl.where(keys >= last_key + bit, entropy, 0.0), 0) > bound
+        last_key = tl.where(passes_bound, last_key + bit, last_key)
+        bit = bit >> 1
+    is_number = confidence == confidence
+    return count((keys >= last_key) & is_number)
+
+
 @jit()
 def top_kernel(
     confidence_ptr: tl.tensor, confidence_row_stride: tl.tensor, confidence_stride: tl.tensor,
     candidates_ptr: tl.tensor, candidates_row_stride: tl.tensor, candidates_stride: tl.tensor,
     k: tl.tensor, k_stride: tl.tensor,
     factor: tl.tensor, threshold: tl.tensor, rule_row_stride: tl.tensor, rule_stride: tl.tensor,
-    scale: tl.tensor, unmask_ptr: tl.tensor, length: tl.tensor,
+    scale: tl.tensor, bound: tl.tensor, bound_stride: tl.tensor,
+    unmask_ptr: tl.tensor, length: tl.tensor,
     INFINITY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Choose a row's first `k` candidates, or those that meet a rule if they are more."""
+    """Choose a row's first `k` candidates, or those that meet its rules if they are more."""
     row = tl.program_id(0).to(tl.int64)
     confidence_ptr += row * confidence_row_stride
     candidates_ptr += row * candidates_row_stride
@@ -173,15 +194,23 @@ def top_kernel(
         length, INFINITY, BLOCK,
     )  # fmt: skip
 
-    # 2. Select.
-    wanted = tl.minimum(tl.maximum(read_option(k, k_stride, row), 0), count(is_candidate))
+    # 2. Count the candidates that meet every rule that is on.
+    num_sure = tl.full((), NO_RULE, tl.int32)
     if factor is not None:
         row_factor, row_threshold = read_rule(factor, threshold, rule_row_stride, rule_stride, row)
         if tl.maximum(row_factor, row_threshold) > 0:
             num_sure = count_sure(
                 confidence_ptrs, is_candidate, is_candidate, row_factor, row_threshold, scale, BLOCK
             )
-            wanted = tl.maximum(wanted, num_sure)
+    if bound is not None:
+        row_bound = tl.zeros((), tl.float32) + read_option(bound, bound_stride, row)
+        if row_bound > 0:
+            num_within = count_within_bound(confidence_ptrs, is_candidate, keys, row_bound)
+            num_sure = tl.minimum(num_sure, num_within)
+
+    # 3. Select.
+    wanted = tl.minimum(tl.maximum(read_option(k, k_stride, row), 0), count(is_candidate))
+    wanted = tl.where(num_sure == NO_RULE, wanted, tl.maximum(wanted, num_sure))
     tl.store(unmask_ptr + row * length + position, first_n(keys, wanted), inside)
 
 
@@ -212,10 +241,12 @@ def launch_top(
     unmask: Tensor,
     rule: Rules | None = None,
     scale: int = rules.GUESS,
+    bound: Bounds | None = None,
 ) -> None:
     batch, length = confidence.shape
     launch(
         top_kernel, (batch,), confidence.device,
         confidence, *confidence.stride(), candidates, *candidates.stride(), *option_arguments(k),
-        *rule_arguments(rule), scale, unmask, length, **row_options(confidence),
+        *rule_arguments(rule), scale, *option_arguments(bound), unmask, length,
+        **row_options(confidence),
     )  # fmt: skip

@@ -20,7 +20,7 @@ from lown_kernels.arguments import (
 )
 from lown_kernels.backends import resolve_backend, triton_kernels
 from lown_kernels.reference import ranking as reference
-from lown_kernels.rules import GUESS, Rules, read_rule, read_scale, split_rule
+from lown_kernels.rules import GUESS, Bounds, Rules, read_rule_and_bound, read_scale, split_rule
 
 MAX_LENGTH = 8192
 _TENSORS = (("confidence", FLOATS), ("candidates", FLAGS))
@@ -66,15 +66,20 @@ def select_confident(
 ) -> Tensor:
     """Choose each row's sure candidates, and at least one, in one launch with no sort or host read.
 
-    This is the step of Fast-dLLM's parallel decoding (arXiv:2505.22618).
+    This is the step of Fast-dLLM's parallel decoding (arXiv:2505.22618), or of the entropy-bounded
+    sampler (arXiv:2505.24857).
 
     Args:
         confidence, candidates: as for `select_top`.
         rule: with the candidates' probabilities c1 >= c2 >= ..., "threshold:T" takes those of at
-            least T, and "factor:F" the first n for the largest n with (n + 1) * (1 - cn) <= F. A
-            float32 [batch, 2] tensor gives each row its F and its T, where 0 is off.
+            least T, and "factor:F" the first n for the largest n with (n + 1) * (1 - cn) <= F.
+            "entropy:B" reads negative entropies, as `predict(score="entropy")` gives them. It takes
+            candidates in rising entropy while the entropies of those before sum to at most B.
+            A float32 [batch, 2] tensor gives each row its F and its T, and a third column its B.
+            There 0 is off, and a candidate must meet each rule that is on. NaN meets none.
         log: whether the confidences are log-probabilities, as `predict` gives them. With `None`
-            they are, unless one of a row's candidates has a confidence above 0.
+            they are, unless one of a row's candidates has a confidence above 0. It is for F
+            and T alone.
         backend: "triton", "cpp" or "reference". By default the tensors' device chooses.
 
     Returns:
@@ -84,6 +89,9 @@ def select_confident(
         >>> confidence = torch.tensor([[0.95, 0.2, 0.99, 0.7], [0.1, 0.3, 0.2, 0.1]])
         >>> select_confident(confidence, confidence > 0, "threshold:0.9").tolist()
         [[True, False, True, False], [False, True, False, False]]
+        >>> entropy = torch.tensor([[0.08, 2.0, 0.01, 0.5]])
+        >>> select_confident(-entropy, entropy > 0, "entropy:0.1").tolist()
+        [[True, False, True, True]]
     """
     checked_rule = _checked_rule(confidence, candidates, rule, log)
     if not is_traced(confidence):
@@ -113,9 +121,12 @@ def check_batch_of_responses(
 
 def _checked_rule(
     confidence: Tensor, candidates: Tensor, rule: object, log: object
-) -> tuple[Rules, int]:
+) -> tuple[Rules | None, int, Bounds | None]:
     check_batch_of_responses(_TENSORS, (confidence, candidates))
-    return read_rule("rule", rule, confidence.shape[0], confidence.device), read_scale(log)
+    confidence_rule, bound = read_rule_and_bound(rule, confidence.shape[0], confidence.device)
+    if confidence_rule is None and log is not None:
+        raise ValueError("log must be left out with an entropy bound, which reads no probabilities")
+    return confidence_rule, read_scale(log), bound
 
 
 def _checked(confidence: Tensor, candidates: Tensor, k: Any) -> Tensor | int:
@@ -133,18 +144,19 @@ def _run(
     backend: str | None,
     rule: Rules | None = None,
     scale: int = GUESS,
+    bound: Bounds | None = None,
 ) -> Tensor:
     backend = resolve_backend(backend, confidence.device)
     if backend == "reference":
-        return reference.select_top(confidence, candidates, k, rule, scale).contiguous()
+        return reference.select_top(confidence, candidates, k, rule, scale, bound).contiguous()
     unmask = _empty_output(confidence, candidates)
     if unmask.numel() == 0:
         return unmask
     confidence = confidence.resolve_neg()
     if backend == "triton":
-        triton_kernels().launch_top(confidence, candidates, k, unmask, rule, scale)
+        triton_kernels().launch_top(confidence, candidates, k, unmask, rule, scale, bound)
     else:
-        extension.native.select_top(confidence, candidates, k, unmask, rule, scale)
+        extension.native.select_top(confidence, candidates, k, unmask, rule, scale, bound)
     return unmask
 
 

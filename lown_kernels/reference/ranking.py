@@ -2,19 +2,41 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lown_kernels.rules import GUESS, LOGARITHMS, Rules
+from lown_kernels.rules import GUESS, LOGARITHMS, Bounds, Rules
 
 
 def select_top(
-    confidence: Tensor, candidates: Tensor, k: Tensor | int, rule: Rules | None, scale: int
+    confidence: Tensor,
+    candidates: Tensor,
+    k: Tensor | int,
+    rule: Rules | None,
+    scale: int,
+    bound: Bounds | None,
 ) -> Tensor:
     """Return each row's first `k` candidates, or its sure ones if those are more."""
-    rank = by_confidence(confidence.contiguous(), candidates.contiguous()).argsort(1)
-    is_chosen = rank < column(k, rank, torch.int64)
+    order = by_confidence(confidence.contiguous(), candidates.contiguous())
+    rank = order.argsort(1)
+    has_rule = torch.zeros_like(candidates[:, :1])
+    meets_rules = candidates
     if rule is not None:
-        is_chosen |= is_on(rule, rank) & is_sure(confidence, candidates, rank, rule, scale)
-    return is_chosen & candidates
+        has_rule = is_on(rule, rank)
+        meets_rules = is_sure(confidence, candidates, rank, rule, scale)
+    if bound is not None:
+        bounds = column(bound, rank, torch.float32)
+        is_within = (_entropy_before(confidence, order, rank) <= bounds) & ~confidence.isnan()
+        has_rule = has_rule | (bounds > 0)
+        meets_rules = meets_rules & torch.where(bounds > 0, is_within, True)
+    is_among_first = rank < column(k, rank, torch.int64)
+    return candidates & (is_among_first | (has_rule & meets_rules))
+
+
+def _entropy_before(confidence: Tensor, order: Tensor, rank: Tensor) -> Tensor:
+    """Return, for each position, the sum of the entropies that come before it in the order."""
+    entropy = (-confidence.float()).clamp(min=0).to(widest_float(confidence.device))
+    running_sum = pad(entropy.gather(1, order), (1, 0)).cumsum(1)
+    return running_sum.gather(1, rank)
 
 
 def column(option: Tensor | float, like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -218,6 +218,96 @@ def test_select_confident_tells_each_rows_probabilities_from_logarithms(backend,
         assert unmask.int().tolist() == [[0, 0, 0, 1]] * 2
 
 
+def within_bound(scores, candidates, bound):
+    """The entropy bound, as it is stated."""
+    order = sorted(
+        (i for i, is_candidate in enumerate(candidates) if is_candidate),
+        key=lambda i: (1, 0, i) if math.isnan(scores[i]) else (0, -scores[i], i),
+    )
+    taken, sum_before = [], 0.0
+    for i in order:
+        if sum_before > bound or math.isnan(scores[i]):
+            break
+        taken.append(i)
+        sum_before += max(-scores[i], 0)
+    return sorted(taken or order[:1])
+
+
+def negative_entropies(rng, batch, length):
+    """Multiples of 1/64, so that ties and sums that equal the bound are common."""
+    odd = [0.0, -0.0, math.nan, -math.nan, -math.inf, math.inf, 0.25, -(2.0**-24)]
+    rows = []
+    for _ in range(batch):
+        lowest, spread = rng.choice([0, 0, 1, 200]), rng.choice([0, 1, 8, 50])
+        odd_share = rng.choice([0, 0, 0.2, 0.2, 1])
+        some_odd = rng.sample(odd, rng.choice([1, 3]))
+        row = [-(lowest + rng.randint(0, spread)) / 64 for _ in range(length)]
+        rows.append([rng.choice(some_odd) if rng.random() < odd_share else each for each in row])
+    return torch.tensor(rows).view(batch, length)
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [
+        (0, torch.float32),
+        (1, torch.float32),
+        (7, torch.float64),
+        (32, torch.float16),
+        (33, torch.bfloat16),
+        (256, torch.float32),
+    ],
+)
+def test_the_entropy_bound_matches_its_statement(backend, length, dtype):
+    rng, batch = random.Random(length), 6 if backend == "triton" else 200
+    scores = negative_entropies(rng, batch, length).to(dtype).T.contiguous().T
+    shares = torch.tensor([0, 0.5, 1, 1, 0.9, 1]).repeat(batch)[:batch, None]
+    candidates = torch.rand(batch, length, generator=torch.manual_seed(length)) < shares
+    by_row = torch.zeros(batch, 3)
+    by_row[:, 2] = torch.tensor(rng.choices([2**-30, 1 / 64, 0.1, 0.5, 3, 1e6], k=batch))
+    for rule, bounds in (("entropy:0.125", [0.125] * batch), (by_row, by_row[:, 2].tolist())):
+        arguments = (on(backend, each) for each in (scores, candidates, rule))
+        unmask = select_confident(*arguments, backend=backend)
+        assert (unmask.dtype, unmask.shape) == (torch.bool, scores.shape)
+        for row, bound in enumerate(bounds):
+            expected = within_bound(scores[row].tolist(), candidates[row].tolist(), bound)
+            assert unmask[row].nonzero()[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(("rule", "taken"), [("entropy:4", 4097), ("entropy:8", MAX_LENGTH)])
+def test_the_entropy_bound_on_the_longest_row(backend, rule, taken):
+    scores = on(backend, torch.full((1, MAX_LENGTH), -1 / 1024))
+    unmask = select_confident(scores, scores < 0, rule, backend=backend)
+    assert unmask[0].nonzero()[:, 0].tolist() == list(range(taken))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_candidate_must_meet_each_rule_that_its_row_has_on(backend, compiles):
+    scores = on(backend, torch.tensor([[-0.1, -0.2, -0.3, -0.4, math.nan]] * 6))
+    rules = [[0, 0, 0], [0, 0, 0.35], [0, 0.8, 0], [0, 0.8, 0.35], [0, 0.5, 0.35], [0, 0, 99]]
+    select = select_confident
+    if compiles:
+        torch.compiler.reset()
+        select = torch.compile(select, fullgraph=True, backend="aot_eager")
+    unmask = select(scores, scores != 5, on(backend, torch.tensor(rules)), backend=backend)
+    assert unmask.sum(1).tolist() == [1, 3, 2, 2, 3, 4]
+    assert select(scores, scores != 5, "entropy:0.35", backend=backend).sum(1).tolist() == [3] * 6
+
+
+def test_a_bad_entropy_bound_is_refused(backend):
+    scores = torch.zeros(2, 4)
+    for rule in ("entropy", "entropy:0", "entropy:-1", "entropy:nan", "entropy:inf", "entrpy:1"):
+        with pytest.raises(ValueError, match=r"^rule .* 'entropy:B' with B in"):
+            select_confident(scores, scores == 0, rule, backend=backend)
+    for rule in (torch.ones(1, 3), torch.ones(2, 4), torch.ones(2), torch.ones(2, 3).double()):
+        with pytest.raises(ValueError, match=r"^rule "):
+            select_confident(scores, scores == 0, rule, backend=backend)
+    with pytest.raises(ValueError, match=r"^log must be left out"):
+        select_confident(scores, scores == 0, "entropy:1", log=True, backend=backend)
+    for name in ("accept", "parallel"):
+        with pytest.raises(ValueError, match=f"^{name} .* only select_confident"):
+            certify_and_select(*random_batch(0, 2, 4)[0], 1, **{name: "entropy:1"}, backend=backend)
+
+
 def test_accept_all_writes_an_unsure_prefix_whole(backend):
     tokens = on(backend, torch.arange(6)[None])
     tensors = (tokens, tokens, tokens * 0 + 0.1, tokens * 0 + MASK, tokens >= 0)
