@@ -1,4 +1,4 @@
-"""`lown.apply`: LOWN inside a model that LLaDA-V's own code has loaded."""
+"""`lown.apply`: LOWN inside LLaDA-V's own code, or our kernels inside another library's decoder."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,14 @@ from torch import Tensor
 
 from lown.errors import check_choice
 from lown.integrations.decode import decode
+from lown.integrations.diffusion_gemma import apply_to_gemma
+from lown.integrations.hosts import is_a
+from lown.integrations.llada2 import apply_to_scheduler
 from lown.models.llada import MASK, RELEASED_IDS
 from lown.models.llada_v import LLADA_V
 from lown.request import Request, checked_options
 from lown.text.chat import PLACEHOLDER
+from lown_kernels import BACKENDS
 
 UpstreamModel = TypeVar("UpstreamModel")
 # Arguments that can be honoured only with these values, at which they change nothing.
@@ -33,16 +37,47 @@ _UNUSED = ("pad_token_id", "use_cache", "do_sample", "max_new_tokens")
 def apply(
     model: UpstreamModel,
     *,
-    policy: str = "lown",
+    policy: str | None = None,
     accept: str | None = None,
     backend: str | None = None,
 ) -> UpstreamModel:
-    """Replace `model.generate` with LOWN, keeping its arguments and its return value.
+    """Replace one method of this one object, keeping its arguments and its return value.
 
-    `policy` and `accept` are as in `Request`, and the new method also takes `seed`.
-    Arguments that LOWN cannot honour, such as guidance, raise
-    `ValueError`. Returns the model; `del model.generate` undoes this.
+    - LLaDA-V's own class: `generate` runs LOWN, and also takes `seed`. `policy` and `accept` are
+      as in `Request`. Arguments that LOWN cannot honour, such as guidance, raise `ValueError`.
+    - transformers' DiffusionGemma: `generate` takes its own steps on our kernels.
+    - diffusers' `BlockRefinementScheduler`, or an `LLaDA2Pipeline` with one: so does the
+      scheduler's `step`.
+
+    Returns the model. `del model.generate`, or `del scheduler.step`, undoes this.
     """
+    host: Any = model
+    if is_a(host, "LLaDA2Pipeline"):
+        host = host.scheduler
+    if is_a(host, "DiffusionGemmaGenerationMixin"):
+        _check_host_options(host, policy, accept, backend)
+        apply_to_gemma(host, backend)
+    elif is_a(host, "BlockRefinementScheduler"):
+        _check_host_options(host, policy, accept, backend)
+        apply_to_scheduler(host, backend)
+    else:
+        _apply_to_llada_v(host, "lown" if policy is None else policy, accept, backend)
+    return model
+
+
+def _check_host_options(
+    host: object, policy: str | None, accept: str | None, backend: str | None
+) -> None:
+    if policy is not None or accept is not None:
+        raise ValueError(
+            f"policy and accept are options of LOWN, and a {type(host).__name__} keeps its own "
+            "rule: leave them out"
+        )
+    if backend is not None:
+        check_choice("backend", backend, BACKENDS)
+
+
+def _apply_to_llada_v(model: Any, policy: str, accept: str | None, backend: str | None) -> None:
     for needed in (
         "prepare_inputs_labels_for_multimodal",
         "generate_with_embeds",
@@ -51,11 +86,12 @@ def apply(
     ):
         if not hasattr(model, needed):
             raise ValueError(
-                f"model has no {needed}, so it is not LLaDA-V's own class: use lown.decode"
+                f"lown.apply does not know {type(model).__name__}. It takes DiffusionGemma, "
+                "LLaDA2Pipeline, BlockRefinementScheduler, or LLaDA-V's own class, which has "
+                f"{needed}. For another model, use lown.decode"
             )
     checked_options(Request("", policy=policy, accept=accept))
-    model.generate = functools.partial(_generate, model, policy, accept, backend)  # type: ignore[attr-defined]
-    return model
+    model.generate = functools.partial(_generate, model, policy, accept, backend)
 
 
 @torch.no_grad()
