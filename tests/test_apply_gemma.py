@@ -98,8 +98,9 @@ def test_sequences_end_at_the_hosts_steps_and_then_stay(model, our_noise):
     class SureFromSomeStep(transformers.LogitsProcessor):
         def __call__(self, input_ids, scores, cur_step):
             is_sure = cur_step <= torch.tensor([6, 4, 0])
-            token = 30 if cur_step > 1 else 31
-            return scores + 99 * is_sure[:, None, None] * (torch.arange(VOCAB) == token)
+            has_ended = cur_step <= torch.tensor([3, 1, 0])
+            is_best = torch.arange(VOCAB) == 30 + has_ended[:, None]
+            return scores + 99 * (is_sure[:, None] & is_best)[:, None]
 
     for stability in (0, 2):
         options = {"processors": [SureFromSomeStep()], "stability_threshold": stability}
