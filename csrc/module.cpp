@@ -151,7 +151,7 @@ py::object bind_select(const py::tuple& tensors, const py::tuple& options, py::h
 
 // Python has checked these arguments.
 void bind_select_top(py::handle confidence, py::handle candidates, py::handle k, py::handle unmask,
-                     py::handle rule, int scale) {
+                     py::handle rule, int scale, py::handle entropy_bound) {
   const TensorInfo scores = inspect(confidence);
   SelectArgs args{};
   args.batch = scores.size[0];
@@ -160,6 +160,7 @@ void bind_select_top(py::handle confidence, py::handle candidates, py::handle k,
   args.candidates = inspect(candidates).matrix();
   args.k = per_row<int64_t>(k);
   args.parallel = required(confidence_rule(rule, args.batch));
+  args.entropy_bound = per_row<float>(entropy_bound);
   args.scale = Scale(scale);
   args.unmask = static_cast<bool*>(torch_objects->address(unmask));
   run_selection(select_top, args);

@@ -97,6 +97,12 @@ def select_confident_recipe(probabilities: Tensor, candidates: Tensor, factor: f
     return unmask & candidates
 
 
+def entropy_bound_eager(entropy: Tensor, candidates: Tensor, bound: float) -> Tensor:
+    rising, order = entropy.masked_fill(~candidates, torch.inf).sort()
+    sum_before = rising.cumsum(1) - rising
+    return torch.zeros_like(candidates).scatter_(1, order, sum_before <= bound)
+
+
 def certify_eager(
     text: Tensor,
     anchor: Tensor,

@@ -106,6 +106,15 @@ def _select_confident(batch: int, length: int, device: torch.device) -> Calls:
     )
 
 
+def _entropy_bound(batch: int, length: int, device: torch.device) -> Calls:
+    probabilities, candidates = _confidences(batch, length, device)
+    entropy = 1 - probabilities
+    return Calls(
+        partial(ops.select_confident, -entropy, candidates, "entropy:0.1"),
+        partial(baselines.entropy_bound_eager, entropy, candidates, 0.1),
+    )
+
+
 def _certify_and_select(batch: int, length: int, device: torch.device) -> Calls:
     """The op is called as the engine calls it by default, with each option given by row."""
     probabilities, candidates = _confidences(batch, length, device)
@@ -221,6 +230,7 @@ CASES = [
     *_cases("certify_and_select", _certify_and_select, "{} x {}", *_BATCHES),
     *_cases("select_top", _select_top, "{} x {}", *_BATCHES),
     *_cases("select_confident", _select_confident, "{} x {}", *_BATCHES),
+    *_cases("select_confident", _entropy_bound, "{} x {}, entropy bound", (1, 256)),
     *_cases("add_rms_norm", _add_rms_norm, "{} rows", SHORT, LONG),
     *_cases("rotate_and_store", _rotate_and_store, "{} rows", SHORT, LONG),
     *_cases("swiglu", _swiglu, "{} rows", SHORT, LONG),

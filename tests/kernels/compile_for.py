@@ -74,9 +74,9 @@ def select(batch, length, k=2, dtype=torch.float32, order=False, per_row=False, 
     selection.launch_selection(tensors, options, outputs, accept, accept)
 
 
-def top(batch, length, k, rule=None):
+def top(batch, length, k, rule=None, bound=None):
     confidence = torch.zeros(batch, length)
-    gpu.launch_top(confidence, confidence > 0, k, confidence > 0, rule)
+    gpu.launch_top(confidence, confidence > 0, k, confidence > 0, rule, bound=bound)
 
 
 def predict(
@@ -146,6 +146,8 @@ CASES = {
     "select 1024, accept by row": lambda: select(8, 1024, per_row=True, accept=torch.ones(8, 2)),
     "top 65 to 128": lambda: [top(1, 128, 1), top(16, 65, 0), top(3, 96, 16)],
     "top 1024, by a rule": lambda: top(4, 1024, 1, FACTOR),
+    "top 256, by an entropy bound": lambda: top(1, 256, 1, bound=0.1),
+    "top 1024, all rules by row": lambda: top(4, 1024, 1, torch.ones(4, 2), torch.ones(4)),
     "predict 1 to 512 rows": lambda: [predict(rows, torch.bfloat16) for rows in (1, 16, 33, 512)],
     "predict argmax": lambda: predict(32, torch.float32, confidence=False),
     "predict sampled": lambda: predict(32, torch.float16, temperature=1.0),

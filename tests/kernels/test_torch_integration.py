@@ -130,6 +130,7 @@ def test_opcheck_of_the_layer_ops(backend):
         ),
         ("select_top", rows[0], rows[0] > 0, None, 2),
         ("select_confident", rows[0], rows[0] > 0, None, "factor:1", True),
+        ("select_confident", -rows[0].abs(), rows[0] > 0, None, "entropy:0.1", None),
         ("swiglu", rows, None),
         ("swiglu", rows, "w8a8"),
         ("w8a8_matmul", *operands, weight[:3], torch.float16),
