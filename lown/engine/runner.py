@@ -188,7 +188,6 @@ class Runner:
         # there. Once the arena has moved, its old graphs are never looked up.
         cache = packed.cache
         cache_key = None if cache is None else (cache.data_ptr(), cache.shape)
-        constants = (cache_key, inputs.sampler.largest_top_k)
         # The graphs' pool must hold the logits, and the most activations that a layer has at once.
         config = self._loaded.transformer.config
         values_per_token = (
@@ -196,7 +195,7 @@ class Runner:
         )
         num_tokens = next_power_of_2(len(packed.batch.token_ids))
         pool_bytes = num_tokens * values_per_token * self._loaded.dtype.itemsize
-        return self._graphs.run(transfer.flatten(inputs), compute, constants, pool_bytes)
+        return self._graphs.run(transfer.flatten(inputs), compute, (cache_key,), pool_bytes)
 
     def _probes(self, forwards: list[Forward]) -> dict[int, AttentionProbe]:
         """Return RedVTP's probes of the responses. All rows run in a forward that is probed."""

@@ -50,11 +50,10 @@ class LayerSizes:
 
 
 def try_predict(
-    padded_logits: Tensor, vocab: int, banned: Tensor, score: str, *noise: Tensor, backend: str
-) -> tuple[Tensor, Tensor]:
+    padded_logits: Tensor, vocab: int, options: dict[str, Any], *, backend: str
+) -> tuple[Tensor, ...]:
     """Call `predict` as the engine does: on a slice of the padded head's output."""
-    options: dict[str, Any] = dict(zip(("temperature", "seed", "offset"), noise, strict=False))
-    return predict(padded_logits[:, :vocab], banned=banned, score=score, backend=backend, **options)
+    return predict(padded_logits[:, :vocab], **options, backend=backend)
 
 
 def try_selection(
@@ -109,7 +108,12 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
         return (*inputs, *weights, random(_TRIAL_OUTPUTS), dtype)
 
     logits = random(1, sizes.vocab_size + -sizes.vocab_size % HEAD_ROW_MULTIPLE)
-    sampling = (torch.ones(1, dtype=torch.float32, device="cpu"), indices(3), indices(5))
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    noise = {"temperature": one, "seed": indices(3), "offset": indices(5)}
+    top_k, top_p = {"top_k": indices(5)}, {"top_p": one / 8}
+    scores = [{"score": score} for score in ("probability", "log_margin", "entropy")]
+    samplers: list[dict[str, Any]] = [*scores, *({**noise, **score} for score in scores)]
+    samplers += [top_k, noise | top_p, noise | top_k | top_p]
 
     # Three requests: one fresh, one that certifies a long prefix, and one whose rule accepts less.
     anchor = torch.arange(MIN_PADDED_LENGTH, device="cpu").expand(3, -1)
@@ -119,9 +123,7 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
 
     return {
         "predict": [
-            (logits, sizes.vocab_size, indices(0), score, *noise)
-            for noise in ((), sampling)
-            for score in ("probability", "log_margin", "entropy")
+            (logits, sizes.vocab_size, {"banned": indices(0), **sampler}) for sampler in samplers
         ],
         "certify_and_select": [(tokens, confidence, indices(1, 0, 0).bool(), rules)],
         "add_rms_norm": [

@@ -64,10 +64,10 @@ def test_every_sampler_replays(model, demo):
     assert model.graphs.captures == 1
 
 
-def test_a_larger_top_k_has_a_graph_of_its_own(model, demo):
+def test_any_top_k_shares_a_graph(model, demo):
     requests = [short(0, top_k=top_k) for top_k in (2, 9)]
     assert_as_on_the_cpu([answer(model, request) for request in requests], demo, requests)
-    assert model.graphs.captures == 2
+    assert model.graphs.captures == 1
 
 
 def test_responses_grow_under_graphs(model, demo):
