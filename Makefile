@@ -102,6 +102,7 @@ sanitize: $(VENV)/.dev
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q -s -k "not triton and not reference" \
 		tests/kernels/test_kv_views.py tests/kernels/test_prediction.py \
+		tests/kernels/test_sampling_filters.py \
 		tests/kernels/test_selection.py tests/kernels/test_quantization.py \
 		tests/engine/test_caches.py tests/engine/test_arena.py
 
