@@ -35,7 +35,7 @@ class Stage:
 
 
 def stages(results: Path, rehearse: bool) -> list[Stage]:
-    """Return the stages in their order. Their shares add up to 525 seconds."""
+    """Return the stages in their order. Their shares add up to 535 seconds."""
     stored = f"--json={results}"
     timed = ["--shape=8b", "--device=cuda", "--rounds=2", stored]
     # The dry run can compute values only at a small size, and few tests in a short time.
@@ -44,6 +44,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
     few_tests = ["tests/gpu/test_ops.py"] if rehearse else []
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:benchmark", "-m", "gpu", *workers]
+    hosts = ["--device=cuda", "--no-compile", stored, *(["--only=greedy"] if rehearse else [])]
     few_ops = ["--op", "select_top"] if rehearse else []
 
     def benchmark(name: str, *arguments: str) -> list[str]:
@@ -61,6 +62,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
         Stage("Without each fast path", 20, benchmark("steps", *timed, "--without-each")),
         Stage("Each op of the kernels", 20, ["-m", "lown_kernels.bench", "--quick", *few_ops]),
         Stage("Pruning", 10, benchmark("pruning", *timed)),
+        Stage("The hosts' steps", 10, benchmark("hosts", *hosts)),
     ]
 
 
