@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from lown_kernels.arguments import INTEGERS, check_shape, check_tensor, integer
-from lown_kernels.ops.prediction import MAX_VOCAB
 
 MAX_STATES = 4096
 MAX_CLASSES = 4096
 MAX_EDGES = 2**18  # pairs of a state and a class
-MAX_STATE_ID = 2**24 - 1
+MAX_ID = 2**24 - 1  # of a token, or of a state as it is given
 
 END_STATE = 0  # an end token leads here, and here any token may follow
 START_STATE = 1
@@ -62,9 +61,9 @@ class Automaton:
         vocab_size: int,
         banned: Iterable[int] = (),
     ) -> None:
-        self.vocab_size = integer("vocab_size", vocab_size, 1, MAX_VOCAB)
-        start = integer("start", start, 0, MAX_STATE_ID)
-        final_states = _ids("accepting", accepting, MAX_STATE_ID)
+        self.vocab_size = integer("vocab_size", vocab_size, 1, MAX_ID + 1)
+        start = integer("start", start, 0, MAX_ID)
+        final_states = _ids("accepting", accepting, MAX_ID)
         banned_ids = _ids("banned", banned, vocab_size - 1)
         ends = set(_ids("end_tokens", end_tokens, vocab_size - 1)) - set(banned_ids)
         if not ends:
@@ -123,9 +122,9 @@ def _ids(name: str, ids: Iterable[int], highest: int) -> list[int]:
 
 def _check_edges(sources: Tensor, tokens: Tensor, targets: Tensor, vocab_size: int) -> None:
     for name, ids, highest in (
-        ("sources", sources, MAX_STATE_ID),
+        ("sources", sources, MAX_ID),
         ("tokens", tokens, vocab_size - 1),
-        ("targets", targets, MAX_STATE_ID),
+        ("targets", targets, MAX_ID),
     ):
         check_tensor(name, ids, INTEGERS)
         if not ids.is_cpu:
