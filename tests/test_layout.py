@@ -19,6 +19,7 @@ ORDER = [
         "layers",
         "checkpoints",
         "text",
+        "formats",
         "vision",
     ),
     *("decoding", "models", "request", "engine", "integrations", "model", "demo", "files"),

@@ -1,0 +1,1 @@
+"""Answers in a given format: checking one, and compiling it into an automaton over tokens."""
