@@ -70,15 +70,20 @@ class Tokenizer:
             absent_controls=[name for name in control_tokens if name not in self.control_ids],
         )
 
-        self._hidden = {
+        self.hidden_ids = {
             index for index, name in self._control_names.items() if name in control_tokens
         }
         if chat.visual_markers:
-            self._hidden.update(*chat.visual_markers)
+            self.hidden_ids.update(*chat.visual_markers)
         self._text_id_limit = first_image_id or _ID_LIMIT
         # A trace asks for the pieces of nearly the same response at every step.
         decode = functools.partial(self._with_controls.decode, skip_special_tokens=False)
         self._decode_window = functools.lru_cache(maxsize=2**14)(decode)
+
+    @property
+    def backend_tokenizer(self) -> tokenizers.Tokenizer:
+        """The library's own tokenizer, under the name that transformers gives it."""
+        return self._with_controls
 
     def token_id(self, name: str) -> int | None:
         return self._with_controls.token_to_id(name)
@@ -115,14 +120,16 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of a list, array or tensor of ids, less the family's control tokens."""
         ids = check_ids("ids", ids, highest=_ID_LIMIT - 1)
-        shown = [i for i in ids if i < self._text_id_limit and i not in self._hidden]
+        shown = [i for i in ids if i < self._text_id_limit and i not in self.hidden_ids]
         return self._with_controls.decode(shown, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Return what each token adds to the text. A split character goes to its last token."""
         pieces = [""] * len(ids)
         # Hidden tokens are left out first, or a run of masks would be decoded again at each.
-        places = [p for p, i in enumerate(ids) if i < self._text_id_limit and i not in self._hidden]
+        places = [
+            p for p, i in enumerate(ids) if i < self._text_id_limit and i not in self.hidden_ids
+        ]
         visible = tuple(int(ids[place]) for place in places)
         context = shown = 0
         for end, place in enumerate(places, 1):
