@@ -17,6 +17,7 @@ from lown.decoding.policies import Policy
 from lown.decoding.schedules import Schedule
 from lown.decoding.settings import ACCEPT_ALL, CONFIDENCES, DEFAULT_ACCEPT
 from lown.errors import check_choice, check_flag, check_ids, check_integer, check_number
+from lown.formats.options import check_json_schema, check_one_of, check_regex, schema_text
 from lown.text import readers
 from lown.vision.images import ImageSource
 from lown.vision.pruning import Pruning
@@ -214,6 +215,27 @@ class Request:
         _check_text_or_ids,
         speed_up=False,
     )
+    json_schema: Mapping[str, Any] | str | type | None = option(  # noqa: RUF009 (it is a field)
+        None,
+        "the answer is JSON that fits this schema",
+        readers.TEXT,
+        check_json_schema,
+        speed_up=False,
+    )
+    regex: str | None = option(
+        None,
+        "the whole answer matches this Python regex",
+        readers.TEXT,
+        check_regex,
+        speed_up=False,
+    )
+    one_of: Sequence[str] | None = option(
+        None,
+        "the answer is exactly one of these texts",
+        readers.LIST,
+        check_one_of,
+        speed_up=False,
+    )
     schedule: str | Sequence[int] | None = option(
         None,
         "how many tokens each step unmasks: uniform, shift:S, cosine, logit_normal, linear, dream, "
@@ -385,6 +407,8 @@ def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
     changed = {}
     for name, value in options.items():
         plain = value.tolist() if hasattr(value, "tolist") else value
+        if name == "json_schema" and value is not None:
+            plain = schema_text(value)  # the order of its keys is that of the answer's
         if plain != OPTIONS[name].default:
             changed[name] = plain
     return changed

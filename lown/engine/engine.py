@@ -129,6 +129,8 @@ class Engine:
         Give `tiles` if `plan.read_tiles()` has already been called.
         """
         plan = self._budget.with_growth_limited(self._loaded, plan)
+        if plan.format:
+            plan.format.check_room(plan.settings.max_tokens, "max_batch_tokens or max_cache_bytes")
         with self._exclusive():
             sequence = Sequence(self._loaded, plan, self._next_id)
             if tiles is not None:

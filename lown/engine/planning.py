@@ -12,10 +12,13 @@ import torch
 from lown.decoding.policies import BASELINE
 from lown.decoding.settings import Settings, check_together, make_settings, warn_of_idle_options
 from lown.decoding.stops import TextStops
+from lown.engine.answer_format import plan_format
 from lown.engine.answer_text import shown_text
 from lown.engine.media import as_list, hold_images, is_list, with_conversation
 from lown.engine.picture_cache import Picture, PictureCache, picture_cache
 from lown.errors import PromptTooLongError, check_ids, collect_notices, notify
+from lown.formats.compiling import CompiledFormat
+from lown.formats.options import format_of
 from lown.models.loaded import LoadedModel
 from lown.request import IMAGE_OPTIONS, OPTIONS, VIDEO_FILE_OPTIONS, Request, checked_options
 from lown.text.chat import PLACEHOLDER, make_turns
@@ -44,6 +47,7 @@ class Plan:
     refresh_interval: int
     pruning: Pruning | None
     pictures: PictureCache  # the model's
+    format: CompiledFormat | None = None  # what the answer must fit
     notices: tuple[str, ...] = ()  # what its sender should know, such as an option with no effect
     added_length: int = 0  # how far the response has grown past its first `gen_length`
     tiles: Tiles | None = None  # set by `with_tiles`
@@ -95,6 +99,7 @@ def check_options(request: Request) -> dict[str, Any]:
     """Return a request's options, after the checks that need no model and so need no wait."""
     options = checked_options(request)
     check_together(options)
+    format_of(options)
     min_pixels, max_pixels = options["min_pixels"], options["max_pixels"]
     if min_pixels and max_pixels and min_pixels > max_pixels:
         raise ValueError(f"min_pixels ({min_pixels}) must not exceed max_pixels ({max_pixels})")
@@ -151,7 +156,12 @@ def _plan(loaded: LoadedModel, request: Request) -> Plan:
             f"the prompt has {length} tokens ({plan.visual_tokens} visual), over this model's "
             f"limit of {loaded.prompt_limit}: shorten the text, or use fewer images or frames"
         )
-    return plan
+    # This comes last, so that no other refusal waits for it.
+    format = plan_format(loaded, options)
+    if format:
+        is_fixed = options["gen_length"] and not options["max_tokens"]
+        format.check_room(settings.max_tokens, "gen_length" if is_fixed else "max_tokens")
+    return replace(plan, format=format)
 
 
 def _video(loaded: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:

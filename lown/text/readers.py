@@ -50,8 +50,16 @@ def text_or_list(text: str) -> Any:
     return text
 
 
+def _list(text: str) -> list[Any]:
+    listed = text_or_list(text)
+    if not isinstance(listed, list):
+        raise ValueError(text)
+    return listed
+
+
 TEXT = Reader(str, "text")
 TEXT_OR_LIST = Reader(text_or_list, "text or a JSON list")
+LIST = Reader(_list, 'a JSON list, such as ["yes", "no"]')
 WHOLE_NUMBER = Reader(_whole_number, "a whole number")
 NUMBER = Reader(float, "a number, with a point for decimals")
 FLAG = Reader(read_flag, "true or false")
