@@ -1,12 +1,14 @@
 """The flags that several commands share: the Python names, with dashes."""
 
 import argparse
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from lown.engine.budget import DEFAULT_BATCH_SIZE, Budget
-from lown.errors import suggestion
+from lown.errors import one_line, suggestion
 from lown.models.options import LOAD_OPTIONS, read_load_option
+from lown.paths import existing_file
 from lown.request import OPTIONS, OTHER_NAMES, read_option
 from lown.text import readers
 
@@ -95,6 +97,12 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[st
                 const=[],
                 help="decode the whole length",
             )
+        elif name == "json_schema":
+            group.add_argument(flag, metavar="FILE_OR_JSON", help=option.help)
+        elif name == "one_of":
+            group.add_argument(
+                flag, action="append", help=f"{option.help}; repeat it, or give one JSON list"
+            )
         elif option.reader is readers.FLAG:
             group.add_argument(flag, action="store_true", default=None, help=option.help)
         else:
@@ -104,10 +112,23 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, without: Sequence[st
 def request_options(args: argparse.Namespace) -> dict[str, Any]:
     """Return the options that were given, less the prompt, the images and the video."""
     given = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
+    if len(given.get("one_of", ())) == 1:  # it must be a list, or "yes,no" would be the one answer
+        (given["one_of"],) = given["one_of"]
+    if "json_schema" in given and not given["json_schema"].lstrip().startswith("{"):
+        given["json_schema"] = _read_schema_file(given["json_schema"])
     return {
         name: read_option(name, value) if isinstance(value, str) else value
         for name, value in given.items()
     }
+
+
+def _read_schema_file(name: str) -> str:
+    """Return the schema in a file. Only a flag can name one, and no client or row of data."""
+    data = existing_file(name).read_bytes()
+    try:
+        return json.dumps(json.loads(data), ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name}: the schema is not valid JSON: {one_line(error)}") from None
 
 
 def add_budget_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from lown.text import readers
 
 QUESTION_MARK = "{question}"  # in the prompt for all rows, it stands for each row's own
 _SPACES_COUNT = ("stop", "suffix")  # a space or a newline alone is a value
-_FREE_TEXT = ("prompt", "answer", "answers", "metadata")
+_FREE_TEXT = ("prompt", "answer", "answers", "metadata", "regex")
 _NUMERIC = (readers.WHOLE_NUMBER, readers.NUMBER)
 _SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]""")
 _SPELLED_TEXTS = re.compile(r"""\[\s*['"]""")
@@ -44,10 +44,11 @@ def read_options(fields: Mapping[str, Any], is_text: bool) -> dict[str, Any]:
             # Data frames write 16 as 16.0, in JSON too.
             if is_text or (reader_of(name) in _NUMERIC and isinstance(value, (str, float))):
                 value = read_option(name, str(value))
-            OPTIONS[name].check(name, value)
+            checked = OPTIONS[name].check(name, value)
         except ValueError as error:
             raise ValueError(f"{error}. If it is no option, give --column {name}=") from None
-        options[name] = value
+        # A fingerprint sorts a dict's keys, whose order matters in a schema. Its text keeps that.
+        options[name] = checked if name == "json_schema" else value
     return options
 
 
