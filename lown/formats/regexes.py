@@ -14,6 +14,7 @@ from typing import Any
 _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
 
 MAX_REGEX_CHARACTERS = 10_000
+_MAX_WORD_CLASSES = 100
 _UNSUPPORTED = {
     "ASSERT": "a lookahead or a lookbehind",
     "ASSERT_NOT": "a lookahead or a lookbehind",
@@ -46,6 +47,9 @@ def translate_regex(name: str, regex: object, is_in_json: bool = False) -> str:
     """
     if not isinstance(regex, str) or not 1 <= len(regex) <= MAX_REGEX_CHARACTERS:
         raise ValueError(f"{name} must be text of 1 to {MAX_REGEX_CHARACTERS} characters")
+    # Each \w is written out as hundreds of ranges, and takes hundreds of states.
+    if regex.lower().count(r"\w") > _MAX_WORD_CLASSES:
+        raise ValueError(f"{name} is too large: it has \\w more than {_MAX_WORD_CLASSES} times")
     try:
         tree = _parser.parse(regex)
         # A schema's pattern is searched for. Only between anchors is that the same as a full match.

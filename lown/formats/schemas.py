@@ -19,6 +19,7 @@ Schema = dict[str, Any]
 FREE_DEPTH = 3  # how deep objects and arrays nest in a value that no schema describes
 MAX_DEPTH = 32
 MAX_SUBSCHEMAS = 2000  # with each reference written out
+MAX_EXPANDED_CHARACTERS = 2**20  # with each reference and each pattern written out
 MAX_COUNT = 256  # for a length, or a number of items. Each one counted takes states of its own
 _MAX_DIGITS = 15  # outlines-core copies a number of this many exactly
 _ANNOTATIONS = {
@@ -82,6 +83,7 @@ class _Reducer:
         self._root = root
         self._open_places: list[str] = []
         self._num_subschemas = 0
+        self._num_characters = 0
 
     def reduce(self, schema: object, place: str) -> Schema:
         if place in self._open_places:
@@ -116,7 +118,7 @@ class _Reducer:
         for keyword in schema:
             if keyword != "type" and _TYPE_OF_KEYWORD[keyword] not in types:
                 raise _refusal(place, f"{keyword!r} needs the type {_TYPE_OF_KEYWORD[keyword]!r}")
-        reducers = {"object": self._object, "array": self._array, "string": _string}
+        reducers = {"object": self._object, "array": self._array, "string": self._string}
         alternatives = [
             reducers[name](schema, place) if name in reducers else {"type": name} for name in types
         ]
@@ -138,7 +140,16 @@ class _Reducer:
             if not isinstance(target, dict) or name not in target:
                 raise _refusal(place, f"'$ref' points to nothing: {reprlib.repr(reference)}")
             target = target[name]
+        self._count_characters(json.dumps(target))
         return target, reference
+
+    def _count_characters(self, expansion: str) -> None:
+        self._num_characters += len(expansion)
+        if self._num_characters > MAX_EXPANDED_CHARACTERS:
+            raise ValueError(
+                f"json_schema has more than {MAX_EXPANDED_CHARACTERS} characters, once its "
+                "references and patterns are written out"
+            )
 
     def _object(self, schema: Schema, place: str) -> Schema:
         properties = schema.get("properties", {})
@@ -172,6 +183,22 @@ class _Reducer:
         if not bounds.get("minItems", 0) <= len(listed) <= bounds.get("maxItems", len(listed)):
             raise _refusal(place, "'minItems' and 'maxItems' must allow exactly the 'prefixItems'")
         return {"prefixItems": listed}
+
+    def _string(self, schema: Schema, place: str) -> Schema:
+        own = {name: schema[name] for name in _KEYWORDS_OF_TYPE["string"] if name in schema}
+        if "format" in own:
+            _refuse_beside(own, "format", place)
+            if not isinstance(own["format"], str) or own["format"] not in _FORMATS:
+                problem = f"the 'format' {reprlib.repr(own['format'])} cannot be enforced"
+                raise _refusal(place, f"{problem}: use {', '.join(_FORMATS)}, or a 'pattern'")
+            own = {"pattern": f"^{_FORMATS[own['format']]}$"}
+        if "pattern" in own:
+            _refuse_beside(own, "pattern", place)
+            name = f"json_schema, at {place}: 'pattern'"
+            pattern = translate_regex(name, own["pattern"], is_in_json=True)
+            self._count_characters(pattern)
+            return {"type": "string", "pattern": pattern}
+        return {"type": "string", **_bounds(own, "minLength", "maxLength", place)}
 
     def _contents(self, schema: object, place: str) -> Schema:
         """Reduce the schema of a container's values. The container is one level of a free value."""
@@ -234,21 +261,6 @@ def _enum(schema: Schema, place: str) -> Schema:
     if not allowed:
         raise _refusal(place, f"no value of {keyword!r} has the stated 'type'")
     return {"enum": allowed}
-
-
-def _string(schema: Schema, place: str) -> Schema:
-    own = {name: schema[name] for name in _KEYWORDS_OF_TYPE["string"] if name in schema}
-    if "format" in own:
-        _refuse_beside(own, "format", place)
-        if not isinstance(own["format"], str) or own["format"] not in _FORMATS:
-            problem = f"the 'format' {reprlib.repr(own['format'])} cannot be enforced"
-            raise _refusal(place, f"{problem}: use {', '.join(_FORMATS)}, or a 'pattern'")
-        own = {"pattern": f"^{_FORMATS[own['format']]}$"}
-    if "pattern" in own:
-        _refuse_beside(own, "pattern", place)
-        name = f"json_schema, at {place}: 'pattern'"
-        return {"type": "string", "pattern": translate_regex(name, own["pattern"], is_in_json=True)}
-    return {"type": "string", **_bounds(own, "minLength", "maxLength", place)}
 
 
 def _bounds(schema: Schema, lower: str, upper: str, place: str) -> dict[str, int]:
