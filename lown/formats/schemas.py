@@ -16,7 +16,7 @@ from lown.formats.regexes import translate_regex
 
 Schema = dict[str, Any]
 
-FREE_DEPTH = 3  # how deep objects and arrays nest in a value that no schema describes
+FREE_DEPTH = 2  # how deep objects and arrays nest in a value that no schema describes
 MAX_DEPTH = 32
 MAX_SUBSCHEMAS = 2000  # with each reference written out
 MAX_EXPANDED_CHARACTERS = 2**20  # with each reference and each pattern written out
@@ -164,7 +164,7 @@ class _Reducer:
 
         others = schema.get("additionalProperties", True)
         if others is not False and not properties:
-            values = self._contents(others, f"{place}/additionalProperties")
+            values = self.reduce(others, f"{place}/additionalProperties")
             return {"type": "object", "additionalProperties": values}
         # Only the listed properties are written, which fits whatever is said of the others.
         reduced = {}
@@ -176,7 +176,7 @@ class _Reducer:
     def _array(self, schema: Schema, place: str) -> Schema:
         bounds = _bounds(schema, "minItems", "maxItems", place)
         if "prefixItems" not in schema:
-            items = self._contents(schema.get("items", True), f"{place}/items")
+            items = self.reduce(schema.get("items", True), f"{place}/items")
             return {"type": "array", "items": items, **bounds}
         # Exactly these items are written, so `items`, which is about later ones, always holds.
         listed = self._reduce_each(schema, "prefixItems", place)
@@ -199,12 +199,6 @@ class _Reducer:
             self._count_characters(pattern)
             return {"type": "string", "pattern": pattern}
         return {"type": "string", **_bounds(own, "minLength", "maxLength", place)}
-
-    def _contents(self, schema: object, place: str) -> Schema:
-        """Reduce the schema of a container's values. The container is one level of a free value."""
-        return (
-            self.reduce(schema, place) if _keywords(schema, place) else _any_value(FREE_DEPTH - 1)
-        )
 
 
 def _keywords(schema: object, place: str) -> Schema:
