@@ -64,6 +64,8 @@ def byte_automaton(format: Format) -> ByteAutomaton:
     else:
         task = {"schema": reduced_schema(format.value)}
     built = _run_outlines(format.option, task)
+    if "Found no transitions" in built.get("error", ""):
+        raise ValueError(f"{format.option} has a class with no character that an answer can hold")
     if "error" in built:
         raise ValueError(
             f"outlines-core cannot compile this {format.option}: {built['error'][:200]}"

@@ -1,17 +1,24 @@
 """From a format's automaton over bytes to one over a model's tokens."""
 
 import json
+import time
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from lown.formats.byte_automaton import DEAD, ByteAutomaton, byte_automaton, too_large
+from lown.formats.byte_automaton import (
+    DEAD,
+    MAX_CPU_SECONDS,
+    ByteAutomaton,
+    byte_automaton,
+    too_large,
+)
 from lown.formats.options import Format
 from lown.formats.vocabulary import ModelTokens, Spellings, Vocabulary, read_vocabulary
 from lown_kernels import Automaton
 
-MAX_TOKEN_EDGES = 2**24  # pairs of a state and a token. They bound the time and the memory here
+MAX_TOKEN_EDGES = 2**24  # pairs of a state and a token, which bound the memory
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,11 @@ def _token_edges(
     num_edges = 0
     states = [start]
     is_found = np.zeros(start, bool)
+    deadline = time.thread_time() + MAX_CPU_SECONDS
     for state in states:  # which grows
+        if time.thread_time() > deadline:
+            reason = f"matching it with the vocabulary takes over {MAX_CPU_SECONDS} s"
+            raise too_large(option, reason)
         if state == start:
             places, targets = _read_tokens(text_automaton, 0, vocabulary.as_first)
         else:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+_DEAD = -1
 _END = 256  # outlines-core needs an end token
 
 
@@ -64,7 +65,9 @@ def merge_equivalent(
     would pay for them. This is Moore's algorithm, which splits groups until none can be split.
     """
     # Bytes that act alike in every state need be tried only once.
-    columns = {tuple(transitions[state].get(byte) for state in states) for byte in range(256)}
+    columns = {
+        tuple(transitions[state].get(byte, _DEAD) for state in states) for byte in range(256)
+    }
     numbers = {state: int(state in finals) for state in states}
     while True:
         signatures = zip(numbers.values(), *(map(numbers.get, c) for c in columns), strict=True)
