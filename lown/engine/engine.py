@@ -118,9 +118,15 @@ class Engine:
         return self.add_plan(self.plan(request))
 
     def plan(self, request: Request) -> Plan:
-        """Check, tokenise and size a request: the first half of `add`. It waits for no step."""
+        """Check, tokenise and size a request: the first half of `add`. It waits for no step.
+
+        A new format is compiled here, and the engine's steps go on meanwhile.
+        """
         plan = make_plan(self._loaded, request)
         self._budget.refuse_if_too_large(self._loaded, plan)
+        if plan.format:
+            limited = self._budget.with_growth_limited(self._loaded, plan).settings
+            plan.format.check_room(limited.max_tokens, "max_batch_tokens or max_cache_bytes")
         return plan
 
     def add_plan(self, plan: Plan, tiles: Tiles | None = None) -> int:
@@ -129,8 +135,6 @@ class Engine:
         Give `tiles` if `plan.read_tiles()` has already been called.
         """
         plan = self._budget.with_growth_limited(self._loaded, plan)
-        if plan.format:
-            plan.format.check_room(plan.settings.max_tokens, "max_batch_tokens or max_cache_bytes")
         with self._exclusive():
             sequence = Sequence(self._loaded, plan, self._next_id)
             if tiles is not None:
