@@ -35,6 +35,7 @@ def assert_as_on_the_cpu(results, cpu_model, requests):
     for ours, theirs in zip(results, expected, strict=True):
         for step, cpu_step in zip(ours.trace, theirs.trace, strict=True):
             assert step.confidences == pytest.approx(cpu_step.confidences, rel=2e-3)
+            assert step.logprobs == pytest.approx(cpu_step.logprobs, abs=2e-3)
 
 
 def short(index, gen_length=5, **options):

@@ -1,6 +1,6 @@
 """What a decode returns."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from lown.decoding.cost import Cost
@@ -21,6 +21,7 @@ class Step:
     need: int  # how many positions the schedule asked for
     anchor_age: int  # steps since that forward
     cached: bool  # the step's last forward reused keys and values
+    logprobs: list[float] = field(default_factory=list)  # as in `Result`
 
     def copy(self) -> "Step":
         """Return a copy that shares no list with this step."""
@@ -29,6 +30,7 @@ class Step:
             positions=list(self.positions),
             tokens=list(self.tokens),
             confidences=list(self.confidences),
+            logprobs=list(self.logprobs),
         )
 
 
@@ -43,6 +45,9 @@ class Result:
     seed: int | None = None  # as given, or as drawn for a decode that needed one
     # "length" if the answer was cut at `max_tokens` or at a fixed `gen_length`.
     finish_reason: Literal["stop", "length"] = "length"
+    # Each token's log-probability in the forward that predicted it, whatever the sampler. It is
+    # None for a token of the draft or the suffix, which no forward predicted.
+    logprobs: list[float | None] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

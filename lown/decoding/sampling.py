@@ -85,6 +85,22 @@ def sampler_batch(
     return SamplerBatch(np.array(banned, np.int64), noise, top_p, top_k, ranks_by)
 
 
+def sample_with_logprobs(
+    logits: Tensor, sampler: SamplerBatch[Tensor], backend: str | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return what `sample` does, and each token's log-probability among all that are not banned.
+
+    The third is None where the log-confidences are just that, so that it costs nothing there.
+    """
+    if sampler.top_k is None and not sampler.ranks_by:
+        return *sample(logits, sampler, backend), None
+    # This comes first, since `top_k` overwrites the logits that the softmax must span.
+    top_tokens, top_logprobs = predict(logits, banned=sampler.banned, backend=backend)
+    tokens, log_confidence = sample(logits, sampler, backend)
+    chosen_logit, top_logit = logits.gather(1, torch.stack([tokens, top_tokens], 1)).float().T
+    return tokens, log_confidence, top_logprobs + (chosen_logit - top_logit)
+
+
 def sample(
     logits: Tensor, sampler: SamplerBatch[Tensor], backend: str | None
 ) -> tuple[Tensor, Tensor]:

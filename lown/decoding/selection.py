@@ -119,9 +119,13 @@ def _fill_row(tables: StateTables[np.ndarray], row: int, state: State) -> None:
 
 
 def select(
-    tables: StateTables[Tensor], tokens: Tensor, log_confidence: Tensor, backend: str | None
+    tables: StateTables[Tensor],
+    tokens: Tensor,
+    log_confidence: Tensor,
+    logprobs: Tensor | None,
+    backend: str | None,
 ) -> Tensor:
-    """Return each candidate's token, its log-confidence and whether to unmask it.
+    """Return each candidate's token, its log-confidence, whether to unmask it, and any logprob.
 
     They are the rows of one int64 tensor, so that one read fetches them. `unpack` parts them again.
     """
@@ -149,18 +153,26 @@ def select(
         backend=backend,
     )
     unmask = decision.unmask.take(tables.candidate_cells)
-    return torch.stack([tokens, log_confidence.view(torch.int32), unmask])
+    rows = [tokens, log_confidence.view(torch.int32), unmask]
+    if logprobs is not None:
+        rows.append(logprobs.view(torch.int32))
+    return torch.stack(rows)
 
 
 def unpack(selected: np.ndarray, states: Sequence[State]) -> list[Prediction]:
     """Return each state's share of what `select` gave."""
-    tokens, confidence_bits, unmask = selected
-    log_confidence = confidence_bits.astype(np.int32).view(np.float32)
+    tokens, confidence_bits, unmask, *logprob_bits = selected
+    log_confidence = _as_floats(confidence_bits)
+    logprobs = _as_floats(logprob_bits[0]) if logprob_bits else log_confidence
     unmask = unmask != 0
     predictions = []
     start = 0
     for state in states:
         own = slice(start, start + len(state.candidates))
-        predictions.append(Prediction(tokens[own], log_confidence[own], unmask[own]))
+        predictions.append(Prediction(tokens[own], log_confidence[own], logprobs[own], unmask[own]))
         start = own.stop
     return predictions
+
+
+def _as_floats(bits: np.ndarray) -> np.ndarray:
+    return bits.astype(np.int32).view(np.float32)

@@ -22,6 +22,7 @@ class Prediction(NamedTuple):
 
     tokens: np.ndarray
     log_confidence: np.ndarray
+    logprobs: np.ndarray
     unmask: np.ndarray  # whether to write the anchor's token there
 
 
@@ -39,6 +40,7 @@ class State:
         self.text = np.full(length, NO_TOKEN, np.int64)
         self.anchor = np.full(length, NO_TOKEN, np.int64)
         self.log_confidence = np.zeros(length, np.float32)
+        self.anchor_logprobs = np.zeros(length, np.float32)
         self.stop_at = length  # where the earliest stop so far begins
         # If a stop string starts in the token at `stop_at`, this is where the run of unmasked
         # tokens that holds the string ends.
@@ -97,7 +99,7 @@ class State:
 
     def advance(self, prediction: Prediction, cached: bool = False) -> None:
         """Take the due forward's prediction. `cached` says that it reused keys and values."""
-        tokens, log_confidence, unmask = prediction
+        tokens, log_confidence, logprobs, unmask = prediction
         if self.view == "full":
             self.cost.full_forwards += 1
         else:
@@ -111,6 +113,7 @@ class State:
         if self.fresh:
             self.anchor[self.candidates] = tokens
             self.log_confidence[self.candidates] = log_confidence
+            self.anchor_logprobs[self.candidates] = logprobs
             self._anchor_step = len(self.trace)
         else:
             self.text[self.candidates] = tokens
@@ -130,9 +133,17 @@ class State:
             self._find_stop(np.arange(self.settings.gen_length))
         tokens = [*self.response[: self.answer_end].tolist(), *self.settings.suffix]
         result = Result(None, tokens, self.trace, self.cost, self.settings.seed)
+        result.logprobs = self._logprobs() + [None] * len(self.settings.suffix)
         if self.has_stopped or self._has_end_token() or self._has_filled_its_draft():
             result.finish_reason = "stop"
         return result
+
+    def _logprobs(self) -> list[float | None]:
+        """Return one for each position of the answer, or None where the draft gave the token."""
+        written: dict[int, float] = {}
+        for step in self.trace:
+            written.update(zip(step.positions, step.logprobs, strict=True))
+        return [written.get(position) for position in range(self.answer_end)]
 
     def _has_end_token(self) -> bool:
         return bool(np.isin(self.response[: self.answer_end], self.settings.end_tokens).any())
@@ -153,6 +164,7 @@ class State:
             need=min(self.k, len(self.candidates)),
             anchor_age=len(self.trace) - self._anchor_step,
             cached=cached,
+            logprobs=self.anchor_logprobs[positions].tolist(),
         )
         self.trace.append(step)
         # The first step also looks through the draft.
@@ -208,6 +220,7 @@ class State:
         self.text = np.pad(self.text, added, constant_values=NO_TOKEN)
         self.anchor = np.pad(self.anchor, added, constant_values=NO_TOKEN)
         self.log_confidence = np.pad(self.log_confidence, added)
+        self.anchor_logprobs = np.pad(self.anchor_logprobs, added)
         self.stop_at = len(self.response)
 
     def _open_block(self) -> None:

@@ -7,7 +7,7 @@ from lown.decoding.state import State
 from lown.models.loaded import LoadedModel
 
 
-def _shown(loaded: LoadedModel, response: Sequence[int]) -> list[int]:
+def shown_positions(loaded: LoadedModel, response: Sequence[int]) -> list[int]:
     """Return the positions whose tokens belong in the text."""
     ends = loaded.ids_of(loaded.family.text_ends_at)
     hidden = loaded.ids_of(loaded.family.hidden_from_text)
@@ -18,7 +18,7 @@ def _shown(loaded: LoadedModel, response: Sequence[int]) -> list[int]:
 def shown_text(loaded: LoadedModel, tokens: Sequence[int]) -> str:
     """Return the text of some tokens of a response. The model must have a tokenizer."""
     assert loaded.tokenizer is not None
-    return loaded.tokenizer.decode([tokens[i] for i in _shown(loaded, tokens)])
+    return loaded.tokenizer.decode([tokens[i] for i in shown_positions(loaded, tokens)])
 
 
 def _text_before_string(loaded: LoadedModel, state: State) -> str | None:
@@ -40,7 +40,7 @@ def result_with_text(loaded: LoadedModel, state: State) -> Result:
     if (text := _text_before_string(loaded, state)) is not None:
         result.text = text + loaded.tokenizer.decode(state.settings.suffix)
     else:
-        shown = [response[i] for i in _shown(loaded, response)]
+        shown = [response[i] for i in shown_positions(loaded, response)]
         result.text = loaded.tokenizer.decode([*shown, *state.settings.suffix])
     return result
 
@@ -49,6 +49,6 @@ def text_pieces(loaded: LoadedModel, response: Sequence[int]) -> list[str]:
     """Return what each token adds to the text or, without a tokenizer, its id."""
     if loaded.tokenizer is None:
         return [f" {token}" for token in response]
-    shown = _shown(loaded, response)
+    shown = shown_positions(loaded, response)
     pieces = dict(zip(shown, loaded.tokenizer.pieces([response[i] for i in shown]), strict=True))
     return [pieces.get(position, "") for position in range(len(response))]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
-from lown.decoding.sampling import SamplerBatch, sample, sampler_batch
+from lown.decoding.sampling import SamplerBatch, sample_with_logprobs, sampler_batch
 from lown.decoding.selection import StateTables, TableSizes, select, state_tables, unpack
 from lown.engine import buckets
 from lown.engine.arena import Arena
@@ -140,9 +140,9 @@ class Runner:
         """Do all of a pass's work on the device, and return the one tensor that is read back."""
         loaded = self._loaded
         logits = self._logits(packed, inputs.batch, inputs.visual_rows)
-        tokens, log_confidence = sample(logits, inputs.sampler, loaded.backend_of("predict"))
+        sampled = sample_with_logprobs(logits, inputs.sampler, loaded.backend_of("predict"))
         backend = loaded.backend_of("certify_and_select")
-        return select(inputs.tables, tokens, log_confidence, backend)
+        return select(inputs.tables, *sampled, backend)
 
     def _logits(
         self, packed: Pass, batch: ForwardBatch[Tensor], visual_rows: Tensor | None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lown.decoding import transfer
 from lown.decoding.result import Result, Step
-from lown.decoding.sampling import sample, sampler_batch
+from lown.decoding.sampling import sample_with_logprobs, sampler_batch
 from lown.decoding.selection import TableSizes, select, state_tables, unpack
 from lown.decoding.settings import make_settings, warn_of_idle_options
 from lown.decoding.state import State
@@ -168,8 +168,8 @@ def decode(
             logits = _checked_logits(forward(response, with_image), len(state.response), bans)
             logits = logits.to(device).index_select(0, candidates)
             first_logits.compare(logits, with_image)
-            tokens, log_confidence = sample(logits, sampler, backend)
-            selected = transfer.download(select(tables, tokens, log_confidence, backend))
+            sampled = sample_with_logprobs(logits, sampler, backend)
+            selected = transfer.download(select(tables, *sampled, backend))
             state.advance(unpack(selected, [state])[0])
             state.cost.seconds += time.perf_counter() - started
 

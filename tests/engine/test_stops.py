@@ -41,7 +41,8 @@ def write_in_order(parts, order, **options):
     for position in order:
         if position in state.candidates:
             scores = np.zeros(len(state.candidates), np.float32)
-            state.advance(Prediction(state.candidates, scores, state.candidates == position))
+            unmask = state.candidates == position
+            state.advance(Prediction(state.candidates, scores, scores, unmask))
     assert state.done
     return result_with_text(parts, state)
 
