@@ -15,14 +15,15 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/kv_arena.cpp csrc/predict.cpp
-                    csrc/quantize.cpp csrc/select.cpp)
+                    csrc/quantize.cpp csrc/select.cpp csrc/constrained.cpp csrc/viterbi.cpp)
+set_source_files_properties(csrc/constrained.cpp PROPERTIES COMPILE_DEFINITIONS LOWN_VECTOR_BYTES=16)
 # A fused multiply and add would round once where the other backends round twice.
 set_source_files_properties(csrc/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off
                             COMPILE_DEFINITIONS LOWN_VECTOR_BYTES=16)
 
 # The scan of a row of logits is one source, built once for each instruction set.
 function(add_row_scan name vector_bytes)
-  add_library(scan_${name} OBJECT csrc/predict_row.cpp)
+  add_library(scan_${name} OBJECT csrc/class_row.cpp csrc/predict_row.cpp)
   target_compile_definitions(scan_${name} PRIVATE LOWN_ISA=${name} LOWN_VECTOR_BYTES=${vector_bytes})
   target_compile_options(scan_${name} PRIVATE ${ARGN})
   target_link_libraries(_C PRIVATE scan_${name})

@@ -104,7 +104,7 @@ sanitize: $(VENV)/.dev
 		tests/kernels/test_kv_views.py tests/kernels/test_prediction.py \
 		tests/kernels/test_sampling_filters.py \
 		tests/kernels/test_selection.py tests/kernels/test_quantization.py \
-		tests/engine/test_caches.py tests/engine/test_arena.py
+		tests/kernels/test_constrained.py tests/engine/test_caches.py tests/engine/test_arena.py
 
 # From the source distribution to a wheel, run away from the checkout.
 wheel-check: $(VENV)/.dev

@@ -14,10 +14,13 @@ struct ClassBests {
   int32_t* tokens;      // [width]
 };
 
-// class_row.cpp defines one of these each time it is compiled. It fills in `bests`, and returns the
-// row's top token, with no noise, and that token's log-probability.
-namespace portable { Prediction class_row(const LogitRow& row, const ClassBests& bests); }
-namespace avx2 { Prediction class_row(const LogitRow& row, const ClassBests& bests); }
-namespace avx512 { Prediction class_row(const LogitRow& row, const ClassBests& bests); }
+// Fills in `bests`, and returns the row's top token, with no noise, and that token's score.
+using ClassScan = Prediction(const Logits& row, const RowOptions& options, const Workspace& memory,
+                             const ClassBests& bests);
+
+// class_row.cpp defines one of these each time it is compiled.
+namespace portable { ClassScan class_row; }
+namespace avx2 { ClassScan class_row; }
+namespace avx512 { ClassScan class_row; }
 
 }  // namespace lown

@@ -4,9 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <stdexcept>
 
-#include "class_row.h"
 #include "predict.h"
 #include "simd.h"
 #include "viterbi.h"
@@ -14,26 +12,7 @@
 namespace lown {
 namespace {
 
-// Below this many logits, waking a thread costs more than it saves.
-constexpr int64_t kLogitsWorthThreads = 1 << 16;
 constexpr int64_t kNone = -1;
-
-struct RowScans {
-  decltype(&portable::predict_row) plain;
-  decltype(&portable::class_row) by_class;
-};
-
-RowScans find_scans(const std::string& name) {
-  const auto& usable = instruction_sets();
-  if (std::count(usable.begin(), usable.end(), name) == 0) {
-    throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
-  }
-#ifdef LOWN_X86
-  if (name == "avx512") return {avx512::predict_row, avx512::class_row};
-  if (name == "avx2") return {avx2::predict_row, avx2::class_row};
-#endif
-  return {portable::predict_row, portable::class_row};
-}
 
 template <typename T>
 float read_as_float(const void* data, int64_t index) {
@@ -41,7 +20,7 @@ float read_as_float(const void* data, int64_t index) {
   return load(lanes)[0];
 }
 
-float logit_of(const LogitRow& row, int64_t token) {
+float logit_of(const Logits& row, int64_t token) {
   switch (row.dtype) {
     case DType::kBFloat16: return read_as_float<BFloat16>(row.data, token * row.stride);
     case DType::kFloat16: return read_as_float<Float16>(row.data, token * row.stride);
@@ -66,7 +45,7 @@ class Search {
   }
 
   // Leaves the row's top token and its score in the outputs, for `find_path` to replace.
-  void scan_row(int64_t row) {
+  void scan_row(int64_t row, const Workspace& memory) {
     const int64_t cell = args_.cells[row];
     Prediction top;
     if (is_on_a_path(cell)) {
@@ -75,13 +54,13 @@ class Search {
       const auto& listed = listed_[args_.indices[owner]];
       const ClassBests bests{token_classes(owner), listed.data(), int64_t(listed.size()),
                              int(args_.width), costs, &best_tokens_[row * args_.width]};
-      top = scans_.by_class(logit_row(row), bests);
+      top = scans_.by_class(logit_row(row), row_options(row), memory, bests);
       const float row_best = *std::max_element(costs, costs + args_.width);
       std::transform(costs, costs + args_.width, costs, [&](float best) {
         return best == -INFINITY ? INFINITY : best == row_best ? 0.0f : row_best - best;
       });
     } else {
-      top = scans_.plain(logit_row(row));
+      top = scans_.plain(logit_row(row), row_options(row), memory);
     }
     args_.tokens[row] = top.token;
     args_.scores[row] = top.confidence;
@@ -107,7 +86,7 @@ class Search {
         continue;
       }
       if (response[position] == args_.mask_id) {
-        const LogitRow logits = logit_row(row);
+        const Logits logits = logit_row(row);
         const int64_t token = path[position].token;
         args_.scores[row] += logit_of(logits, token) - logit_of(logits, args_.tokens[row]);
         args_.tokens[row] = token;
@@ -163,24 +142,30 @@ class Search {
     return args_.token_classes + args_.indices[owner] * args_.vocab;
   }
 
-  LogitRow logit_row(int64_t row) const {
+  Logits logit_row(int64_t row) const {
     const Matrix& logits = args_.logits;
     const int64_t item_bytes = logits.dtype == DType::kFloat32 ? 4 : 2;
-    LogitRow view{};
+    Logits view{};
     view.data = static_cast<const char*>(logits.data) + row * logits.row_stride * item_bytes;
     view.dtype = logits.dtype;
     view.stride = logits.column_stride;
-    view.vocab = args_.vocab;
+    view.count = args_.vocab;
     view.banned = args_.banned.data();
     view.banned_count = args_.banned.size();
-    view.confidence = true;
-    view.score = Score::kProbability;
-    if (args_.temperature != nullptr) {
-      view.temperature = args_.temperature[row];
-      view.seed = args_.seed[row];
-      view.offset = args_.offset[row];
-    }
     return view;
+  }
+
+  RowOptions row_options(int64_t row) const {
+    RowOptions options{};
+    options.top_p = 1;
+    options.confidence = true;
+    options.score = Score::kProbability;
+    if (args_.temperature != nullptr) {
+      options.temperature = args_.temperature[row];
+      options.seed = args_.seed[row];
+      options.offset = args_.offset[row];
+    }
+    return options;
   }
 
   const ConstrainedArgs& args_;
@@ -194,17 +179,15 @@ class Search {
 }  // namespace
 
 void predict_constrained(ConstrainedArgs args, const std::string& instruction_set, int threads) {
-  auto& banned = args.banned;
-  std::sort(banned.begin(), banned.end());
-  banned.erase(std::lower_bound(banned.begin(), banned.end(), args.vocab), banned.end());
-  banned.erase(banned.begin(), std::lower_bound(banned.begin(), banned.end(), 0));
-
+  tidy_bans(args.banned, args.vocab);
   Search search(args, find_scans(instruction_set));
   if (args.rows * args.vocab < kLogitsWorthThreads) threads = 1;
   parallel_ranges(args.rows, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) search.scan_row(row);
+    std::vector<float> maxima(count_maxima(args.vocab));
+    const Workspace memory{maxima.data(), nullptr, nullptr, nullptr};
+    for (int64_t row = begin; row < end; ++row) search.scan_row(row, memory);
   });
-  // A search allocates, and an exception must not leave an OpenMP thread. It is short beside a scan.
+  // A search is short beside a scan.
   for (int64_t owner = 0; owner < args.batch; ++owner) search.find_path(owner);
 }
 

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "constrained_binding.h"
 #include "kv_arena.h"
 #include "predict.h"
 #include "quantize.h"
@@ -189,6 +190,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("try_certify_and_select", &bind_select);
   module.def("select_top", &bind_select_top);
   module.def("quantize_rows", &bind_quantize_rows);
+  define_constrained(module, *torch_objects);
   py::class_<KVArena>(module, "KVArena")
       .def(py::init<int64_t>())
       .def("can_allocate", &KVArena::can_allocate)

@@ -6,24 +6,24 @@
 #include <stdexcept>
 
 namespace lown {
-namespace {
 
-// Below this many logits, waking a thread costs more than it saves.
-constexpr int64_t kLogitsWorthThreads = 1 << 16;
-
-RowScan* find_scan(const std::string& name) {
+RowScans find_scans(const std::string& name) {
   const auto& usable = instruction_sets();
   if (std::find(usable.begin(), usable.end(), name) == usable.end()) {
     throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
   }
 #ifdef LOWN_X86
-  if (name == "avx512") return avx512::predict_row;
-  if (name == "avx2") return avx2::predict_row;
+  if (name == "avx512") return {avx512::predict_row, avx512::class_row};
+  if (name == "avx2") return {avx2::predict_row, avx2::class_row};
 #endif
-  return portable::predict_row;
+  return {portable::predict_row, portable::class_row};
 }
 
-}  // namespace
+void tidy_bans(std::vector<int64_t>& banned, int64_t vocab) {
+  const auto outside = [&](int64_t id) { return id < 0 || id >= vocab; };
+  banned.erase(std::remove_if(banned.begin(), banned.end(), outside), banned.end());
+  std::sort(banned.begin(), banned.end());
+}
 
 const std::vector<std::string>& instruction_sets() {
   static const std::vector<std::string> usable = [] {
@@ -42,11 +42,9 @@ const std::vector<std::string>& instruction_sets() {
 }
 
 void predict(PredictArgs args, const std::string& instruction_set, int threads) {
-  RowScan* const scan = find_scan(instruction_set);
+  RowScan* const scan = find_scans(instruction_set).plain;
   auto& banned = args.banned;
-  const auto outside = [&](int64_t id) { return id < 0 || id >= args.vocab; };
-  banned.erase(std::remove_if(banned.begin(), banned.end(), outside), banned.end());
-  std::sort(banned.begin(), banned.end());
+  tidy_bans(banned, args.vocab);
 
   const int64_t rows = args.outer * args.inner;
   const int64_t item_bytes = args.logits.dtype == DType::kFloat32 ? 4 : 2;
@@ -56,7 +54,7 @@ void predict(PredictArgs args, const std::string& instruction_set, int threads) 
   const int64_t list_size = has_top_k || has_top_p ? args.vocab + kMostLanes : 0;
   parallel_ranges(rows, threads, [&](int64_t begin, int64_t end) {
     // Left uninitialised, since a row seldom touches more than the start of each list.
-    const std::unique_ptr<float[]> maxima(new float[(args.vocab / kBlock + 1) * kMostLanes]);
+    const std::unique_ptr<float[]> maxima(new float[count_maxima(args.vocab)]);
     const std::unique_ptr<float[]> kept_logits(new float[list_size]);
     const std::unique_ptr<int32_t[]> kept_tokens(new int32_t[list_size]);
     const std::unique_ptr<float[]> scratch(new float[list_size]);

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "class_row.h"
 #include "predict_row.h"
 #include "strided.h"
 
@@ -26,6 +27,19 @@ struct PredictArgs {
 
 // The instruction sets that this processor can run, fastest first.
 const std::vector<std::string>& instruction_sets();
+
+struct RowScans {
+  RowScan* plain;
+  ClassScan* by_class;
+};
+
+RowScans find_scans(const std::string& instruction_set);
+
+// Sorts the ids, and drops those outside the vocabulary.
+void tidy_bans(std::vector<int64_t>& banned, int64_t vocab);
+
+// Below this many logits, waking a thread costs more than it saves.
+constexpr int64_t kLogitsWorthThreads = 1 << 16;
 
 void predict(PredictArgs args, const std::string& instruction_set, int threads);
 

@@ -30,9 +30,11 @@ struct RowOptions {
   Score score;
 };
 
+constexpr int64_t count_maxima(int64_t vocab) { return (vocab / kBlock + 1) * kMostLanes; }
+
 // Memory that a thread uses again for each row.
 struct Workspace {
-  float* maxima;  // kMostLanes for each block
+  float* maxima;  // count_maxima(vocab) of them
   // With top_k or top_p, each of these holds the vocabulary and kMostLanes more.
   float* kept_logits;
   int32_t* kept_tokens;

@@ -1,11 +1,14 @@
 """Kernels for any masked-diffusion decoder: its step, and its layers. Needs torch alone."""
 
+from lown_kernels.automaton import END_STATE, Automaton
+from lown_kernels.automaton_batch import AutomatonBatch
 from lown_kernels.backends import BACKENDS, backend_problem, default_backend, resolve_backend
 from lown_kernels.cpu_matmul import cpu_paths
 from lown_kernels.errors import BackendError
 from lown_kernels.kv_views import KVViews
 from lown_kernels.linear import W8A8Linear
 from lown_kernels.ops.attention import attend, attend_batch, attend_each, tune_attention
+from lown_kernels.ops.constrained import predict_constrained
 from lown_kernels.ops.normalisation import add_rms_norm
 from lown_kernels.ops.prediction import MAX_VOCAB, predict
 from lown_kernels.ops.quantization import quantize_rows
@@ -21,9 +24,12 @@ from lown_kernels.version import __version__
 
 __all__ = [
     "BACKENDS",
+    "END_STATE",
     "MAX_HEAD_DIM",
     "MAX_LENGTH",
     "MAX_VOCAB",
+    "Automaton",
+    "AutomatonBatch",
     "BackendError",
     "ConfidenceRule",
     "Decision",
@@ -42,6 +48,7 @@ __all__ = [
     "next_power_of_2",
     "parse_rule",
     "predict",
+    "predict_constrained",
     "quantize_rows",
     "resolve_backend",
     "rotate_and_store",

@@ -39,6 +39,7 @@ class Automaton:
         token_classes: int16 [vocab_size]. The largest class is 0.
         edges: int16 [3, edges]: the sources, classes and targets, sorted by source and class.
         distances: int16 [states], the fewest tokens from each state to an accepting one.
+        is_forced: bool [states], true where only one token may come next, or only an end token.
 
     Example:
         >>> sources, tokens, targets = torch.tensor([[0, 0, 1], [2, 3, 4], [1, 1, 2]])
@@ -78,6 +79,7 @@ class Automaton:
             edges, self.distances = _live_part(edges, start, final_states)
             self.token_classes = _group(edges, self.end_tokens, vocab_size)
             self.edges = _edges_by_class(edges, self.token_classes, self.distances, self.end_tokens)
+            self.is_forced = _count_choices(self.edges, self.token_classes, self.end_tokens) == 1
         self.num_states = len(self.distances)
         self.num_classes = int(self.token_classes.max()) + 1
         self.num_edges = self.edges.shape[1]
@@ -219,3 +221,11 @@ def _edges_by_class(
     has_edge = table >= 0
     _check_limit(int(has_edge.count_nonzero()), "edges", MAX_EDGES)
     return torch.cat([has_edge.nonzero().T.short(), table[has_edge][None]])
+
+
+def _count_choices(edges: Tensor, token_classes: Tensor, end_tokens: Sequence[int]) -> Tensor:
+    """Return how many tokens each state takes, with all the end tokens as one."""
+    sources, classes, _ = edges.long()
+    class_sizes = torch.bincount(token_classes)
+    class_sizes[int(token_classes[end_tokens[0]])] = 1
+    return torch.bincount(sources, class_sizes[classes].double())

@@ -15,7 +15,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCES = {
     "lown.evaluation": ["evaluation-api.md"],
     "lown": ["api.md"],
-    "lown_kernels": ["kernels.md", "eight-bit.md"],
+    "lown_kernels": ["kernels.md", "eight-bit.md", "automata.md"],
 }
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import lown_kernels as ops
-from lown_kernels.bench import baselines
+from lown_kernels.bench import baselines, constrained
 from lown_kernels.reference import normalisation, quantization, rotary, swiglu
 
 VOCAB = 126349
@@ -80,6 +80,19 @@ def _sample(rows: int, shape: str, options: dict[str, Any], device: torch.device
     op = partial(ops.predict, logits, temperature=1.0, seed=0, score="entropy", **options)
     eager = partial(baselines.sample_eager, logits, options.get("top_k"), options.get("top_p"))
     return Calls(op, eager, tolerance=1e-4, is_sampled=True)
+
+
+def _predict_constrained(rows: int, dtype: str, device: torch.device) -> Calls:
+    logits = _predict(rows, dtype, "probability", device).op.args[0]
+    automaton = constrained.schema_like(VOCAB, BANNED)
+    automata = ops.AutomatonBatch.stack([automaton], device)
+    response = torch.full((1, rows), BANNED[0], device=device)
+    options: dict[str, Any] = {"mask_id": BANNED[0], "banned": torch.tensor(BANNED, device=device)}
+    op = partial(ops.predict_constrained, logits[None], response, automata, **options)
+    logits[torch.arange(rows, device=device), op()[0][0]] += 1  # so that no other path ties
+    tables = (automaton.token_classes, automaton.edges, automaton.distances)
+    eager = partial(constrained.eager, logits, *(table.long().to(device) for table in tables))
+    return Calls(op, eager, tolerance=1e-4)
 
 
 def _confidences(batch: int, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -218,6 +231,7 @@ _SAMPLERS: dict[str, dict[str, Any]] = {
     "top_k=50": {"top_k": 50},
     "top_p=0.9": {"top_p": 0.9},
 }
+_CONSTRAINED = [(128, "bfloat16"), (128, "float32")]
 _BATCHES = [(1, 128), (32, 128)]
 _ATTENTION = [(1, SHORT, SHORT), (8, SHORT, SHORT), (1, 128, LONG), (1, LONG, LONG)]
 CASES = [
@@ -227,6 +241,7 @@ CASES = [
         for shape in ("flat", "peaked")
         for name, options in _SAMPLERS.items()
     ),
+    *_cases("predict_constrained", _predict_constrained, "{} rows of {}", *_CONSTRAINED),
     *_cases("certify_and_select", _certify_and_select, "{} x {}", *_BATCHES),
     *_cases("select_top", _select_top, "{} x {}", *_BATCHES),
     *_cases("select_confident", _select_confident, "{} x {}", *_BATCHES),

@@ -2,6 +2,7 @@
 
 from lown_kernels.gpu.attention import launch_attention, launch_batch_attention
 from lown_kernels.gpu.attention_tuning import Attention, tune_attention
+from lown_kernels.gpu.constrained import launch_constrained
 from lown_kernels.gpu.launching import INTERPRETED, build_problem, stream_reader
 from lown_kernels.gpu.normalisation import add_rms_norm
 from lown_kernels.gpu.prediction import launch_prediction
@@ -21,6 +22,7 @@ __all__ = [
     "choose_w8a8",
     "launch_attention",
     "launch_batch_attention",
+    "launch_constrained",
     "launch_prediction",
     "launch_selection",
     "launch_top",

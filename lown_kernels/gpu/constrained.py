@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lown_kernels.automaton_batch import AutomatonBatch
 from lown_kernels.gpu.launching import ceil_div, jit, launch
-from lown_kernels.gpu.prediction import NEG_INF, UNSCALE, _first_max, _gumbel, _log1p, _scaled_exp
+from lown_kernels.gpu.logits import NEG_INF, load_tile
+from lown_kernels.gpu.prediction import UNSCALE, _first_max, _gumbel, _log1p, _scaled_exp
 from lown_kernels.sizes import next_power_of_2
 
 _MAX_BLOCK_N = 2048
@@ -66,22 +67,16 @@ def class_kernel(
     inside = tokens < vocab
 
     # 1. Load, and ban.
-    logits_ptr += row * row_stride
-    logits = tl.load(logits_ptr + tokens.to(tl.int64) * token_stride, inside).to(tl.float32)
-    is_allowed = inside
-    if banned_ptr is not None:
-        ban = tl.zeros((), tl.int64)
-        while ban < num_banned:
-            banned_token = tl.load(banned_ptr + ban)
-            if (banned_token >= first_token) & (banned_token < first_token + BLOCK_N):
-                is_allowed &= tokens != banned_token.to(tl.int32)
-            ban += 1
-    logits = tl.where(is_allowed, logits, NEG_INF)
+    row_ptr = logits_ptr + row * row_stride
+    logits = load_tile(
+        row_ptr, token_stride, vocab, banned_ptr, 1, num_banned, first_token, BLOCK_N
+    )
 
     # 2. Sum the softmax's terms, less the top one, as `predict` does.
     noisy = tl.where(logits == logits, logits, NEG_INF)
     tile_max, argmax = _first_max(noisy, tokens)
-    terms = tl.where((tokens == argmax) & (logits == logits), 0.0, _scaled_exp(logits, tile_max))
+    is_top = (tokens == argmax) & (logits == logits)
+    terms = tl.where(is_top, 0.0, _scaled_exp(logits, tile_max, 1.0))
     sums_ptr += (row * tl.num_programs(1) + tl.program_id(1)) * 2
     tl.store(sums_ptr, tile_max)
     tl.store(sums_ptr + 1, tl.sum(terms, 0))
@@ -92,7 +87,7 @@ def class_kernel(
         if temperature > 0:
             seed, offset = tl.load(seed_ptr + row), tl.load(offset_ptr + row)
             noisy += temperature * _gumbel(seed, offset, first_token, BLOCK_N)
-    keys = tl.where(is_allowed, _key(noisy, tokens), EMPTY)
+    keys = tl.where(inside, _key(noisy, tokens), EMPTY)
     keys_ptr += row * (width + 1)
     tl.atomic_max(keys_ptr + width, tl.max(keys, 0), sem="relaxed")
 
@@ -270,7 +265,7 @@ def score_kernel(
     tile_maxes = tl.load(sums_ptr, tile < num_tiles, other=NEG_INF)
     tile_sums = tl.load(sums_ptr + 1, tile < num_tiles, other=0.0)
     row_max, top_tile = _first_max(tile_maxes, tile)
-    rescaled = (1 + tile_sums * UNSCALE) * _scaled_exp(tile_maxes, row_max)
+    rescaled = (1 + tile_sums * UNSCALE) * _scaled_exp(tile_maxes, row_max, 1.0)
     others = tl.sum(tl.where(tile == top_tile, tile_sums, rescaled), 0) * UNSCALE
 
     # 3. Score.

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lown_kernels import gpu
+from lown_kernels import Automaton, AutomatonBatch, gpu
 from lown_kernels.gpu import attention, launching, prediction, selection, w8a8
 from lown_kernels.rules import ConfidenceRule
 
@@ -90,6 +90,16 @@ def predict(
     prediction.launch_prediction(logits, banned, *noise, tokens, scores, score, **options)
 
 
+def constrained(rows, batch, dtype, is_sampled=False):
+    logits, cells = torch.empty(rows, 126464, dtype=dtype)[:, :126349], torch.arange(rows)
+    edges = torch.tensor([[0], [1], [1]])
+    automaton = Automaton(*edges, start=0, accepting=[1], end_tokens=[0], vocab_size=126349)
+    automata = AutomatonBatch.stack([automaton] * batch)
+    response, noise = cells.new_zeros(batch, rows), [cells.float(), cells, cells] * is_sampled
+    options = (126336, cells, automata.indices, automata.indices, torch.tensor([1, 2]), noise)
+    gpu.launch_constrained(logits, response, automata, *options, cells, cells.float(), cells)
+
+
 def attend(dtype, rows=128, requests=1, tokens=3097, heads=32, kv_heads=32, head_dim=128):
     queries = torch.empty(rows, heads, head_dim, dtype=dtype)
     keys = torch.empty(tokens, kv_heads, head_dim, dtype=dtype)
@@ -160,6 +170,8 @@ CASES = {
         32, torch.bfloat16, per_row=True, stride=126464, score=3, **EVERY_PREDICT_OPTION
     ),
     "filter greedy": lambda: [predict(32, torch.float32, top_k=k) for k in (1, 16, 50)],
+    "constrained": lambda: [constrained(*size, torch.bfloat16) for size in [(1, 1), (128, 8)]],
+    "constrained sampled": lambda: constrained(32, 2, torch.float32, is_sampled=True),
     "attend wide, bfloat16": lambda: [
         attend(torch.bfloat16, rows, requests) for rows, requests in [(128, 1), (99, 8), (112, 16)]
     ],

@@ -10,6 +10,7 @@ KERNELS = {
     "top": ["top_kernel"],
     "predict": ["tile_kernel", "merge_kernel"],
     "filter": ["floor_kernel", "tile_kernel", "merge_kernel"],
+    "constrained": ["class_kernel", "path_kernel", "score_kernel"],
     "attend": ["attention_kernel", "attention_merge_kernel"],
     "layer": ["add_rms_norm_kernel", "rotary_kernel", "swiglu_kernel"],
 }
