@@ -9,12 +9,13 @@ from lown.models.llada import CHAT, RELEASED_IDS
 from lown.text.tokenizer import Tokenizer as LoadedTokenizer
 
 
-def write_byte_tokenizer(folder, size=None, words=None):
+def write_byte_tokenizer(folder, size=None, words=None, pieces=()):
     """With `size`, the control tokens have their released ids. It has no chat template.
 
     Every other id below `size` is a word. Given `words`, only those ids are, which is far quicker.
+    `pieces` are further tokens, which typed text never becomes.
     """
-    names = dict(enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]))
+    names = dict(enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ", *pieces]))
     if size:
         word_ids = range(len(names), size) if words is None else [*words, size - 1]
         names |= {index: f"Ġw{index}" for index in word_ids}
@@ -29,8 +30,8 @@ def write_byte_tokenizer(folder, size=None, words=None):
     return folder
 
 
-def load_byte_tokenizer(folder):
-    return LoadedTokenizer(write_byte_tokenizer(folder), RELEASED_IDS, CHAT)
+def load_byte_tokenizer(folder, pieces=()):
+    return LoadedTokenizer(write_byte_tokenizer(folder, pieces=pieces), RELEASED_IDS, CHAT)
 
 
 def write_bare_vocabulary(folder, added=None, size=0):

@@ -20,6 +20,9 @@ class Sampled(Protocol):
     def settings(self) -> Settings: ...
 
     @property
+    def response(self) -> np.ndarray: ...
+
+    @property
     def candidates(self) -> np.ndarray: ...
 
     def noise_offsets(self) -> np.ndarray: ...
@@ -92,11 +95,10 @@ def sample_with_logprobs(
 
     The third is None where the log-confidences are just that, so that it costs nothing there.
     """
-    if sampler.top_k is None and not sampler.ranks_by:
-        return *sample(logits, sampler, backend), None
-    # This comes first, since `top_k` overwrites the logits that the softmax must span.
-    top_tokens, top_logprobs = predict(logits, banned=sampler.banned, backend=backend)
     tokens, log_confidence = sample(logits, sampler, backend)
+    if sampler.top_k is None and not sampler.ranks_by:
+        return tokens, log_confidence, None
+    top_tokens, top_logprobs = predict(logits, banned=sampler.banned, backend=backend)
     chosen_logit, top_logit = logits.gather(1, torch.stack([tokens, top_tokens], 1)).float().T
     return tokens, log_confidence, top_logprobs + (chosen_logit - top_logit)
 

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lown.decoding.paths import Predicted
 from lown.decoding.state import NO_TOKEN, Prediction, State
+from lown.decoding.window import WindowTables, in_window, window_tables
 from lown.layers.batch import Array
 from lown_kernels import certify_and_select
 
@@ -34,7 +36,8 @@ class TableSizes:
 class StateTables(Generic[Array]):
     """The arguments of `certify_and_select`, on the host or on the device.
 
-    All are always present, so that one build of the kernel and one CUDA graph serve any rules.
+    All but `window` are always present, so that one build of the kernel and one CUDA graph serve
+    any rules.
     """
 
     # [states, length]
@@ -57,6 +60,7 @@ class StateTables(Generic[Array]):
     # [states, 2]: a factor and a threshold, in which 0 is off.
     accept: Array
     parallel: Array
+    window: WindowTables[Array] | None  # if any state has a format
 
 
 def state_tables(states: Sequence[State], sizes: TableSizes) -> StateTables[np.ndarray]:
@@ -82,6 +86,7 @@ def state_tables(states: Sequence[State], sizes: TableSizes) -> StateTables[np.n
         take_last=take_last,
         accept=accept,
         parallel=parallel,
+        window=window_tables(states, sizes.states, sizes.length),
     )
     for row, state in enumerate(states):
         _fill_row(tables, row, state)
@@ -115,31 +120,31 @@ def _fill_row(tables: StateTables[np.ndarray], row: int, state: State) -> None:
         tables.also_top[row] = 0 if settings.policy.certifies else 1
         # LLaDA-V's own code never leaves the response's last mask for a step of its own.
         masks = np.count_nonzero(state.response == settings.mask_id)
-        tables.take_last[row] = rule.factor > 0 and len(state.candidates) == masks
+        has_all_masks = len(state.candidates) == masks and settings.automaton is None
+        tables.take_last[row] = rule.factor > 0 and has_all_masks
 
 
-def select(
-    tables: StateTables[Tensor],
-    tokens: Tensor,
-    log_confidence: Tensor,
-    logprobs: Tensor | None,
-    backend: str | None,
-) -> Tensor:
-    """Return each candidate's token, its log-confidence, whether to unmask it, and any logprob.
+def select(tables: StateTables[Tensor], predicted: Predicted, backend: str | None) -> Tensor:
+    """Return each candidate's token, its log-confidence, whether to unmask it, and any others.
 
     They are the rows of one int64 tensor, so that one read fetches them. `unpack` parts them again.
     """
+    tokens, log_confidence, logprobs, path_states = predicted
     # The new predictions are the anchor of a fresh state, and the TEXT-ONLY tokens of any other.
     # Positions that are not candidates take the first prediction, which the kernel ignores.
     fresh = tables.fresh[:, None]
     new_tokens = tokens.take(tables.prediction_index)
     new_confidence = log_confidence.take(tables.prediction_index)
+    candidates = tables.candidates
+    if tables.window is not None and path_states is not None:
+        new_states = path_states.take(tables.prediction_index)
+        candidates = in_window(tables.window, candidates, fresh, new_states)
     decision = certify_and_select(
         text_tokens=torch.where(fresh, tables.text, new_tokens),
         anchor_tokens=torch.where(fresh, new_tokens, tables.anchor),
         anchor_confidence=torch.where(fresh, new_confidence, tables.confidence),
         response=tables.response,
-        candidates=tables.candidates,
+        candidates=candidates,
         k=tables.k,
         fresh=tables.fresh,
         whole_prefix=tables.whole_prefix,
@@ -156,20 +161,25 @@ def select(
     rows = [tokens, log_confidence.view(torch.int32), unmask]
     if logprobs is not None:
         rows.append(logprobs.view(torch.int32))
+    if path_states is not None:  # which come with logprobs
+        rows.append(path_states)
     return torch.stack(rows)
 
 
 def unpack(selected: np.ndarray, states: Sequence[State]) -> list[Prediction]:
     """Return each state's share of what `select` gave."""
-    tokens, confidence_bits, unmask, *logprob_bits = selected
+    tokens, confidence_bits, unmask, *others = selected
     log_confidence = _as_floats(confidence_bits)
-    logprobs = _as_floats(logprob_bits[0]) if logprob_bits else log_confidence
+    logprobs = _as_floats(others[0]) if others else log_confidence
     unmask = unmask != 0
     predictions = []
     start = 0
     for state in states:
         own = slice(start, start + len(state.candidates))
-        predictions.append(Prediction(tokens[own], log_confidence[own], logprobs[own], unmask[own]))
+        path_states = others[1][own] if len(others) > 1 else None
+        predictions.append(
+            Prediction(tokens[own], log_confidence[own], logprobs[own], unmask[own], path_states)
+        )
         start = own.stop
     return predictions
 

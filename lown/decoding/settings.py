@@ -1,7 +1,7 @@
 """The options that the loop uses, checked against one another and in token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from lown.decoding.policies import BASELINE, Policy
 from lown.decoding.schedules import CURVES, Schedule
 from lown.decoding.stops import TextStops
 from lown.errors import check_ids, notify
-from lown_kernels import ConfidenceRule, parse_rule
+from lown_kernels import Automaton, ConfidenceRule, parse_rule
 
 # For each value of the option `confidence`, the score of `predict` that ranks by it. All three
 # are logarithms, which keep apart the positions that float32 would round to certainty.
@@ -47,6 +47,15 @@ class Settings:
     policy: Policy
     parallel: ConfidenceRule | None
     accept: ConfidenceRule | None  # None accepts all
+    automaton: Automaton | None  # of the answer's format
+
+    def with_automaton(self, automaton: Automaton) -> "Settings":
+        """Return the settings under a format, whose answer any of its end tokens stops.
+
+        A stop string cannot lie in a fitting answer, so none is looked for.
+        """
+        stop = tuple((token,) for token in automaton.end_tokens)
+        return replace(self, automaton=automaton, stop=stop, text_stops=None)
 
 
 def check_together(options: Mapping[str, Any]) -> None:
@@ -150,6 +159,7 @@ def make_settings(
         "suffix": options["suffix"] or (),
         "policy": policy,
         "accept": accept if policy.whole_prefix and accept != ACCEPT_ALL else None,
+        "automaton": None,
     }
     return Settings(**{field.name: values[field.name] for field in fields(Settings)})
 

@@ -24,6 +24,7 @@ class Prediction(NamedTuple):
     log_confidence: np.ndarray
     logprobs: np.ndarray
     unmask: np.ndarray  # whether to write the anchor's token there
+    path_states: np.ndarray | None = None  # under a format, the state before each token
 
 
 class State:
@@ -41,6 +42,7 @@ class State:
         self.anchor = np.full(length, NO_TOKEN, np.int64)
         self.log_confidence = np.zeros(length, np.float32)
         self.anchor_logprobs = np.zeros(length, np.float32)
+        self.anchor_states = np.zeros(length, np.int64)  # under a format, those of its path
         self.stop_at = length  # where the earliest stop so far begins
         # If a stop string starts in the token at `stop_at`, this is where the run of unmasked
         # tokens that holds the string ends.
@@ -99,7 +101,7 @@ class State:
 
     def advance(self, prediction: Prediction, cached: bool = False) -> None:
         """Take the due forward's prediction. `cached` says that it reused keys and values."""
-        tokens, log_confidence, logprobs, unmask = prediction
+        tokens, log_confidence, logprobs, unmask, path_states = prediction
         if self.view == "full":
             self.cost.full_forwards += 1
         else:
@@ -114,6 +116,8 @@ class State:
             self.anchor[self.candidates] = tokens
             self.log_confidence[self.candidates] = log_confidence
             self.anchor_logprobs[self.candidates] = logprobs
+            if path_states is not None:
+                self.anchor_states[self.candidates] = path_states
             self._anchor_step = len(self.trace)
         else:
             self.text[self.candidates] = tokens
@@ -161,7 +165,7 @@ class State:
             tokens=self.anchor[positions].tolist(),
             confidences=np.exp(self.log_confidence[positions], dtype=np.float64).tolist(),
             block=self.block,
-            need=min(self.k, len(self.candidates)),
+            need=min(self.k, len(positions)),
             anchor_age=len(self.trace) - self._anchor_step,
             cached=cached,
             logprobs=self.anchor_logprobs[positions].tolist(),
@@ -221,6 +225,7 @@ class State:
         self.anchor = np.pad(self.anchor, added, constant_values=NO_TOKEN)
         self.log_confidence = np.pad(self.log_confidence, added)
         self.anchor_logprobs = np.pad(self.anchor_logprobs, added)
+        self.anchor_states = np.pad(self.anchor_states, added)
         self.stop_at = len(self.response)
 
     def _open_block(self) -> None:

@@ -12,6 +12,7 @@ Arrays = Mapping[str, np.ndarray]
 _ALIGNMENT = 16
 _DTYPES = {
     np.dtype("int64"): torch.int64,
+    np.dtype("int16"): torch.int16,
     np.dtype("float32"): torch.float32,
     np.dtype("bool"): torch.bool,
 }

@@ -1,8 +1,10 @@
 """A request's format, compiled for a loaded model and checked against the request's stops."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from lown.decoding.settings import Settings
 from lown.formats.cache import compiled
 from lown.formats.compiling import CompiledFormat
 from lown.formats.options import format_of
@@ -44,3 +46,19 @@ def plan_format(loaded: LoadedModel, options: Mapping[str, Any]) -> CompiledForm
                 "leave it out"
             )
     return result
+
+
+def under_format(
+    settings: Settings, format: CompiledFormat, options: Mapping[str, Any]
+) -> Settings:
+    """Return the settings that decode in a format, unless they leave it too little room."""
+    is_fixed = options["gen_length"] and not options["max_tokens"]
+    format.check_room(settings.max_tokens, "gen_length" if is_fixed else "max_tokens")
+    return settings.with_automaton(format.automaton)
+
+
+def misfit(format: CompiledFormat | None, text: str | None) -> ValueError | None:
+    """Return the error for a finished answer whose text does not fit its format."""
+    if format is None or format.fits(text or ""):
+        return None
+    return ValueError(f"the answer does not fit {format.option}: {reprlib.repr(text)}")

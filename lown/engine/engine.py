@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lown.decoding.result import Result, Step
+from lown.engine.answer_format import misfit
 from lown.engine.answer_text import result_with_text
 from lown.engine.arena import Arena
 from lown.engine.budget import DEFAULT_BATCH_SIZE, Budget
@@ -194,15 +195,17 @@ class Engine:
     def _report(self, sequence: Sequence) -> None:
         """Make an event of a sequence's new step and of its end, and remove it if it has ended."""
         state = sequence.state
-        if error := sequence.error or state.error:
-            self._scheduler.remove(sequence)
-            self._events.append(Event(sequence.request_id, error=error))
-            return
+        error = sequence.error or state.error
         step = response = result = None
-        if state.done:
+        if state.done and not error:
             sequence.fill_in_cost()
             result = result_with_text(self._loaded, state)
+            error = misfit(sequence.plan.format, result.text)
+        if error or result:
             self._scheduler.remove(sequence)
+        if error:
+            self._events.append(Event(sequence.request_id, error=error))
+            return
         if len(state.trace) > sequence.steps_reported:
             sequence.steps_reported = len(state.trace)
             step = state.trace[-1].copy()

@@ -12,7 +12,7 @@ import torch
 from lown.decoding.policies import BASELINE
 from lown.decoding.settings import Settings, check_together, make_settings, warn_of_idle_options
 from lown.decoding.stops import TextStops
-from lown.engine.answer_format import plan_format
+from lown.engine.answer_format import plan_format, under_format
 from lown.engine.answer_text import shown_text
 from lown.engine.media import as_list, hold_images, is_list, with_conversation
 from lown.engine.picture_cache import Picture, PictureCache, picture_cache
@@ -158,10 +158,9 @@ def _plan(loaded: LoadedModel, request: Request) -> Plan:
         )
     # This comes last, so that no other refusal waits for it.
     format = plan_format(loaded, options)
-    if format:
-        is_fixed = options["gen_length"] and not options["max_tokens"]
-        format.check_room(settings.max_tokens, "gen_length" if is_fixed else "max_tokens")
-    return replace(plan, format=format)
+    if format is None:
+        return plan
+    return replace(plan, format=format, settings=under_format(settings, format, options))
 
 
 def _video(loaded: LoadedModel, request: Request, options: ImageOptions) -> tuple[Visual, ...]:

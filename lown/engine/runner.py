@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
-from lown.decoding.sampling import SamplerBatch, sample_with_logprobs, sampler_batch
+from lown.decoding.paths import PathBatch, path_batch, predict_candidates
+from lown.decoding.sampling import SamplerBatch, sampler_batch
 from lown.decoding.selection import StateTables, TableSizes, select, state_tables, unpack
 from lown.engine import buckets
 from lown.engine.arena import Arena
@@ -61,6 +62,7 @@ class Inputs(Generic[Array]):
     batch: ForwardBatch[Array]
     visual_rows: Array | None  # the rows that take a picture's embeddings
     sampler: SamplerBatch[Array]
+    paths: PathBatch[Array] | None
     tables: StateTables[Array]
 
 
@@ -82,11 +84,13 @@ class Runner:
         states = [sequence.state for sequence in sequences]
         # A request that is short of memory has none to spare for graphs.
         packed = self._pack(forwards, may_replay=not sequences[0].needs_to_be_alone)
+        sizes = packed.sizes
         inputs = Inputs(
             batch=packed.batch,
             visual_rows=visual_rows(forwards),
-            sampler=sampler_batch(states, packed.sizes.candidates, self._banned),
-            tables=state_tables(states, packed.sizes),
+            sampler=sampler_batch(states, sizes.candidates, self._banned),
+            paths=path_batch(states, sizes.states, sizes.length, sizes.candidates),
+            tables=state_tables(states, sizes),
         )
         if packed.is_padded:
             selected = self._run_as_graph(packed, inputs)
@@ -140,9 +144,9 @@ class Runner:
         """Do all of a pass's work on the device, and return the one tensor that is read back."""
         loaded = self._loaded
         logits = self._logits(packed, inputs.batch, inputs.visual_rows)
-        sampled = sample_with_logprobs(logits, inputs.sampler, loaded.backend_of("predict"))
-        backend = loaded.backend_of("certify_and_select")
-        return select(inputs.tables, *sampled, backend)
+        backend = loaded.backend_of("predict")
+        predicted = predict_candidates(logits, inputs.sampler, inputs.paths, backend)
+        return select(inputs.tables, predicted, loaded.backend_of("certify_and_select"))
 
     def _logits(
         self, packed: Pass, batch: ForwardBatch[Tensor], visual_rows: Tensor | None

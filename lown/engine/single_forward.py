@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lown.decoding import transfer
+from lown.decoding.paths import path_batch, predict_candidates
 from lown.decoding.policies import View
-from lown.decoding.sampling import sample, sampler_batch
+from lown.decoding.sampling import sampler_batch
 from lown.decoding.settings import Settings
 from lown.decoding.state import State
 from lown.engine.arena import Arena
@@ -69,7 +70,11 @@ class SingleForwards:
         """Return the candidates' tokens and log-confidences in one view."""
         loaded = self._loaded
         logits = self.logits(view, snapshot.response, snapshot.candidates)
-        on_host = sampler_batch([snapshot], len(snapshot.candidates), loaded.banned_ids)
-        sampler = transfer.upload(on_host, loaded.device)
-        tokens, log_confidence = sample(logits, sampler, loaded.backend_of("predict"))
-        return transfer.download(tokens), transfer.download(log_confidence)
+        num_candidates = len(snapshot.candidates)
+        on_host = {
+            "sampler": sampler_batch([snapshot], num_candidates, loaded.banned_ids),
+            "paths": path_batch([snapshot], 1, len(snapshot.response), num_candidates),
+        }
+        uploaded = transfer.upload(on_host, loaded.device)
+        predicted = predict_candidates(logits, **uploaded, backend=loaded.backend_of("predict"))
+        return transfer.download(predicted.tokens), transfer.download(predicted.log_confidence)

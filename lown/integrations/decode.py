@@ -2,19 +2,23 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lown.decoding import transfer
+from lown.decoding.paths import path_batch, predict_candidates
 from lown.decoding.result import Result, Step
-from lown.decoding.sampling import sample_with_logprobs, sampler_batch
+from lown.decoding.sampling import sampler_batch
 from lown.decoding.selection import TableSizes, select, state_tables, unpack
 from lown.decoding.settings import make_settings, warn_of_idle_options
 from lown.decoding.state import State
 from lown.devices import choose_device
 from lown.errors import check_ids, check_integer, explain_out_of_memory
+from lown.formats.options import format_of
+from lown.integrations.own_format import OwnFormat
 from lown.request import Request, checked_options
 
 _REPEATS_BEFORE_WARNING = 16
@@ -80,6 +84,18 @@ def _checked_logits(logits: object, length: int, banned: Sequence[int]) -> Tenso
     return rows.float() if rows.dtype == torch.float64 else rows
 
 
+def _upload(state: State, banned: Sequence[int], device: torch.device) -> dict[str, Any]:
+    sizes = TableSizes.fitting([state])
+    on_host = {
+        "response": state.response,
+        "candidates": state.candidates,
+        "sampler": sampler_batch([state], sizes.candidates, banned),
+        "paths": path_batch([state], sizes.states, sizes.length, sizes.candidates),
+        "tables": state_tables([state], sizes),
+    }
+    return transfer.upload(on_host, device)
+
+
 def decode(
     forward: Callable[[Tensor, bool], Tensor],
     *,
@@ -96,6 +112,10 @@ def decode(
     seed: int | None = None,
     stop: Sequence[Sequence[int]] | None = None,
     draft: Sequence[int] | None = None,
+    json_schema: Mapping[str, Any] | str | type | None = None,
+    regex: str | None = None,
+    one_of: Sequence[str] | None = None,
+    tokenizer: Any = None,
     schedule: str | Sequence[int] | None = None,
     policy: str = "lown",
     accept: str | None = None,
@@ -112,7 +132,8 @@ def decode(
     must leave the visual tokens out and keep every other token's position id. The mask token is
     always banned. `on_step` is as in `Model.generate`. The other options are those of `Request`,
     in token ids. With `max_tokens` and a `stop` the response may grow, and `forward` then gets
-    more ids.
+    more ids. A format needs a `tokenizer`, of transformers, of tokenizers or of lown, and the
+    model's end tokens as `stop`. The result then has its `text`.
 
     Example:
         >>> answer = torch.tensor([3, 1, 2])
@@ -137,6 +158,9 @@ def decode(
         seed=seed,
         stop=[] if stop is None else stop,
         draft=draft,
+        json_schema=json_schema,
+        regex=regex,
+        one_of=one_of,
         schedule=schedule,
         policy=policy,
         accept=accept,
@@ -150,6 +174,12 @@ def decode(
     warn_of_idle_options(options, settings)
     bans = () if banned is None else check_ids("banned", banned)
     device = choose_device(device)
+    own_format = None
+    if format := format_of(options):
+        own_format = OwnFormat(format, tokenizer, settings, options, banned=(mask_id, *bans))
+        settings = own_format.settings_for(own_format.vocab_size)
+    elif tokenizer is not None:
+        raise ValueError("tokenizer is only for json_schema, regex or one_of: leave it out")
     state = State(settings)
     first_logits = _FirstLogits(state)
     has_warned = False
@@ -157,19 +187,18 @@ def decode(
         while not state.done:
             steps_before = len(state.trace)
             started = time.perf_counter()
-            on_host = {
-                "response": state.response,
-                "candidates": state.candidates,
-                "sampler": sampler_batch([state], len(state.candidates), [mask_id, *bans]),
-                "tables": state_tables([state], TableSizes.fitting([state])),
-            }
-            response, candidates, sampler, tables = transfer.upload(on_host, device).values()
+            inputs = _upload(state, [mask_id, *bans], device)
             with_image = state.view == "full"
-            logits = _checked_logits(forward(response, with_image), len(state.response), bans)
-            logits = logits.to(device).index_select(0, candidates)
+            logits = forward(inputs["response"], with_image)
+            logits = _checked_logits(logits, len(state.response), bans)
+            if own_format and logits.shape[1] != own_format.vocab_size and not state.trace:
+                # Many heads are padded past the tokenizer's size, which only a forward shows.
+                state.settings = own_format.settings_for(logits.shape[1])
+                inputs = _upload(state, [mask_id, *bans], device)
+            logits = logits.to(device).index_select(0, inputs["candidates"])
             first_logits.compare(logits, with_image)
-            sampled = sample_with_logprobs(logits, sampler, backend)
-            selected = transfer.download(select(tables, *sampled, backend))
+            predicted = predict_candidates(logits, inputs["sampler"], inputs["paths"], backend)
+            selected = transfer.download(select(inputs["tables"], predicted, backend))
             state.advance(unpack(selected, [state])[0])
             state.cost.seconds += time.perf_counter() - started
 
@@ -179,4 +208,7 @@ def decode(
                 on_step(so_far, [step.copy() for step in state.trace])
     if state.error:
         raise state.error
-    return state.result()
+    result = state.result()
+    if own_format:
+        result.text = own_format.checked_text(result.tokens)
+    return result
