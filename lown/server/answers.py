@@ -10,6 +10,7 @@ from lown.engine.planning import Plan
 from lown.engine.settled_text import SettledText
 from lown.model import Model
 from lown.server.errors import ApiError
+from lown.server.logprobs import SettledLogprobs
 from lown.server.question import Question
 
 Json = dict[str, Any]
@@ -23,6 +24,7 @@ class Update:
     choice: int
     event: Event
     text: str  # which no later step can change
+    logprobs: list[Json]  # of the tokens that this text completes, if the client wants them
 
 
 class Answers:
@@ -34,10 +36,12 @@ class Answers:
         self.model = model
         self.plans = plans
         self.texts = [""] * len(plans)  # so far
+        self.logprobs: list[list[Json]] = [[] for _ in plans]
         self.results: dict[int, Result] = {}  # by choice
         self.warnings: Json = {"warnings": list(notices)} if notices else {}
         self._question = question
         self._settled = [SettledText(model.parts, plan.settings) for plan in plans]
+        self._settled_logprobs = [SettledLogprobs(model.parts) for _ in plans]
         self._with_prefill = [""] * len(plans)
 
     @property
@@ -49,10 +53,16 @@ class Answers:
         if event.result:
             self.results[choice] = event.result
         self._with_prefill[choice] += self._settled[choice].take(event)
-        text = self._question.prefill.continuation(self._with_prefill[choice])
+        with_prefill = self._with_prefill[choice]
+        text = self._question.prefill.continuation(with_prefill)
         new_text = text[len(self.texts[choice]) :]
         self.texts[choice] = text
-        return Update(choice, event, new_text)
+        logprobs = []
+        if self._question.body.wants_logprobs:
+            reply_start = len(with_prefill) - len(text)
+            logprobs = self._settled_logprobs[choice].take(event, with_prefill, reply_start)
+            self.logprobs[choice] += logprobs
+        return Update(choice, event, new_text, logprobs)
 
     def usage(self) -> tuple[int, int]:
         """Return the number of tokens in the prompt, and in all the choices' answers."""

@@ -55,6 +55,7 @@ class ChatReply:
         self.wants_steps = bool(body.trace or body.stream)
         self._answers = answers
         self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._sends_logprobs = body.wants_logprobs
         self._id = f"chatcmpl-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._tracers = [Tracer(answers.model) for _ in answers.plans] if body.trace else None
@@ -70,6 +71,7 @@ class ChatReply:
         for index, result in sorted(answers.results.items()):
             message = {"role": "assistant", "content": answers.texts[index], "refusal": None}
             choice = _choice(index, result, message=message)
+            choice["logprobs"] = self._logprobs(answers.logprobs[index])
             if self._tracers:
                 choice["trace"] = self._traces[index]
             choices.append(choice)
@@ -80,11 +82,13 @@ class ChatReply:
         result = update.event.result
         is_first = update.choice >= self._num_started
         # No chunk comes before there is something to say, since load testers time the first.
-        if update.text or steps or (result and is_first):
+        if update.text or update.logprobs or steps or (result and is_first):
             # OpenAI's client lists the choices as they first appear, so they start in order.
             for earlier in range(self._num_started, update.choice):
-                yield self._text_chunk(earlier, "", [])
-            yield self._text_chunk(update.choice, update.text, steps)
+                yield self._text_chunk(earlier, "", [], [])
+            if is_first and update.logprobs:  # that client may count a first chunk's twice
+                yield self._text_chunk(update.choice, "", [], [])
+            yield self._text_chunk(update.choice, update.text, update.logprobs, steps)
         if result:
             last = _choice(update.choice, result, delta={})
             yield self._chunk([last], {"lown": asdict(result.cost)})
@@ -103,9 +107,13 @@ class ChatReply:
             return [self._tracers[update.choice].describe(update.event)]
         return []
 
-    def _text_chunk(self, index: int, text: str, steps: list[Json]) -> str:
+    def _logprobs(self, entries: list[Json]) -> Json | None:
+        return {"content": entries, "refusal": None} if self._sends_logprobs else None
+
+    def _text_chunk(self, index: int, text: str, logprobs: list[Json], steps: list[Json]) -> str:
         role = {"role": "assistant"} if index >= self._num_started else {}
         choice = _choice(index, None, delta=role | {"content": text})
+        choice["logprobs"] = self._logprobs(logprobs)
         if steps:
             choice["trace"] = steps
         warnings = {} if self._num_started else self._answers.warnings

@@ -13,6 +13,7 @@ from lown.server.errors import ApiError
 from lown.text.messages import is_empty
 
 MAX_FIELDS = 256
+INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _PLAIN_TEXT = {"type": "text"}
 
 # Each of these is refused unless it is empty, or has one of these values, which ask for nothing.
@@ -20,7 +21,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "web_search_options": (),
-    "logprobs": (False,),
+    "logprobs": (False,),  # in the Responses API
     "top_logprobs": (0,),
     "logit_bias": (),
     "frequency_penalty": (0,),
@@ -48,6 +49,12 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     # Other servers' ways to change the prompt or the weights.
     **dict.fromkeys(("chat_template", "documents", "lora_path"), ()),
 }
+# What to do in place of a refused field, where there is more to say than "leave it out".
+_ADVICE = {
+    "logprobs": f"in the Responses API, put {INCLUDE_LOGPROBS!r} in include",
+    "top_logprobs": "it gives the logprob of each token that it wrote, and of no other. Give 0",
+    **dict.fromkeys(("stop_token_ids", "stop_regex"), "use stop, which takes strings"),
+}
 # These need a server that stores things. They are refused unless they are empty or false.
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 # Each of these is ignored. It draws a notice unless it is empty, or has one of these values.
@@ -62,7 +69,7 @@ _IGNORED: dict[str, tuple[Any, ...]] = {
     "text.verbosity": ("medium",),
     "service_tier": ("auto", "default"),
     "store": (False,),
-    "include": (),
+    "include": (),  # in the Chat Completions API
     "truncation": ("disabled",),
     "stream_options.include_obfuscation": (False,),
     # Other servers' fields that would pass for typos of ours.
@@ -115,8 +122,7 @@ def _refuse_or_ignore(
         # An empty `web_search_options` is how a client turns the search on.
         is_off = is_empty(value) and name != "web_search_options"
         if not is_off and value not in _REFUSED[name]:
-            is_stop = name.startswith("stop_")
-            raise _unsupported(name, "use stop, which takes strings" if is_stop else "leave it out")
+            raise _unsupported(name, _ADVICE.get(name, "leave it out"))
     elif name in _STATEFUL:
         if value:
             raise _unsupported(name, "it stores nothing, so send the whole conversation each time")

@@ -35,9 +35,10 @@ class ResponsesReply:
         is_cut = result.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
         input_tokens, output_tokens = answers.usage()
+        part = _text_part(answers.texts[0], answers.logprobs[0])
         return self._response(status) | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._message(status, [_text_part(answers.texts[0])])],
+            "output": [self._message(status, [part])],
             "usage": {
                 "input_tokens": input_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -51,10 +52,11 @@ class ResponsesReply:
 
     def stream_update(self, update: Update) -> Iterator[str]:
         # No event comes before there is something to say, since load testers time the first.
-        if update.text or update.event.result:
+        has_delta = bool(update.text or update.logprobs)
+        if has_delta or update.event.result:
             yield from self._stream_start()
-        if update.text:
-            delta = {"delta": update.text, "logprobs": []}
+        if has_delta:
+            delta = {"delta": update.text, "logprobs": update.logprobs}
             yield self._event("response.output_text.delta", **self._text_place, **delta)
 
     def stream_end(self) -> Iterator[str]:
@@ -62,7 +64,8 @@ class ResponsesReply:
         (message,) = response["output"]
         (part,) = message["content"]
         place = self._text_place
-        yield self._event("response.output_text.done", **place, text=part["text"], logprobs=[])
+        done = {"text": part["text"], "logprobs": part["logprobs"]}
+        yield self._event("response.output_text.done", **place, **done)
         yield self._event("response.content_part.done", **place, part=part)
         yield self._event("response.output_item.done", output_index=0, item=message)
         yield self._event(f"response.{response['status']}", response=response)
@@ -86,7 +89,8 @@ class ResponsesReply:
         yield self._event("response.created", response=response)
         yield self._event("response.in_progress", response=response)
         yield self._event("response.output_item.added", output_index=0, item=message)
-        yield self._event("response.content_part.added", **self._text_place, part=_text_part(""))
+        part = _text_part("", [])
+        yield self._event("response.content_part.added", **self._text_place, part=part)
 
     def _response(self, status: str) -> Json:
         settings = self._answers.plans[0].settings
@@ -127,5 +131,5 @@ class ResponsesReply:
         return f"event: {kind}\ndata: {json.dumps(data)}\n\n"
 
 
-def _text_part(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _text_part(text: str, logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

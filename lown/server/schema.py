@@ -20,7 +20,7 @@ from lown.errors import notify, one_line
 from lown.request import OPTIONS, Request
 from lown.server.config import MAX_CHOICES, MAX_OPTION_CHARACTERS
 from lown.server.errors import ApiError
-from lown.server.fields import known_fields
+from lown.server.fields import INCLUDE_LOGPROBS, known_fields
 from lown.text.messages import ROLES, Conversation, parse_messages
 
 SEEDS = 2**63  # a seed is below this
@@ -101,6 +101,10 @@ class Body(BaseModel):
     def num_choices(self) -> int:
         return 1
 
+    @property
+    def wants_logprobs(self) -> bool:
+        raise NotImplementedError
+
 
 class ChatFields(Body):
     """The fields of the Chat Completions API."""
@@ -108,6 +112,7 @@ class ChatFields(Body):
     messages: Annotated[list[Any], WithJsonSchema(_CHAT_MESSAGES)]
     n: int | None = Field(None, ge=1, le=MAX_CHOICES, description="the number of answers")
     trace: bool | None = Field(None, description="also send each step of the decode")
+    logprobs: bool | None = Field(None, description="also send each token's log-probability")
 
     def take_conversation(self) -> Conversation:
         messages, self.messages = self.messages, []
@@ -117,6 +122,20 @@ class ChatFields(Body):
     def num_choices(self) -> int:
         return self.n or 1
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.logprobs)
+
+
+def _served_includes(names: list[str]) -> list[str]:
+    if INCLUDE_LOGPROBS not in names:
+        if names:
+            notify("include is ignored")
+        return []
+    if set(names) != {INCLUDE_LOGPROBS}:
+        notify(f"include is ignored, except for {INCLUDE_LOGPROBS}")
+    return [INCLUDE_LOGPROBS]
+
 
 class ResponsesFields(Body):
     """The fields of the Responses API."""
@@ -124,6 +143,9 @@ class ResponsesFields(Body):
     input: Annotated[str | list[Any], WithJsonSchema({"anyOf": [_TEXT, _INPUT_MESSAGES]})]
     instructions: str | None = Field(None, description="a system message, before the input")
     metadata: _Metadata | None = Field(None, description="labels, which the reply repeats")
+    include: Annotated[list[str], AfterValidator(_served_includes)] | None = Field(
+        None, description=f"{INCLUDE_LOGPROBS} also sends each token's log-probability"
+    )
 
     def take_conversation(self) -> Conversation:
         items, self.input = self.input, []
@@ -134,6 +156,10 @@ class ResponsesFields(Body):
             return conversation
         system = parse_messages([{"role": "system", "content": self.instructions}])
         return Conversation(system.messages + conversation.messages, conversation.notices)
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return INCLUDE_LOGPROBS in (self.include or ())
 
 
 def _checked_option(name: str, value: Any) -> Any:
