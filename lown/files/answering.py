@@ -1,19 +1,20 @@
 """Answering a file of requests, or a folder of pictures, into records, a CSV and sidecars."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lown.engine.media import as_list, media_paths
+from lown.decoding.result import Result
+from lown.engine.media import media_paths
+from lown.files.answer_table import Answer, is_table_of_answers, schema_fields, write_table
 from lown.files.entries import NoPromptError, Selection, read_entries
 from lown.files.entry import Entry
-from lown.files.migrations import OLDER_CSV_HEADERS, whole_file_entries
-from lown.files.outputs import check_outputs, csv_header, write_csv
+from lown.files.migrations import whole_file_entries
+from lown.files.outputs import check_outputs
+from lown.files.probabilities import field_probabilities, lowest_probability
 from lown.files.ranks import Ranks
 from lown.files.records import Record, as_stored
 from lown.files.resuming import Query, ResumableRun, Stored
@@ -22,23 +23,6 @@ from lown.files.sidecars import Sidecars
 from lown.model import Model
 from lown.progress import Progress
 from lown.request import Request, changed_options
-
-_CSV_COSTS = ("full_forwards", "text_forwards", "relative_flops", "executed_flops", "seconds")
-_CSV_HEADER = ["id", "text", "error", "finish_reason", *_CSV_COSTS, "images", "video", "metadata"]
-
-
-@dataclass(frozen=True, slots=True)
-class _Answer:
-    """What the CSV and the sidecars need of a finished record."""
-
-    text: str | None
-    finish_reason: str | None
-    costs: list[float | None]
-
-    @classmethod
-    def from_record(cls, record: Record) -> "_Answer":
-        costs = [record["cost"][name] for name in _CSV_COSTS]
-        return cls(record["text"], record["finish_reason"], costs)
 
 
 class FileRun:
@@ -63,7 +47,7 @@ class FileRun:
         sidecar: bool = False,
         selection: Selection | None = None,
     ) -> None:
-        tables = [(csv, _is_table_of_answers)]
+        tables = [(csv, is_table_of_answers)]
         check_outputs(output, tables, [source])  # before a long read, and again after it
         self.entries = list(read_entries(source, defaults, selection=selection))
         if all(isinstance(entry.request, NoPromptError) for entry in self.entries):
@@ -73,6 +57,7 @@ class FileRun:
         self._output = output
         self._defaults = defaults
         self._csv = csv
+        self._csv_fields = schema_fields(self.entries) if csv else []
         # Weeding a folder is harmless, and so is a lower limit.
         is_limited = selection is not None and selection.limit == len(self.entries)
         self._may_lack_answered = is_limited or self.entries[0].origin is None
@@ -94,9 +79,7 @@ class FileRun:
             raise ValueError(
                 f"{model.name} has no tokenizer, so it has no text for sidecars: give --tokenizer"
             )
-        run = ResumableRun(
-            self._output, "answer", self._settings(model), _Answer.from_record, ranks
-        )
+        run = ResumableRun(self._output, "answer", self._settings(model), Answer.from_record, ranks)
         readable = {
             str(entry.id): _query(entry)
             for entry in [*self.entries, *whole_file_entries(self.entries)]
@@ -122,7 +105,7 @@ class FileRun:
                 if error := self._sidecars.errors.get(str(entry.id)):
                     errors.setdefault(index, _query(entry).error_text(error))
         if self._csv:
-            write_csv(self._csv, _CSV_HEADER, self._csv_rows(run.done, errors))
+            write_table(self._csv, self._csv_fields, self._csv_rows(run.done, errors))
         return [errors[index] for index in sorted(errors)]
 
     def _skip_captioned(self, sidecars: Sidecars) -> None:
@@ -156,7 +139,7 @@ class FileRun:
                 stacklevel=2,
             )
 
-    def _unanswered(self, run: ResumableRun[_Answer], model: Model) -> Iterator[int]:
+    def _unanswered(self, run: ResumableRun[Answer], model: Model) -> Iterator[int]:
         for index, entry in enumerate(self.entries):
             is_bad = isinstance(entry.request, ValueError)
             if is_bad or run.needs_answer(str(entry.id), _request_of(entry), lambda: model):
@@ -164,7 +147,7 @@ class FileRun:
 
     def _answer_the_rest(
         self,
-        run: ResumableRun[_Answer],
+        run: ResumableRun[Answer],
         todo: Sequence[int],
         model: Model,
         budget: Mapping[str, Any],
@@ -175,8 +158,15 @@ class FileRun:
         queries = [_query(self.entries[index]) for index in mine]
         skipped = (len(self.entries) - len(todo)) // ranks.size
         progress = Progress(skipped + len(mine), initial=skipped, enabled=ranks.is_first)
+
+        def describe(place: int, result: Result) -> Record:
+            doubts: Record = {"lowest_probability": lowest_probability(model.parts, result)}
+            if _request_of(self.entries[mine[place]]).json_schema is not None:
+                doubts["field_probabilities"] = field_probabilities(model.parts, result)
+            return doubts
+
         errors = []
-        for place, outcome in run.answer(queries, lambda: model, budget, progress):
+        for place, outcome in run.answer(queries, lambda: model, budget, progress, describe):
             if isinstance(outcome, Exception):
                 errors.append((mine[place], queries[place].error_text(outcome)))
             elif self._sidecars:
@@ -186,17 +176,12 @@ class FileRun:
         return errors
 
     def _csv_rows(
-        self, done: Mapping[str, Stored[_Answer]], errors: Mapping[int, str]
-    ) -> Iterator[list[object]]:
-        no_answer = _Answer(None, None, [None] * len(_CSV_COSTS))
+        self, done: Mapping[str, Stored[Answer]], errors: Mapping[int, str]
+    ) -> Iterator[tuple[Entry, Answer, str | None]]:
         for index, entry in enumerate(self.entries):
             # A request whose sidecar failed has both an answer and an error.
             stored = done.get(str(entry.id)) if isinstance(entry.request, Request) else None
-            answer = stored.answer if stored else no_answer
-            files = [_files_cell(entry.labels.get(name)) for name in ("images", "video")]
-            metadata = _json_cell(as_stored(entry.labels.get("metadata")))
-            outcome = [answer.text, errors.get(index), answer.finish_reason]
-            yield [entry.id, *outcome, *answer.costs, *files, metadata]
+            yield entry, stored.answer if stored else Answer(), errors.get(index)
 
 
 def answer_file(
@@ -212,10 +197,6 @@ def answer_file(
     return len(run.entries), run.answer(model, budget, ranks)
 
 
-def _is_table_of_answers(opening: str) -> bool:
-    return csv_header(opening) in (_CSV_HEADER, *OLDER_CSV_HEADERS)
-
-
 def _query(entry: Entry) -> Query:
     name = entry.origin or str(entry.id)
     labels = {**entry.labels, "line": entry.line}
@@ -228,15 +209,3 @@ def _request_of(entry: Entry) -> Request:
     if isinstance(entry.request, ValueError):
         raise entry.request
     return entry.request
-
-
-def _files_cell(names: object) -> object:
-    """Return files as a request file has them: one name as it is, and several as a JSON list."""
-    listed = as_list(names)
-    return _json_cell(listed[0] if len(listed) == 1 else names)
-
-
-def _json_cell(value: object) -> object:
-    if value is None or isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False, default=str)

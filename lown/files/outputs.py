@@ -17,7 +17,7 @@ from lown.paths import expanded
 
 # Tells from a file's opening text whether it is an earlier output of one kind.
 IsOwn = Callable[[str], bool]
-_OPENING_CHARACTERS = 4096
+_OPENING_CHARACTERS = 2**16  # enough for a header that names a schema's fields
 
 
 def check_outputs(
@@ -61,8 +61,11 @@ def _may_replace(path: Path, is_own: IsOwn) -> bool:
 
 def csv_header(opening: str) -> list[str]:
     """Return the names in a table's first line, also after a spreadsheet has saved it again."""
-    first_line = opening.partition("\n")[0]
-    return [name.strip('"') for name in re.split("[,;\t]", first_line)]
+    separator = re.search("[,;\t]", opening)  # the first name of lown's tables holds none
+    try:
+        return next(csv.reader(io.StringIO(opening), delimiter=separator[0] if separator else ","))
+    except csv.Error:  # as Python 3.10 says of a zero byte
+        return []
 
 
 def file_identity(path: Path) -> object:

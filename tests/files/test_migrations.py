@@ -78,6 +78,14 @@ def test_an_older_evaluation_gains_a_row_under_the_new_default(cli):
         ] * 2
 
 
+def test_an_older_answer_has_no_probability_in_the_table(cli):
+    output, table = Path("accept.1da96d3.jsonl"), Path("table.1da96d3.csv")
+    assert cli(*CAPTION, "--output", output, "--csv", table)[0] == 0
+    (record,), (row,) = read_jsonl(output), read_csv(table)
+    assert (record["format_version"], row["text"]) == (1, record["text"])
+    assert row["lowest_probability"] == ""
+
+
 def test_an_older_answer_that_was_cut_grows_and_its_table_is_replaced(cli):
     output, table = Path("accept.1da96d3.jsonl"), Path("table.1da96d3.csv")
     (cut,) = read_jsonl(output)
