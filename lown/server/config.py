@@ -16,6 +16,7 @@ from lown.vision.images import MAX_PIXELS
 MAX_CHOICES = 16  # the largest `n`
 MAX_STOPS = 32
 MAX_OPTION_CHARACTERS = 2**16  # in any one decoding option, written as JSON
+MAX_OPTION_DEPTH = 128  # of its lists and objects, far below Python's limit on recursion
 MAX_JSON_VALUES = 2**17  # in one body
 ANY_ORIGIN = "*"
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}

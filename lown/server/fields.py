@@ -14,7 +14,11 @@ from lown.text.messages import is_empty
 
 MAX_FIELDS = 256
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
-_PLAIN_TEXT = {"type": "text"}
+# Other servers' words for an answer in a set format.
+_OTHER_FORMATS = (
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("grammar", "structural_tag", "ebnf", "choice", "format"),
+)
 
 # Each of these is refused unless it is empty, or has one of these values, which ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
@@ -31,12 +35,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "audio": (),
     "n": (1,),  # in the Responses API
-    # An answer in a set format, in OpenAI's words and in other servers'.
-    "response_format": (_PLAIN_TEXT,),
-    "text.format": (_PLAIN_TEXT,),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "structural_tag"), ()),
-    **dict.fromkeys(("regex", "ebnf", "choice", "format"), ()),
+    **dict.fromkeys(_OTHER_FORMATS, ()),
     # Other servers' limits on which tokens may be written, and on where an answer ends.
     **dict.fromkeys(("bad_words", "bad_words_ids", "bad_token_ids", "allowed_token_ids"), ()),
     **dict.fromkeys(("banned_strings", "banned_tokens", "custom_token_bans"), ()),
@@ -54,6 +53,7 @@ _ADVICE = {
     "logprobs": f"in the Responses API, put {INCLUDE_LOGPROBS!r} in include",
     "top_logprobs": "it gives the logprob of each token that it wrote, and of no other. Give 0",
     **dict.fromkeys(("stop_token_ids", "stop_regex"), "use stop, which takes strings"),
+    **dict.fromkeys(_OTHER_FORMATS, "give a format as json_schema, regex or one_of"),
 }
 # These need a server that stores things. They are refused unless they are empty or false.
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
@@ -79,6 +79,8 @@ _IGNORED: dict[str, tuple[Any, ...]] = {
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
 # Many clients write -1 for "not set".
 _UNSET_BY_MINUS_ONE = ("seed", "top_k", "max_tokens", "max_completion_tokens", "max_output_tokens")
+# Some always send these, and leave them empty for no format.
+_UNSET_BY_EMPTY = ("json_schema", "regex")
 # Fields of `lown.Request` that HTTP gives in the messages. Ignoring one would lose the picture.
 _MEDIA_FIELDS = ("images", "video")
 # The keys of these objects are treated as fields of their own, such as `text.format`.
@@ -94,10 +96,14 @@ def known_fields(body: Mapping[str, Any], known: Collection[str]) -> dict[str, A
     for name, value in given.items():
         if name in _UNSET_BY_MINUS_ONE and value == -1:
             notify(f"{name} is ignored, since -1 means that it is not set")
+        elif name in _UNSET_BY_EMPTY and is_empty(value):
+            notify(f"{name} is ignored, since it is empty")
         elif name in known:
             kept[name] = value
         elif name == "stream_options.include_usage":
             kept["stream_options"] = {"include_usage": value}
+        elif name == "text.format":
+            kept["text"] = {"format": value}
         elif name in ("min_tokens", "min_new_tokens") and given.get("ignore_eos") is True:
             continue  # load testers send both, and no answer is then short
         elif name not in _LABELS:

@@ -5,6 +5,7 @@ The work is cut into tasks of one picture each. A client that leaves has no furt
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -20,7 +21,7 @@ from lown.server import media
 from lown.server.config import ServerConfig
 from lown.server.downloads import download_media
 from lown.server.errors import bad_media, reworded
-from lown.server.question import Question, plan_question, read_question
+from lown.server.question import Question, compile_question_format, plan_question, read_question
 from lown.server.schema import Body, parse_body
 from lown.server.uploads import SMALL_BYTES, Charge
 from lown.text.messages import Media
@@ -45,11 +46,13 @@ Value = TypeVar("Value")
 
 
 class Lanes:
-    """The threads that parse bodies, plan requests and read pictures."""
+    """The threads that parse bodies, plan requests, compile formats and read pictures."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_requests: int) -> None:
+        # Each request may have a thread for its format, so that a known one waits for no other.
+        threads = THREADS | {"format": max_requests}
         self.executors = {
-            lane: ThreadPoolExecutor(count, f"lown-{lane}") for lane, count in THREADS.items()
+            lane: ThreadPoolExecutor(count, f"lown-{lane}") for lane, count in threads.items()
         }
 
     def close(self) -> None:
@@ -95,6 +98,8 @@ class Preparation:
                     origins += [(part, lane)] * len(image.pages)
                     if len(origins) > MAX_FRAMES:
                         raise bad_media(part, TOO_MANY_IMAGES)
+            if question.format:
+                await self._compile_format(question)
             plan = await self._plan(question, images, video)
 
             tiles = []
@@ -118,6 +123,14 @@ class Preparation:
         # Some formats must be decoded to learn which way is up.
         with media.naming_errors(part):
             return await self.run(lane, hold_pages, data), lane
+
+    async def _compile_format(self, question: Question) -> None:
+        stop = threading.Event()
+        arguments = (question, self.loaded, self.config, stop)
+        try:
+            await self.run("format", compile_question_format, *arguments)
+        finally:
+            stop.set()  # if the client has left, its thread is still at work
 
     async def _plan(self, question: Question, images: list[HeldPages], video: Path | None) -> Plan:
         arguments = (question, images, video, self.loaded, self.config)

@@ -1,16 +1,21 @@
 """From the body of either API to a `lown.Request`, and to a plan for each of its choices."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lown.engine.planning import MAX_CHARACTERS_PER_TOKEN, Plan, make_quiet_plan
+from lown.engine.answer_format import plan_format
+from lown.engine.planning import MAX_CHARACTERS_PER_TOKEN, Plan, check_options, make_quiet_plan
 from lown.errors import notify
+from lown.formats.options import FORMAT_OPTIONS
+from lown.formats.stopping import stopped_by
 from lown.models.loaded import LoadedModel
 from lown.request import Request, applicable_defaults, without_speed_ups
 from lown.server.config import MAX_STOPS, ServerConfig
 from lown.server.errors import CONTEXT_TOO_LONG, ApiError
+from lown.server.formats import AskedFormat, read_format
 from lown.server.lengths import ServedLengths, fit_lengths
 from lown.server.schema import SEEDS, Body
 from lown.text.messages import Media, Message
@@ -41,6 +46,7 @@ class Question:
     messages: list[dict[str, Any]]  # their parts only mark where the media go
     prefill: Prefill
     lengths: ServedLengths
+    format: AskedFormat | None  # the client's own, or else the server's
 
 
 def read_question(
@@ -63,9 +69,28 @@ def read_question(
     if prefill.tokens and "draft" in body.options():
         raise ApiError(400, "the assistant's last message is the draft: give only one", "draft")
 
+    asked_format = read_format(body) or _servers_format(config)
+    if asked_format and prefill.tokens:
+        raise asked_format.refusal("a format cannot be used with an answer that is started")
+    if asked_format and body.ignore_eos:
+        raise asked_format.refusal("a format cannot be used with ignore_eos")
+
     lengths = fit_lengths(body, config, loaded.gen_length, len(prefill.tokens))
     plain = [{"role": message.role, "content": _plain_parts(message)} for message in messages]
-    return Question(body, plain, prefill, lengths), conversation.media
+    return Question(body, plain, prefill, lengths, asked_format), conversation.media
+
+
+def compile_question_format(
+    question: Question, loaded: LoadedModel, config: ServerConfig, stop: threading.Event
+) -> None:
+    """Compile a question's format, so that planning finds it ready. It may take seconds."""
+    assert question.format is not None
+    options = check_options(Request("", **_options(question, None, loaded, config)))
+    try:
+        with stopped_by(stop):
+            plan_format(loaded, options)
+    except ValueError as error:
+        raise question.format.refusal(error) from None
 
 
 def plan_question(
@@ -76,17 +101,7 @@ def plan_question(
     config: ServerConfig,
 ) -> Plan:
     """Return the plan of a question's first choice."""
-    given = question.body.options()
-    if stops := _stops_that_can_fire(given.pop("stop", []), loaded):
-        given["stop"] = stops
-    defaults = applicable_defaults(config.defaults, video)
-    if question.body.speed_ups is False:
-        defaults = without_speed_ups(defaults)
-    options = defaults | given
-    lengths = question.lengths
-    options |= {"gen_length": lengths.gen_length, "steps": lengths.steps, "max_tokens": None}
-    if question.prefill.tokens:
-        options["draft"] = question.prefill.tokens
+    options = _options(question, video, loaded, config)
     held_images: Any = images  # planning takes them, though no user's request holds one
     plan = make_quiet_plan(loaded, Request(question.messages, held_images, video=video, **options))
     try:
@@ -94,8 +109,12 @@ def plan_question(
     except ValueError as error:
         raise ApiError(400, str(error), code=CONTEXT_TOO_LONG) from None
 
+    if plan.format:  # the engine would refuse it only after a stream had begun
+        room = config.budget.with_growth_limited(loaded, plan).settings.max_tokens
+        plan.format.check_room(room, "the server's --max-batch-tokens or --max-cache-bytes")
+
     # The ceiling is set here, since a started answer may grow, unlike any other draft.
-    settings = replace(plan.settings, max_tokens=lengths.max_tokens)
+    settings = replace(plan.settings, max_tokens=question.lengths.max_tokens)
     if question.body.ignore_eos:
         ends_of_turn = [(token,) for token in loaded.ids_of(loaded.family.stops)]
         other_stops = tuple(stop for stop in settings.stop if stop not in ends_of_turn)
@@ -113,6 +132,35 @@ def plans_of_choices(plan: Plan, num_choices: int) -> list[Plan]:
         return [plan] * num_choices
     seeds = [(first_seed + choice) % SEEDS for choice in range(num_choices)]
     return [replace(plan, settings=replace(plan.settings, seed=seed)) for seed in seeds]
+
+
+def _servers_format(config: ServerConfig) -> AskedFormat | None:
+    for name in FORMAT_OPTIONS:
+        if (value := config.defaults.get(name)) is not None:
+            return AskedFormat(name, name, value)
+    return None
+
+
+def _options(
+    question: Question, video: Path | None, loaded: LoadedModel, config: ServerConfig
+) -> dict[str, Any]:
+    """Return the options of a question's `Request`: the client's, and else the server's."""
+    given = question.body.options()
+    if stops := _stops_that_can_fire(given.pop("stop", []), loaded):
+        given["stop"] = stops
+    defaults = applicable_defaults(config.defaults, video)
+    if question.body.speed_ups is False:
+        defaults = without_speed_ups(defaults)
+    options = defaults | given
+    lengths = question.lengths
+    options |= {"gen_length": lengths.gen_length, "steps": lengths.steps, "max_tokens": None}
+    if question.prefill.tokens:
+        options["draft"] = question.prefill.tokens
+    if question.format:
+        options |= dict.fromkeys(FORMAT_OPTIONS)
+        options[question.format.option] = question.format.value
+        options["max_tokens"] = lengths.max_tokens  # its shortest answer must fit there
+    return options
 
 
 def _tokenizer(loaded: LoadedModel) -> Tokenizer:

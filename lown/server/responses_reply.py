@@ -109,7 +109,7 @@ class ResponsesReply:
             "max_output_tokens": self._body.max_output_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            "text": {"format": {"type": "text"}},
+            "text": {"format": self._body.text_format or {"type": "text"}},
             "tools": [],
             "tool_choice": "none",
             "parallel_tool_calls": False,

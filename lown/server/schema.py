@@ -12,13 +12,15 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     WithJsonSchema,
     create_model,
+    field_validator,
 )
 
 from lown.errors import notify, one_line
 from lown.request import OPTIONS, Request
-from lown.server.config import MAX_CHOICES, MAX_OPTION_CHARACTERS
+from lown.server.config import MAX_CHOICES, MAX_OPTION_CHARACTERS, MAX_OPTION_DEPTH
 from lown.server.errors import ApiError
 from lown.server.fields import INCLUDE_LOGPROBS, known_fields
 from lown.text.messages import ROLES, Conversation, parse_messages
@@ -62,6 +64,21 @@ _Metadata = Annotated[
 ]
 
 
+def _nests_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, (list, dict)):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_nests_deeper(member, depth - 1) for member in members)
+
+
+def _checked_size(name: str, value: Any) -> Any:
+    if _nests_deeper(value, MAX_OPTION_DEPTH):
+        raise ValueError(f"{name} must nest at most {MAX_OPTION_DEPTH} deep")
+    if len(json.dumps(value)) > MAX_OPTION_CHARACTERS:
+        raise ValueError(f"{name} must take at most {MAX_OPTION_CHARACTERS} characters")
+    return value
+
+
 class StreamOptions(BaseModel):
     """`include_usage` adds a last chunk that holds the usage."""
 
@@ -88,6 +105,19 @@ class Body(BaseModel):
     speed_ups: bool | None = Field(None, description="false drops the server's speed-up flags")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    # It is `read_format` that checks what these three hold.
+    response_format: dict[str, Any] | None = Field(None, description="a format, as Chat gives it")
+    text: dict[str, Any] | None = Field(None, description="holds a `format`, as Responses gives it")
+    structured_outputs: dict[str, Any] | None = Field(None, description="vLLM's words for one")
+
+    @field_validator("response_format", "text", "structured_outputs")
+    @classmethod
+    def _limit_size(cls, value: Any, info: ValidationInfo) -> Any:
+        return _checked_size(str(info.field_name), value)
+
+    @property
+    def text_format(self) -> Any:
+        return (self.text or {}).get("format")
 
     def options(self) -> dict[str, Any]:
         """Return the options of `lown.Request` that the client gave."""
@@ -163,9 +193,7 @@ class ResponsesFields(Body):
 
 
 def _checked_option(name: str, value: Any) -> Any:
-    if len(json.dumps(value)) > MAX_OPTION_CHARACTERS:
-        raise ValueError(f"{name} must take at most {MAX_OPTION_CHARACTERS} characters")
-    OPTIONS[name].check(name, value)
+    OPTIONS[name].check(name, _checked_size(name, value))
     return value
 
 

@@ -41,7 +41,8 @@ class Service:
         self.model = model
         self.config = config
         self.worker = Worker(Engine(model, **vars(config.budget), favour_short=True))
-        self.lanes = Lanes()
+        self._capacity = config.budget.batch_size + config.max_waiting
+        self.lanes = Lanes(self._capacity)
         self.uploads = ByteBudget(config.max_held_bytes)
         self._places_taken = 0
         self._has_logged_a_length = False
@@ -51,9 +52,8 @@ class Service:
         """Hold a place for each choice, in the batch or in the queue behind it."""
         if not self.worker.is_alive:
             raise engine_stopped()
-        capacity = self.config.budget.batch_size + self.config.max_waiting
         # An idle server takes any request, since trying again could not help.
-        if self._places_taken and self._places_taken + count > capacity:
+        if self._places_taken and self._places_taken + count > self._capacity:
             raise server_busy("the server's queue is full")
         self._places_taken += count
         try:

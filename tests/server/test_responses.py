@@ -67,12 +67,11 @@ def test_instructions_and_an_output_handed_back(server, demo):
     assert second.lown["executed_flops"] == expected.cost.executed_flops
 
 
-def test_what_needs_state_or_a_format_is_refused(server):
+def test_what_needs_state_is_refused(server):
     cases = {
         "previous_response_id": {"previous_response_id": "resp_1"},
         "conversation": {"conversation": "conv_1"},
         "background": {"background": True},
-        "text.format": {"text": {"format": {"type": "json_object"}}},
         "tool_choice": {"tool_choice": "required"},
         "n": {"n": 2},
         "input": {"input": None},
