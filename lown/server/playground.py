@@ -138,15 +138,21 @@ def _models_view(service: Service, pages: list[HeldImage]) -> str:
 
 
 def _examples(model: Model) -> dict[str, Any]:
-    """Return scenes that the demo model was not trained on. Other models have none."""
+    """Return a schema to try and, for the demo model, its questions and some unseen scenes."""
+    with_schema = {"question": demo.LIST_PROMPT, "schema": demo.LIST_SCHEMA}
     if model.name != "demo":
-        return {"notice": "", "scenes": []}
+        return {"notice": "", "scenes": [], "questions": [], "with_schema": with_schema}
     scenes = []
     for index in SCENES:
         scene = make_scene("test", 0, index)
         label = ", ".join(f"{figure.colour} {figure.shape}" for figure in scene.figures)
         scenes.append({"url": _data_uri(scene.draw()), "label": label})
-    return {"notice": demo.NOTICE, "scenes": scenes}
+    return {
+        "notice": demo.NOTICE,
+        "scenes": scenes,
+        "questions": demo.EXAMPLE_QUESTIONS,
+        "with_schema": with_schema,
+    }
 
 
 def _data_uri(image: Image.Image) -> str:

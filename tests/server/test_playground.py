@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import shutil
 from contextlib import closing, contextmanager
@@ -11,7 +12,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import lown
-from lown.demo import PROMPT
+from lown.demo import EXAMPLE_QUESTIONS, LIST_PROMPT, LIST_SCHEMA, PROMPT
 from lown.demo.scenes import make_scene
 from lown.engine.budget import Budget
 from lown.server.playground import SCENES
@@ -153,6 +154,33 @@ def test_a_scene_beside_the_baseline(server, visit, demo):
     assert ("are the same" in page.locator("#verdict").text_content()) == (
         result.text == baseline.text
     )
+
+
+def test_the_demo_offers_its_questions_and_another_model_does_not(server, serve, visit, demo_copy):
+    page = visit(server)
+    sent = questions_sent(page)
+    expect(page.get_by_label("Examples").locator("option")).to_contain_text(EXAMPLE_QUESTIONS)
+    expect(page.get_by_text("knows only these")).to_be_visible()
+    page.get_by_label("Examples").select_option(EXAMPLE_QUESTIONS[1])
+    ask(page)
+    expect(page.locator("#lown .cost")).to_contain_text("FULL")
+    assert sent[0]["messages"][0]["content"][1]["text"] == EXAMPLE_QUESTIONS[1]
+    assert "json_schema" not in sent[0]
+    other = serve(lown.load(demo_copy, "cpu")).http.get("/examples").json()
+    assert (other["questions"], other["with_schema"]["schema"]) == ([], LIST_SCHEMA)
+
+
+def test_the_example_schema_comes_and_goes_with_its_question(server, visit):
+    page = visit(server)
+    expect(page.get_by_label("Examples")).to_be_visible()
+    page.get_by_text("Answer in JSON").click()
+    page.get_by_role("button", name="Fill in an example").click()
+    expect(page.get_by_label("Question")).to_have_value(LIST_PROMPT)
+    assert json.loads(page.get_by_label("JSON schema").input_value()) == LIST_SCHEMA
+    expect(page.get_by_text("a schema is set")).to_be_visible()
+    page.get_by_label("Examples").select_option(PROMPT)
+    expect(page.get_by_label("JSON schema")).to_have_value("")
+    expect(page.get_by_text("a schema is set")).to_be_hidden()
 
 
 def test_the_words_that_differ(server, visit):

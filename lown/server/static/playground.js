@@ -1,6 +1,7 @@
 // The playground's entry point: asking a question, and the page's events.
 
 import { BusyError, KeyError, call, serverSettings } from "./api.js";
+import { offerExamples } from "./examples.js";
 import { byId, showError } from "./page.js";
 import { Panel } from "./panel.js";
 import { Picture } from "./picture.js";
@@ -46,9 +47,9 @@ function showSettings(settings, seed = {}) {
 }
 
 /** Returns the request that both panels share, and whether it has a picture. */
-async function makeRequest(question, signal) {
+async function makeRequest(question, schema, signal) {
   isWaitingForPicture = true;
-  await scenesAdded;
+  await examplesAdded;
   const settings = await serverSettings();
   signal.throwIfAborted();
   const uri = await picture.uri();
@@ -58,11 +59,14 @@ async function makeRequest(question, signal) {
   showSettings(settings, seed);
   const content = [{ type: "text", text: question }];
   if (uri) content.unshift({ type: "image_url", image_url: { url: uri } });
-  return { request: { messages: [{ role: "user", content }], ...seed }, hasPicture: Boolean(uri) };
+  const request = { messages: [{ role: "user", content }], ...seed };
+  if (schema) request.json_schema = schema; // as text, since an object may reorder its keys
+  return { request, hasPicture: Boolean(uri) };
 }
 
 async function ask() {
   const question = byId("question").value;
+  const schema = byId("schema").value.trim();
   if (!question.trim()) {
     showError("Type a question first.");
     return;
@@ -73,7 +77,7 @@ async function ask() {
   const { signal } = controller;
   setRunning(controller);
   // A file's reading cannot be cut short, so Stop does not wait for it.
-  const prepared = Promise.race([makeRequest(question, signal), abortOf(signal)]);
+  const prepared = Promise.race([makeRequest(question, schema, signal), abortOf(signal)]);
 
   async function runIn(panel, options) {
     const { request, hasPicture } = await prepared;
@@ -113,10 +117,11 @@ async function ask() {
   if (ours && baselines) showVerdict(ours, baselines);
 }
 
-async function addScenes() {
-  const { notice, scenes } = await (await call("examples")).json();
-  byId("notice").textContent = notice;
-  picture.addScenes(scenes);
+async function addExamples() {
+  const examples = await (await call("examples")).json();
+  byId("notice").textContent = examples.notice;
+  picture.addScenes(examples.scenes);
+  offerExamples(examples.questions, examples.with_schema);
 }
 
 /** Goes on with what was waiting for the API key, if the key is now right. */
@@ -189,7 +194,7 @@ document.addEventListener("drop", (event) => {
   picture.chooseFile(event.dataTransfer.files[0]);
 });
 
-const scenesAdded = addScenes().catch((error) => showError(error.message));
+const examplesAdded = addExamples().catch((error) => showError(error.message));
 serverSettings().then(showSettings, (error) => {
   if (!(error instanceof KeyError)) showError(error.message); // the key's field says enough
 });
