@@ -2,10 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ import numpy as np
 from lown.formats import outlines_process
 from lown.formats.options import Format, reduced_schema
 from lown.formats.regexes import translate_regex
+from lown.formats.stopping import POLL_SECONDS, raise_if_stopped
 
 DEAD = -1
 MAX_STATES = 4000
@@ -105,20 +109,30 @@ def _trie(texts: Sequence[str]) -> ByteAutomaton:
 
 def _run_outlines(option: str, task: dict[str, Any]) -> dict[str, Any]:
     limits = {"seconds": MAX_CPU_SECONDS, "memory_bytes": MAX_MEMORY_BYTES}
-    try:
-        child = subprocess.run(
-            [sys.executable, outlines_process.__file__],
-            input=json.dumps(task | limits).encode(),
-            capture_output=True,
-            timeout=MAX_WALL_SECONDS,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-    except subprocess.TimeoutExpired:
-        raise TimeoutError(f"compiling {option} was stopped after {MAX_WALL_SECONDS} s") from None
-    if child.returncode < 0 or b"MemoryError" in child.stderr:  # a limit ends it with a signal
+    command = [sys.executable, outlines_process.__file__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # `communicate` drops the rest of its input after a timeout, so the task goes through a file.
+    with tempfile.TemporaryFile() as task_file:
+        task_file.write(json.dumps(task | limits).encode())
+        task_file.seek(0)
+        with Popen(command, stdin=task_file, stdout=PIPE, stderr=PIPE, env=environment) as child:
+            try:
+                output, errors = _wait_for(child, option)
+            finally:
+                child.kill()
+    if child.returncode < 0 or b"MemoryError" in errors:  # a limit ends it with a signal
         memory = f"{MAX_MEMORY_BYTES / 2**30:g} GiB"
         raise too_large(option, f"compiling it takes over {MAX_CPU_SECONDS} s or {memory}")
     if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise OSError(f"outlines-core failed on this {option}: {last_words}")
-    return json.loads(child.stdout)
+    return json.loads(output)
+
+
+def _wait_for(child: Popen[bytes], option: str) -> tuple[bytes, bytes]:
+    deadline = time.monotonic() + MAX_WALL_SECONDS
+    while time.monotonic() < deadline:
+        raise_if_stopped()
+        with suppress(TimeoutExpired):
+            return child.communicate(timeout=POLL_SECONDS)
+    raise TimeoutError(f"compiling {option} was stopped after {MAX_WALL_SECONDS} s")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from lown.formats.compiling import CompiledFormat, compile_format
 from lown.formats.options import Format
+from lown.formats.stopping import holding
 from lown.formats.vocabulary import ModelTokens
 
 MAX_FORMATS = 32
@@ -27,10 +28,10 @@ def _entry(format: Format, tokens: ModelTokens) -> _Entry:
 def compiled(format: Format, tokens: ModelTokens) -> CompiledFormat:
     """Return a compiled format. This thread compiles a new one, and a known one never waits."""
     entry = _entry(format, tokens)
-    with entry.lock:
+    with holding(entry.lock):
         if entry.outcome is None:
             try:
-                with _compiling:
+                with holding(_compiling):
                     entry.outcome = compile_format(format, tokens)
             except ValueError as error:
                 entry.outcome = str(error)

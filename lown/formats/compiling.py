@@ -15,6 +15,7 @@ from lown.formats.byte_automaton import (
     too_large,
 )
 from lown.formats.options import Format
+from lown.formats.stopping import raise_if_stopped
 from lown.formats.vocabulary import ModelTokens, Spellings, Vocabulary, read_vocabulary
 from lown_kernels import Automaton
 
@@ -81,6 +82,7 @@ def _token_edges(
     is_found = np.zeros(start, bool)
     deadline = time.thread_time() + MAX_CPU_SECONDS
     for state in states:  # which grows
+        raise_if_stopped()
         if time.thread_time() > deadline:
             reason = f"matching it with the vocabulary takes over {MAX_CPU_SECONDS} s"
             raise too_large(option, reason)

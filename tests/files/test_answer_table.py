@@ -1,5 +1,7 @@
 """The CSV's probabilities, and its columns for a schema's fields."""
 
+import csv
+import json
 import math
 from dataclasses import replace
 
@@ -80,6 +82,36 @@ def test_the_table_has_each_answers_lowest_probability_also_when_it_resumes(gene
     assert all(len(record["logprobs"]) == len(record["tokens"]) for record in records)
     lowest = [float(row["lowest_probability"]) for row in read_csv(tmp_path / "a.csv")]
     assert lowest == [math.exp(min(record["logprobs"])) for record in records]
+
+
+def test_each_field_has_a_column_with_its_probability_beside_it(generate, tmp_path):
+    pytest.importorskip("outlines_core")
+    awkward = {"text": "=1+1", "lowest": -3, "=a,\n": True, "n": None, "n_probability": 0.5}
+    nested = {"properties": {"all": only(é=1)}, "required": ["all"]}
+    rows = [
+        {"prompt": "a", "json_schema": only(**awkward), "gen_length": 96},
+        {"prompt": "b", "json_schema": nested},
+        {"prompt": "c", "gen_length": 2},
+        {"prompt": "d", "json_schema": only(text="far too long"), "gen_length": 2},
+    ]
+    for _ in range(2):  # the second run replaces the first one's table
+        status, err = generate(rows)
+        assert status == 1 and "shortest answer" in err
+    with (tmp_path / "a.csv").open(newline="", encoding="utf-8-sig") as file:
+        header, *cells = csv.reader(file, quoting=csv.QUOTE_NONNUMERIC)
+    names = ["answer.text", "answer.lowest", "'=a,\n", "n", "answer.n_probability", "all"]
+    assert header[5:17:2] == names and header[6:17:2] == [f"{name}_probability" for name in names]
+    assert [row[5:17:2] for row in cells] == [
+        ["'=1+1", -3, "true", "", 0.5, ""],
+        ["", "", "", "", "", '{"é": 1}'],
+        *[[""] * 6] * 2,
+    ]
+    assert json.loads(cells[0][1]) == awkward
+
+    (record,) = (each for each in read_jsonl(tmp_path / "a.jsonl") if each["id"] == 0)
+    start = record["text"].index('"=1+1"')
+    assert cells[0][6] == math.exp(min(record["logprobs"][start : start + 6]))
+    assert cells[0][6:17:2] == [*record["field_probabilities"].values(), ""]
 
 
 def test_a_column_that_the_user_added_among_the_fields_is_safe(generate, tmp_path):

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 import lown
+from support.byte_model import write_byte_model
 
 for _library in ("fastapi", "uvicorn", "prometheus_client", "httpx", "openai"):
     pytest.importorskip(_library)
@@ -25,6 +26,11 @@ def server(demo):
 
     with on_a_thread(demo) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def any_text_model(tmp_path_factory):
+    return lown.load(write_byte_model(tmp_path_factory.mktemp("model")), "cpu")
 
 
 @pytest.fixture

@@ -170,6 +170,21 @@ def test_the_demo_offers_its_questions_and_another_model_does_not(server, serve,
     assert (other["questions"], other["with_schema"]["schema"]) == ([], LIST_SCHEMA)
 
 
+def test_an_answer_follows_the_schema_field(serve, visit, any_text_model):
+    pytest.importorskip("outlines_core")
+    page = visit(serve(any_text_model))
+    page.get_by_text("Answer in JSON").click()
+    schema = page.get_by_label("JSON schema")
+    schema.fill('{"type": "integer", "minimum": 3}')
+    ask(page)
+    expect(page.get_by_role("alert")).to_contain_text("minimum")
+    schema.fill('{"properties": {"2": {"const": "é"}, "1": {"const": 1}}, "required": ["2", "1"]}')
+    ask(page)
+    expect(page.locator("#lown .cost")).to_contain_text("forwards")
+    answered = json.loads(page.locator("#lown .answer").text_content())
+    assert list(answered.items()) == [("2", "é"), ("1", 1)]
+
+
 def test_the_example_schema_comes_and_goes_with_its_question(server, visit):
     page = visit(server)
     expect(page.get_by_label("Examples")).to_be_visible()
