@@ -130,6 +130,8 @@ def as_flags(options: Mapping[str, Any]) -> str:
         elif name == "stop":
             stops = [value] if isinstance(value, str) else value
             words += [_flag_with(flag, stop) for stop in stops] or ["--no-stop"]
+        elif name == "one_of":
+            words.append(_flag_with(flag, json.dumps(value, ensure_ascii=False)))
         elif value is not False:
             words.append(_flag_with(flag, value))
     return " ".join(words)

@@ -1,5 +1,6 @@
 """One of lmms-eval's requests as one of ours, and our answer as its tasks expect it."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -39,6 +40,8 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
         check_choice("option", check_option_name(name), OPTIONS)
         if str(value) == "None":
             options[name] = None
+        elif isinstance(value, dict):  # a schema, from a task's YAML
+            options[name] = read_option(name, json.dumps(value))
         elif isinstance(value, list):
             options[name] = value
         else:
