@@ -20,7 +20,7 @@ from lown.formats.stopping import POLL_SECONDS, raise_if_stopped
 
 DEAD = -1
 MAX_STATES = 4000
-MAX_CPU_SECONDS = 5
+MAX_CPU_SECONDS = 10
 MAX_WALL_SECONDS = 60  # for a busy machine, or one that cannot limit a process's CPU time
 MAX_MEMORY_BYTES = 2**30
 _HOW_TO_SHRINK = {
