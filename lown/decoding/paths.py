@@ -1,7 +1,7 @@
 """Under a format, the prediction is the likeliest path through the format's automaton."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -15,6 +15,7 @@ from lown.layers.batch import Array
 from lown_kernels import Automaton, AutomatonBatch, predict, predict_constrained
 
 _NONE = -1  # no automaton, or no cell
+BackendOf = Callable[[str], str | None]  # takes the name of an op
 
 
 class Predicted(NamedTuple):
@@ -92,22 +93,23 @@ def predict_candidates(
     logits: Tensor,
     sampler: SamplerBatch[Tensor],
     paths: PathBatch[Tensor] | None,
-    backend: str | None,
+    backend_of: BackendOf,
 ) -> Predicted:
     """Return each row's token: its sampler's or, under a format, that of the likeliest path."""
+    backend = backend_of("predict")
     if paths is None:
         return Predicted(*sample_with_logprobs(logits, sampler, backend))
     if sampler.top_k is None and sampler.top_p is None and not sampler.ranks_by:
         # The search gives a row with no format what `predict` would, so one read serves all.
-        tokens, logprobs, path_states = _search(logits, sampler, paths, backend)
+        tokens, logprobs, path_states = _search(logits, sampler, paths, backend_of)
         return Predicted(tokens, logprobs, logprobs, path_states)
 
     sampled = Predicted(*sample_with_logprobs(logits, sampler, backend))
     if paths.is_filtered is None:
-        tokens, logprobs, path_states = _search(logits, sampler, paths, backend)
+        tokens, logprobs, path_states = _search(logits, sampler, paths, backend_of)
     else:
         tokens, logprobs, path_states = _search_through(
-            sampled.tokens, logits, sampler, paths, backend
+            sampled.tokens, logits, sampler, paths, backend_of
         )
 
     # A margin or an entropy is of the model's top token, which the path may not take. Such a
@@ -128,7 +130,7 @@ def predict_candidates(
 
 
 def _search(
-    logits: Tensor, sampler: SamplerBatch[Tensor], paths: PathBatch[Tensor], backend: str | None
+    logits: Tensor, sampler: SamplerBatch[Tensor], paths: PathBatch[Tensor], backend_of: BackendOf
 ) -> tuple[Tensor, Tensor, Tensor]:
     noise = sampler.noise
     temperature = noise.temperature if noise else 0.0
@@ -146,7 +148,7 @@ def _search(
         temperature=temperature,
         seed=noise.seed if noise else None,
         offset=noise.offset if noise else None,
-        backend=backend,
+        backend=backend_of("predict_constrained"),
     )
 
 
@@ -155,20 +157,20 @@ def _search_through(
     logits: Tensor,
     sampler: SamplerBatch[Tensor],
     paths: PathBatch[Tensor],
-    backend: str | None,
+    backend_of: BackendOf,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Search with each filtered row's draw raised above that row's top token.
 
     `top_k` and `top_p` may cut every token that the format allows. So they shape only the draw, and
     where the format has no place for that, the path takes the likeliest token that it allows.
     """
-    top_tokens, top_logprobs = predict(logits, banned=sampler.banned, backend=backend)
+    top_tokens, top_logprobs = predict(logits, banned=sampler.banned, backend=backend_of("predict"))
     drawn_logit, top_logit = logits.gather(1, torch.stack([draws, top_tokens], 1)).T
     assert paths.is_filtered is not None
     is_raised = paths.is_filtered & (draws != top_tokens)
     raised_logit = torch.where(is_raised, top_logit + 1, drawn_logit)
     raised = logits.scatter(1, draws[:, None], raised_logit[:, None])
-    tokens, logprobs, path_states = _search(raised, sampler, paths, backend)
+    tokens, logprobs, path_states = _search(raised, sampler, paths, backend_of)
     below_top = logits.gather(1, tokens[:, None])[:, 0].float() - top_logit.float()
     is_changed = is_raised & ~logprobs.isnan()  # NaN says that there is no path
     return tokens, torch.where(is_changed, top_logprobs + below_top, logprobs), path_states

@@ -144,8 +144,7 @@ class Runner:
         """Do all of a pass's work on the device, and return the one tensor that is read back."""
         loaded = self._loaded
         logits = self._logits(packed, inputs.batch, inputs.visual_rows)
-        backend = loaded.backend_of("predict")
-        predicted = predict_candidates(logits, inputs.sampler, inputs.paths, backend)
+        predicted = predict_candidates(logits, inputs.sampler, inputs.paths, loaded.backend_of)
         return select(inputs.tables, predicted, loaded.backend_of("certify_and_select"))
 
     def _logits(

@@ -76,5 +76,5 @@ class SingleForwards:
             "paths": path_batch([snapshot], 1, len(snapshot.response), num_candidates),
         }
         uploaded = transfer.upload(on_host, loaded.device)
-        predicted = predict_candidates(logits, **uploaded, backend=loaded.backend_of("predict"))
+        predicted = predict_candidates(logits, **uploaded, backend_of=loaded.backend_of)
         return transfer.download(predicted.tokens), transfer.download(predicted.log_confidence)

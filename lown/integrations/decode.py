@@ -197,7 +197,9 @@ def decode(
                 inputs = _upload(state, [mask_id, *bans], device)
             logits = logits.to(device).index_select(0, inputs["candidates"])
             first_logits.compare(logits, with_image)
-            predicted = predict_candidates(logits, inputs["sampler"], inputs["paths"], backend)
+            predicted = predict_candidates(
+                logits, inputs["sampler"], inputs["paths"], lambda _: backend
+            )
             selected = transfer.download(select(inputs["tables"], predicted, backend))
             state.advance(unpack(selected, [state])[0])
             state.cost.seconds += time.perf_counter() - started

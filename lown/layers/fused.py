@@ -15,6 +15,7 @@ from lown.layers.trials import (
     Rows,
     trial_arguments,
     trial_problem,
+    try_constrained,
     try_predict,
     try_selection,
 )
@@ -32,8 +33,12 @@ from lown_kernels import (
 KERNEL_NAMES = ("add_rms_norm", "rotate_and_store", "swiglu", "attend")
 # The further kernels that a model needs for each eight-bit recipe.
 _EIGHT_BIT_KERNELS = {None: (), "fp8": ("quantize_rows",), "w8a8": ("quantize_rows", "w8a8_matmul")}
-# The two ops of a step, which the loop calls itself.
-STEP_OPS: dict[str, Callable] = {"predict": try_predict, "certify_and_select": try_selection}
+# The ops of a step, which the loop calls itself.
+STEP_OPS: dict[str, Callable] = {
+    "predict": try_predict,
+    "predict_constrained": try_constrained,
+    "certify_and_select": try_selection,
+}
 
 
 def _ops_on(backend: str) -> dict[str, Callable]:

@@ -10,7 +10,15 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from lown.errors import one_line
 from lown.layers.linear import HEAD_ROW_MULTIPLE
-from lown_kernels import QuantizedRows, certify_and_select, predict, quantize_rows
+from lown_kernels import (
+    Automaton,
+    AutomatonBatch,
+    QuantizedRows,
+    certify_and_select,
+    predict,
+    predict_constrained,
+    quantize_rows,
+)
 
 Rows = Tensor | QuantizedRows
 # On Triton, the engine pads responses to at least this length, so that they share one build of the
@@ -54,6 +62,20 @@ def try_predict(
 ) -> tuple[Tensor, ...]:
     """Call `predict` as the engine does: on a slice of the padded head's output."""
     return predict(padded_logits[:, :vocab], **options, backend=backend)
+
+
+def try_constrained(
+    padded_logits: Tensor,
+    vocab: int,
+    response: Tensor,
+    automata: AutomatonBatch,
+    options: dict[str, Any],
+    *,
+    backend: str,
+) -> tuple[Tensor, ...]:
+    """Call `predict_constrained` as the engine does. The mask is 0."""
+    logits = padded_logits[:, :vocab]
+    return predict_constrained(logits, response, automata, mask_id=0, **options, backend=backend)
 
 
 def try_selection(
@@ -115,6 +137,14 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
     samplers: list[dict[str, Any]] = [*scores, *({**noise, **score} for score in scores)]
     samplers += [top_k, noise | top_p, noise | top_k | top_p]
 
+    # The answer is 1, 2 or else 2, 1, and only its second position has logits.
+    edges = indices(0, 0, 1, 2), indices(1, 2, 2, 1), indices(1, 2, 3, 3)
+    automaton = Automaton(
+        *edges, start=0, accepting=[3], end_tokens=[3], vocab_size=sizes.vocab_size
+    )
+    under_format = (indices(0, 0)[None], AutomatonBatch.stack([automaton]))
+    path_options = {"banned": indices(0), "cells": indices(1)}
+
     # Three requests: one fresh, one that certifies a long prefix, and one whose rule accepts less.
     anchor = torch.arange(MIN_PADDED_LENGTH, device="cpu").expand(3, -1)
     tokens = torch.stack([anchor.where(anchor % 100 != 7, 0), anchor, torch.full_like(anchor, -1)])
@@ -124,6 +154,10 @@ def trial_arguments(sizes: LayerSizes, dtype: torch.dtype) -> dict[str, list[tup
     return {
         "predict": [
             (logits, sizes.vocab_size, {"banned": indices(0), **sampler}) for sampler in samplers
+        ],
+        "predict_constrained": [
+            (logits, sizes.vocab_size, *under_format, options)
+            for options in (path_options, path_options | noise)
         ],
         "certify_and_select": [(tokens, confidence, indices(1, 0, 0).bool(), rules)],
         "add_rms_norm": [

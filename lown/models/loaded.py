@@ -49,7 +49,7 @@ class LoadedModel:
         return [self.mask_id, *self.ids_of(self.family.banned)]
 
     def backend_of(self, op: str) -> str:
-        """Return the backend for `predict` or `certify_and_select`: the reference if it failed."""
+        """Return the backend for an op of the step: the reference if its kernel failed."""
         has_failed = self.backend == "triton" and self.transformer.kernels.problems.get(op)
         return "reference" if has_failed else self.backend
 

@@ -84,13 +84,16 @@ def test_a_bad_eight_bit_kernel_is_left_out(monkeypatch, backend, name):
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("name", STEP_OPS)
 def test_a_bad_op_of_the_step_is_left_out(monkeypatch, backend, name):
-    attribute = "launch_prediction" if name == "predict" else "launch_selection"
+    attribute, first_output = {
+        "predict": ("launch_prediction", lambda arguments: arguments[5]),
+        "predict_constrained": ("launch_constrained", lambda arguments: arguments[-3]),
+        "certify_and_select": ("launch_selection", lambda arguments: arguments[2][0]),
+    }[name]
     kernel = getattr(triton_kernels(), attribute)
 
     def bad(*arguments):
         launched = kernel(*arguments)
-        tokens_or_unmask = arguments[5] if name == "predict" else arguments[2][0]
-        tokens_or_unmask.fill_(1)
+        first_output(arguments).fill_(3)
         return launched
 
     monkeypatch.setattr(triton_kernels(), attribute, bad)
@@ -98,8 +101,9 @@ def test_a_bad_op_of_the_step_is_left_out(monkeypatch, backend, name):
     with pytest.warns(UserWarning, match=f"without its {name} kernel: it did not match"):
         model = lown.load("demo", device_of(backend), "float32", backend, cuda_graphs=False)
     assert [model.fast_paths[op] == "in use" for op in STEP_OPS] == [op != name for op in STEP_OPS]
-    request = lown.Request("What is here?", gen_length=3, stop=[])
-    assert_same_steps(model, request)
+    assert_same_steps(model, lown.Request("What is here?", gen_length=3, stop=[]))
+    if name == "predict_constrained":
+        assert_same_steps(model, lown.Request("What?", gen_length=2, one_of=["red", "blue"]))
 
 
 @pytest.mark.parametrize("backend", [TRITON])
