@@ -89,7 +89,8 @@ def test_a_16_bit_decode_synchronises_only_for_its_one_read(monkeypatch, dtype):
     model, download = one_layer(lown.load("demo", "cuda", dtype, "triton")), transfer.download
 
     def allowed_download(tensor):
-        assert tensor.shape[0] == 3  # tokens, confidences and what to unmask
+        # Tokens, confidences and what to unmask. A format adds its logprobs and its states.
+        assert tensor.shape[0] in (3, 5)
         with sync_mode("default"):
             return download(tensor)
 
@@ -97,6 +98,7 @@ def test_a_16_bit_decode_synchronises_only_for_its_one_read(monkeypatch, dtype):
     requests = [
         demo_request(0, gen_length=6, stop=[]),
         demo_request(0, gen_length=6, cache="dual", parallel="factor:1", prune="redvtp:0.9"),
+        demo_request(0, gen_length=2, one_of=["a red", "a blue"]),
     ]
     expected = model.generate_batch(requests)  # compiles
     with sync_mode("error"):
@@ -224,6 +226,7 @@ model.generate("What?", [PICTURE], gen_length=2, accept="factor:1", cache="prefi
 model.generate("What?", gen_length=70, steps=1, temperature=1.0)
 model.generate("What?", gen_length=2, parallel="factor:1", top_k=50)
 model.generate("What?", gen_length=1, temperature=1.0, top_p=0.9)
+model.generate("What?", gen_length=1, one_of=["red", "blue"])
 model.generate("What?", gen_length=1, confidence="entropy", policy="baseline", stop=[])
 """
     done = python("-c", program)

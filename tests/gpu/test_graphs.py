@@ -70,6 +70,16 @@ def test_any_top_k_shares_a_graph(model, demo):
     assert model.graphs.captures == 1
 
 
+def test_other_formats_replay_one_graph(model, demo):
+    def batch(*texts):
+        formats = [{"one_of": [text, f"{text} circle"], "stop": None} for text in texts]
+        return [short(0, 4, **formats[0]), short(1, 4), short(2, 4, **formats[1])]
+
+    for requests in (batch("a red red", "a blue blue"), batch("a a green", "red a a")):
+        assert_as_on_the_cpu(model.generate_batch(requests), demo, requests)
+    assert model.graphs.captures == 1
+
+
 def test_responses_grow_under_graphs(model, demo):
     growing = {"stop": [[1, 1]], "max_tokens": 9}
     requests = [short(0, 3, **growing), short(1, 4, policy="baseline", cache="prefix", **growing)]
