@@ -18,7 +18,7 @@ from lown_kernels import END_STATE, next_power_of_2
 
 # The positions from the first mask on that a step may write, apart from tokens that the format
 # forces. `python -m benchmarks.masked_model` compares sizes.
-WINDOW = 4
+WINDOW = 2
 _MIN_STATES = 256  # so that most formats share a CUDA graph
 
 
