@@ -10,8 +10,11 @@ from tokenizers import Tokenizer, decoders, models
 import lown
 from lown.decoding.window import WINDOW
 from lown.formats.compiling import CompiledFormat
-from support.format_mixes import FAMILIES, answers, fits, mixed_request, with_tokenizer
 from support.helpers import steps_of
+
+pytest.importorskip("jsonschema")
+
+from support.format_mixes import FAMILIES, answers, fits, mixed_request, with_tokenizer
 
 END, MASK = 0, 1
 LETTERS = "abcd()"
