@@ -35,7 +35,7 @@ class Stage:
 
 
 def stages(results: Path, rehearse: bool) -> list[Stage]:
-    """Return the stages in their order. Their shares add up to 535 seconds."""
+    """Return the stages in their order. Their shares add up to 525 seconds."""
     stored = f"--json={results}"
     timed = ["--shape=8b", "--device=cuda", "--rounds=2", stored]
     # The dry run can compute values only at a small size, and few tests in a short time.
@@ -55,7 +55,7 @@ def stages(results: Path, rehearse: bool) -> list[Stage]:
         Stage("The build", 30, ["setup.py", "-q", "build_ext", "--inplace"], ("pybind11",)),
         Stage("A first call, and a decode at each precision", 130, benchmark("decode", *timed)),
         Stage("Logits, and tokens with and without graphs", 35, benchmark("agreement", *checked)),
-        Stage("Single iterations", 85, benchmark("steps", *timed)),
+        Stage("Single iterations", 75, benchmark("steps", *timed)),
         Stage("GPU tests", 120, [*tests, *few_tests], ("pytest",)),
         Stage("The int8 matmuls", 25, benchmark("matmuls", *checked, *few_rows)),
         Stage("The tower, and a batch of mixed lengths", 35, benchmark("mixed", *timed)),
