@@ -72,7 +72,9 @@ def path_batch(
             continue
         first_mask = int(state.candidates[0])
         indices[row] = distinct.index(automaton)
-        start[row] = automaton.walk(state.response[:first_mask].tolist())
+        start_state = automaton.walk(state.response[:first_mask].tolist())
+        assert start_state is not None  # only tokens of a path are written
+        start[row] = start_state
         # The positions that the response may still grow by count as masks with no logits.
         max_tokens[row] = state.settings.max_tokens - first_mask
         response[row, : len(state.response) - first_mask] = state.response[first_mask:]

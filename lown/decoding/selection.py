@@ -135,14 +135,16 @@ def select(tables: StateTables[Tensor], predicted: Predicted, backend: str | Non
     fresh = tables.fresh[:, None]
     new_tokens = tokens.take(tables.prediction_index)
     new_confidence = log_confidence.take(tables.prediction_index)
+    anchor_confidence = torch.where(fresh, new_confidence, tables.confidence)
     candidates = tables.candidates
     if tables.window is not None and path_states is not None:
         new_states = path_states.take(tables.prediction_index)
-        candidates = in_window(tables.window, candidates, fresh, new_states)
+        anchor_states = torch.where(fresh, new_states, tables.window.anchor_states)
+        candidates = in_window(tables.window, candidates, anchor_states, anchor_confidence)
     decision = certify_and_select(
         text_tokens=torch.where(fresh, tables.text, new_tokens),
         anchor_tokens=torch.where(fresh, new_tokens, tables.anchor),
-        anchor_confidence=torch.where(fresh, new_confidence, tables.confidence),
+        anchor_confidence=anchor_confidence,
         response=tables.response,
         candidates=candidates,
         k=tables.k,

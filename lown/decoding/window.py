@@ -4,12 +4,12 @@ A closing brace that is written early, far to the right, fixes the answer's leng
 then stuffs a string to fill it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lown.decoding.state import State
@@ -17,8 +17,9 @@ from lown.layers.batch import Array
 from lown_kernels import END_STATE, next_power_of_2
 
 # The positions from the first mask on that a step may write, apart from tokens that the format
-# forces. `python -m benchmarks.masked_model` compares sizes.
+# forces, and from a leading run of sure ones. `python -m benchmarks.masked_model` compares sizes.
 WINDOW = 2
+_SURE = math.log(0.99)
 _MIN_STATES = 256  # so that most formats share a CUDA graph
 
 
@@ -58,10 +59,12 @@ def window_tables(
 
 
 def in_window(
-    window: WindowTables[Tensor], candidates: Tensor, fresh: Tensor, new_states: Tensor
+    window: WindowTables[Tensor], candidates: Tensor, path_states: Tensor, log_confidence: Tensor
 ) -> Tensor:
     """Return the candidates that the step may write, by the path of its anchor."""
-    path_states = torch.where(fresh, new_states, window.anchor_states)
-    is_forced = candidates & window.is_forced.gather(1, path_states)
-    is_near = window.distances - is_forced.cumsum(1) < WINDOW
+    is_forced = window.is_forced.gather(1, path_states)
+    is_in_doubt = candidates & ~is_forced & (log_confidence < _SURE)
+    is_before_any_doubt = is_in_doubt.cumsum(1) == 0
+    is_free = candidates & (is_forced | is_before_any_doubt)
+    is_near = window.distances - is_free.cumsum(1) < WINDOW
     return candidates & is_near & ~window.has_ended.gather(1, path_states)

@@ -86,6 +86,13 @@ def test_a_run_of_forced_tokens_is_written_at_once():
     assert [step.positions for step in result.trace] == [list(range(13))]
 
 
+def test_only_a_leading_run_of_sure_tokens_widens_the_window():
+    outlines()
+    logits = logits_of(*[{"a": 20}] * 5, {"a": 1}, {"a": 1}, *[{"a": 20}] * 3)
+    result = decode(logits, regex="[ab]{10}", policy="baseline", parallel="threshold:0.9")
+    assert result.trace[0].positions == [0, 1, 2, 3, 4]
+
+
 def test_a_response_grows_and_its_answer_closes_by_max_tokens():
     outlines()
     logits = logits_of(*[{"a": 5}] * 12)
