@@ -27,13 +27,14 @@ from lown.vision.sampling import FrameSampling
 from lown.vision.sources import hold_video_file
 from lown.vision.tiling import Tiling
 from support.clips import write_clip
+from support.first_demo import FIRST_DEMO
 
 Work = Callable[[], object]
 
 
 def load_demo() -> lown.Model:
     """Every picture is encoded, though these jobs repeat theirs."""
-    model = lown.load("demo", "cpu")
+    model = lown.load(FIRST_DEMO, "cpu")
     picture_cache(model.parts).capacity_bytes = 0
     return model
 

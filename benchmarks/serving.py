@@ -24,6 +24,7 @@ from benchmarks.measuring import seconds
 from benchmarks.results import store
 from lown.demo import PROMPT
 from lown.server.worker import IDLE_SECONDS
+from support.first_demo import FIRST_DEMO
 from support.helpers import drain, scene
 from support.servers import CHAT, Running, in_a_process, png, question, wait_until
 
@@ -46,7 +47,7 @@ class Bench:
 
     def __init__(self, server: Running) -> None:
         self.server = server
-        self.model = lown.load("demo", "cpu")
+        self.model = lown.load(FIRST_DEMO, "cpu")
         self.pictures = [png(scene(index)) for index in range(PICTURES)]
         self.messages = [question(index) for index in range(PICTURES)]
 
@@ -199,7 +200,7 @@ def main() -> int:
     results = {}
     with (
         tempfile.TemporaryDirectory() as folder,
-        in_a_process(Path(folder, "log"), *flags) as server,
+        in_a_process(Path(folder, "log"), *flags, model=FIRST_DEMO) as server,
     ):
         bench = Bench(server)
         # Endurance goes first, so that its first tenth is the server's first requests.

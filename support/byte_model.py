@@ -7,18 +7,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from lown.demo import CHECKPOINT
 from support.byte_tokenizer import write_byte_tokenizer
+from support.first_demo import FIRST_DEMO
 
 
 def write_byte_model(folder):
     write_byte_tokenizer(folder)
-    shutil.copy(CHECKPOINT / "tokenizer_config.json", folder)  # for its short chat template
+    shutil.copy(FIRST_DEMO / "tokenizer_config.json", folder)  # for its short chat template
     vocab_size = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
-    config = json.loads((CHECKPOINT / "config.json").read_text())
+    config = json.loads((FIRST_DEMO / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": vocab_size}))
 
-    tensors = load_file(CHECKPOINT / "model.safetensors")
+    tensors = load_file(FIRST_DEMO / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         rows = torch.randn(vocab_size, config["hidden_size"], generator=generator) / 4

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -15,6 +16,21 @@ from lown.vision.pixels import stack_tiles
 
 def scene(index):
     return make_scene("test", 123, index).draw()
+
+
+def has_the_facts(text, index=0):
+    """Whether a caption of `scene(index)` is right, in whichever words."""
+    return make_scene("test", 123, index).fact_score(text) == 1
+
+
+def bundled_scene():
+    """The scene of `lown.demo.PICTURE`."""
+    unseen = (make_scene("test", 0, index) for index in itertools.count())
+    return next(each for each in unseen if len(each.figures) == 3)
+
+
+def describes_the_picture(text):
+    return bundled_scene().fact_score(text) == 1
 
 
 def demo_request(index=0, **options):

@@ -97,9 +97,9 @@ def on_a_thread(model, **config):
 
 
 @contextmanager
-def in_a_process(log, *flags, key=None):
-    """`lown serve --model demo`, with all that it prints in the file `log`."""
-    command = [sys.executable, "-m", "lown", "serve", "--model", "demo", "--device", "cpu"]
+def in_a_process(log, *flags, key=None, model="demo"):
+    """`lown serve`, with all that it prints in the file `log`."""
+    command = [sys.executable, "-m", "lown", "serve", "--model", str(model), "--device", "cpu"]
     environment = os.environ | {"LOWN_API_KEY": key or ""}
     with log.open("w") as output:
         process = subprocess.Popen(

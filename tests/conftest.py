@@ -10,10 +10,10 @@ from PIL import Image
 
 import lown
 from lown.cli import main
-from lown.demo import CHECKPOINT
 from lown.engine import picture_cache, scheduler
 from lown_kernels import backends, extension
 from support import checkpoints
+from support.first_demo import FIRST_DEMO
 from support.mock_hub import MockHub
 
 # Must precede Triton's first import. Tests that compile kernels do so in another process.
@@ -49,6 +49,12 @@ def without_extension(monkeypatch):
 
 @pytest.fixture(scope="session")
 def demo():
+    """The first demo model. Only the tests of the bundled model itself depend on its successor."""
+    return lown.load(FIRST_DEMO, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def bundled():
     return lown.load("demo", device="cpu")
 
 
@@ -89,7 +95,7 @@ def cli(capsys, monkeypatch):
 
 @pytest.fixture
 def demo_copy(tmp_path):
-    return shutil.copytree(CHECKPOINT, tmp_path / "model")
+    return shutil.copytree(FIRST_DEMO, tmp_path / "model")
 
 
 @pytest.fixture

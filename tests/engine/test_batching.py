@@ -10,6 +10,7 @@ import lown
 from lown.decoding import transfer
 from lown.engine.planning import make_plan
 from lown.vision import sources
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, scene
 from support.requests import same
 
@@ -97,7 +98,7 @@ class Uploads(TorchDispatchMode):
 @pytest.mark.parametrize("prunes", [(None, "zoo:0.01"), ("zoo:0.01", "redvtp:0.5")], ids=str)
 def test_one_upload_and_one_read_an_iteration(demo, live_states, monkeypatch, prunes):
     """With the model on the meta device, any other read of it would raise."""
-    model = lown.load("demo", device="cpu", backend="reference")
+    model = lown.load(FIRST_DEMO, device="cpu", backend="reference")
     for module in (model.parts.transformer, model.parts.vision):
         module.to("meta")
     log = []

@@ -8,6 +8,7 @@ import lown
 from lown.engine.planning import make_plan
 from lown.layers.attention import SpanAttention
 from support import cases
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, forwards_of, predict_view, steps_of
 
 
@@ -123,7 +124,7 @@ def test_whole_decodes_on_interpreted_triton(demo):
         demo_request(2, gen_length=8, stop=[]),
         demo_request(1, gen_length=8, stop=[], cache="dual", block_length=4, **sampled),
     ]
-    results = lown.load("demo", backend="triton").generate_batch(requests)
+    results = lown.load(FIRST_DEMO, backend="triton").generate_batch(requests)
     expected = demo.generate_batch(requests)
     assert [*map(steps_of, results)] == [*map(steps_of, expected)]
     for request, result in zip(requests, results, strict=True):

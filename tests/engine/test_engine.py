@@ -18,6 +18,7 @@ from lown.vision import sources
 from support import cases
 from support.churn import fail_forwards
 from support.editing import rewrite
+from support.first_demo import FIRST_DEMO
 from support.helpers import (
     answer,
     demo_request,
@@ -106,7 +107,7 @@ def test_a_file_whose_fourth_row_fails_answers_the_rest(cli, tmp_path, monkeypat
     fail_forwards(
         monkeypatch, lambda sequences: any(len(j.state.response) == 7 for j in sequences), error
     )
-    flags = ("--model", "demo", "--device", "cpu", "--input", path, "--output", output)
+    flags = ("--model", FIRST_DEMO, "--device", "cpu", "--input", path, "--output", output)
     status, _, err = cli("generate", *flags)
     records = sorted(read_jsonl(output), key=lambda record: record["id"])
     assert ["text" in record for record in records] == [index != 3 for index in range(24)]

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lown
 from lown.engine.planning import make_plan
 from support import cases
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, steps_of
 
 
@@ -87,7 +88,7 @@ def test_one_compiled_block_serves_every_layer_and_length(demo):
     torch.compiler.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    model = lown.load("demo", device="cpu", compile=True)
+    model = lown.load(FIRST_DEMO, device="cpu", compile=True)
     results = [answer(model, requests[0]), *model.generate_batch(requests)]
     assert [*map(steps_of, results)] == [
         steps_of(answer(demo, r)) for r in (requests[0], *requests)

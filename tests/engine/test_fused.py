@@ -12,6 +12,7 @@ from lown.models import warm_up
 from lown_kernels.backends import triton_kernels
 from lown_kernels.plans import Plans
 from support.backends import TRITON, device_of
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, one_layer, steps_of
 from support.weights import logits
 
@@ -24,7 +25,7 @@ def unchecked():
 
 
 def assert_same_steps(model, request):
-    expected = answer(one_layer(lown.load("demo", "cpu")), request)
+    expected = answer(one_layer(lown.load(FIRST_DEMO, "cpu")), request)
     assert steps_of(answer(one_layer(model), request)) == steps_of(expected)
 
 
@@ -50,7 +51,7 @@ def test_a_bad_kernel_is_named_once_and_left_out(monkeypatch, backend, name, fau
     monkeypatch.setattr(triton_kernels(), attribute, bad)
     with pytest.warns(UserWarning, match=f"without its {name} kernel: it {fault}") as warned:
         for _ in range(2):
-            model = lown.load("demo", device_of(backend), "float32", backend)
+            model = lown.load(FIRST_DEMO, device_of(backend), "float32", backend)
     assert sum("lown" in str(warning.message) for warning in warned) == 1
     in_use = [model.fast_paths[each] == "in use" for each in KERNEL_NAMES]
     assert in_use == [each != name for each in KERNEL_NAMES]
@@ -74,10 +75,10 @@ def test_a_bad_eight_bit_kernel_is_left_out(monkeypatch, backend, name):
         kernel = getattr(triton_kernels(), attribute)
         monkeypatch.setattr(triton_kernels(), attribute, bad)
     with pytest.warns(match=f"without its {name} kernel") if name else nullcontext():
-        model = lown.load("demo", device_of(backend), "float32", backend, quantize="w8a8")
+        model = lown.load(FIRST_DEMO, device_of(backend), "float32", backend, quantize="w8a8")
     names = [*KERNEL_NAMES, "quantize_rows", "w8a8_matmul"]
     assert [each for each in names if model.fast_paths[each] != "in use"] == [name] * bool(name)
-    expected = logits(one_layer(lown.load("demo", "cpu", quantize="w8a8")))
+    expected = logits(one_layer(lown.load(FIRST_DEMO, "cpu", quantize="w8a8")))
     assert (logits(one_layer(model)).cpu() - expected).norm() < 0.005 * expected.norm()
 
 
@@ -99,7 +100,7 @@ def test_a_bad_op_of_the_step_is_left_out(monkeypatch, backend, name):
     monkeypatch.setattr(triton_kernels(), attribute, bad)
     monkeypatch.setattr(Plans, "find", lambda *_: None)
     with pytest.warns(UserWarning, match=f"without its {name} kernel: it did not match"):
-        model = lown.load("demo", device_of(backend), "float32", backend, cuda_graphs=False)
+        model = lown.load(FIRST_DEMO, device_of(backend), "float32", backend, cuda_graphs=False)
     assert [model.fast_paths[op] == "in use" for op in STEP_OPS] == [op != name for op in STEP_OPS]
     assert_same_steps(model, lown.Request("What is here?", gen_length=3, stop=[]))
     if name == "predict_constrained":
@@ -113,4 +114,7 @@ def test_the_kernels_compile_while_the_weights_load(monkeypatch, backend):
     monkeypatch.setattr(Transformer, "load", lambda *given: (meeting.wait(), load(*given)))
     monkeypatch.setattr(warm_up, "checked_kernels", lambda *_: (meeting.wait(), checked)[1])
     checked = LayerKernels()
-    assert lown.load("demo", device_of(backend), None, backend).parts.transformer.kernels is checked
+    assert (
+        lown.load(FIRST_DEMO, device_of(backend), None, backend).parts.transformer.kernels
+        is checked
+    )

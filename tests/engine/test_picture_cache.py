@@ -19,12 +19,13 @@ from lown.engine.picture_cache import MAX_PICTURES, PictureCache, picture_cache
 from lown.engine.planning import make_plan
 from lown.vision import sources
 from lown.vision.encoder import EncodedVisual
+from support.first_demo import FIRST_DEMO
 from support.helpers import drain, scene
 
 
 @pytest.fixture
 def model():
-    return lown.load("demo", device="cpu")
+    return lown.load(FIRST_DEMO, device="cpu")
 
 
 @pytest.fixture
@@ -200,7 +201,7 @@ def test_small_pictures_are_bounded_too(model):
 
 
 def test_each_model_has_its_own_and_frees_it(demo):
-    model = lown.load("demo", "cpu", "bfloat16")
+    model = lown.load(FIRST_DEMO, "cpu", "bfloat16")
     ask(model, scene(0))
     assert picture_cache(model.parts) is not picture_cache(demo.parts)
     cache = weakref.ref(picture_cache(model.parts))

@@ -10,6 +10,7 @@ import lown
 from lown.evaluation import Sample, certificate_reliability, compare, demo_samples, image_dependence
 from lown.evaluation.report import render_report
 from lown.evaluation.scoring import score, share_of_baseline
+from support.first_demo import FIRST_DEMO
 from support.helpers import (
     answer,
     demo_request,
@@ -19,7 +20,8 @@ from support.helpers import (
     write_requests,
 )
 
-EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--json")
+EVALUATE = ("evaluate", "--model", FIRST_DEMO, "--device", "cpu", "--json")
+ON_SCENES = (*EVALUATE, "--demo-task", "captions")
 
 
 def rows_of(out):
@@ -59,7 +61,7 @@ def test_the_interval_is_paired():
 def test_rows_come_in_order_and_divide_by_what_the_baseline_spent(cli, demo):
     policies = ["lown", "baseline,steps=T/4", "random", "baseline"]
     status, out, _ = cli(
-        *EVALUATE, "--limit", 4, "--seed", 2, *(f"--policy={policy}" for policy in policies)
+        *ON_SCENES, "--limit", 4, "--seed", 2, *(f"--policy={policy}" for policy in policies)
     )
     rows, samples = rows_of(out), demo_samples(4, seed=2)
     ours, baseline = (
@@ -84,7 +86,7 @@ def test_rows_come_in_order_and_divide_by_what_the_baseline_spent(cli, demo):
 
 
 def test_a_shared_cache_flag_leaves_the_reference_plain(cli):
-    (row,) = rows_of(cli(*EVALUATE, "--limit", 1, "--policy", "baseline", "--cache", "prefix")[1])
+    (row,) = rows_of(cli(*ON_SCENES, "--limit", 1, "--policy", "baseline", "--cache", "prefix")[1])
     assert row["relative_flops"] < 0.5
 
 

@@ -15,6 +15,7 @@ from lown.evaluation.harness.questions import TaskQuestion
 from lown.evaluation.harness.reproduction import Reproduction
 from lown.models.llada import CHAT
 from lown.text.chat import make_turns
+from support.first_demo import FIRST_DEMO
 from support.helpers import read_jsonl, scene, torchrun, write_jsonl
 
 needs_harness = pytest.mark.skipif(
@@ -61,7 +62,7 @@ def task(tmp_path, cli, monkeypatch, few_tasks):
     cli(
         "generate",
         "--model",
-        "demo",
+        FIRST_DEMO,
         "--gen-length",
         16,
         "--input",
@@ -93,7 +94,7 @@ def test_two_processes_of_which_one_may_have_every_answer_cached(task, tmp_path,
     # The harness's cache is void after a commit to any repository that it is installed in.
     monkeypatch.setenv("GIT_DIR", str(tmp_path))
     records = tmp_path / "records.jsonl"
-    arguments = f"pretrained=demo,records={records},seed=None"
+    arguments = f"pretrained={FIRST_DEMO},records={records},seed=None"
     flags = ("--tasks", "scenes", "--include_path", tmp_path, "--batch_size", 2)
     flags += ("--output_path", tmp_path / "out", "--use_cache", tmp_path / "responses")
 

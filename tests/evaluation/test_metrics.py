@@ -9,10 +9,11 @@ from lown.evaluation import Sample, compare, demo_samples, metrics
 from lown.evaluation.scoring import choose_metric, score
 from lown.evaluation.table import comparison_cells
 from lown.evaluation.variants import Variant
+from support.first_demo import FIRST_DEMO
 from support.helpers import demo_request, read_jsonl, write_requests
 
 sacrebleu = pytest.importorskip("sacrebleu")
-EVALUATE = ("evaluate", "--model", "demo", "--device", "cpu", "--steps", 4, "--json")
+EVALUATE = ("evaluate", "--model", FIRST_DEMO, "--device", "cpu", "--steps", 4, "--json")
 ONE_STEP = ["baseline,steps=1"]
 
 
@@ -82,7 +83,7 @@ def test_the_command_line_takes_a_function_from_a_file_or_a_module(cli, tmp_path
     monkeypatch.setattr(sys, "path", list(sys.path))
     file = tmp_path / "mine.py"
     file.write_text("SHARE = 0.25\ndef quarter(text, reference):\n    return SHARE\n")
-    flags = (*EVALUATE, "--limit", 1, "--policy", "baseline", "--metric")
+    flags = (*EVALUATE, "--demo-task", "captions", "--limit", 1, "--policy", "baseline", "--metric")
     printed = json.loads(cli(*flags, f"{file}:quarter")[1])
     assert (printed["metric"], printed["rows"][0]["score"]) == ("quarter", 0.25)
     assert json.loads(cli(*flags, "operator:eq")[1])["rows"][0]["score"] == 1

@@ -16,6 +16,7 @@ from lown.evaluation.harness.presets import PRESETS, find_preset
 from lown.evaluation.harness.questions import TaskQuestion
 from support.byte_tokenizer import write_bare_vocabulary, write_byte_tokenizer
 from support.checkpoints import write_tiny
+from support.first_demo import FIRST_DEMO
 from support.helpers import read_jsonl, scene, write_jsonl
 from support.stand_ins import ask_plugin
 from support.stored_records import STORED
@@ -25,7 +26,7 @@ plugin = pytest.importorskip("lown.evaluation.harness.plugin", reason="needs lmm
 
 def ask(documents, gen_kwargs, repeats=1, task="scenes", prompt=PROMPT, **model_args):
     """A document is its list of images."""
-    model = plugin.LownModel(**{"pretrained": "demo", "device": "cpu", **model_args})
+    model = plugin.LownModel(**{"pretrained": str(FIRST_DEMO), "device": "cpu", **model_args})
     questions = {doc_id: (prompt, images) for doc_id, images in enumerate(documents)}
     return ask_plugin(model, questions, gen_kwargs, task, repeats)
 

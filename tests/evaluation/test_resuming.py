@@ -73,7 +73,17 @@ def test_an_output_may_not_overwrite_a_picture(cli, tmp_path):
     [(("--batch-size", 1), "batch_size was 8, now 1"), (("--backend", "reference"), "backend was")],
 )
 def test_unlike_times_are_not_divided(cli, tmp_path, change, message):
-    flags = (*EVALUATE, "--limit", 1, "--output", tmp_path / "records.jsonl", "--policy", "lown")
+    flags = (
+        *EVALUATE,
+        "--demo-task",
+        "captions",
+        "--limit",
+        1,
+        "--output",
+        tmp_path / "records.jsonl",
+        "--policy",
+        "lown",
+    )
     assert "warning" not in cli(*flags)[2]
     status, out, err = cli(*flags, "--policy", "routing", *change, "--json")
     earlier, later = json.loads(out)["rows"]
@@ -84,7 +94,7 @@ def test_unlike_times_are_not_divided(cli, tmp_path, change, message):
 
 def test_the_peak_memory_is_that_of_the_run_that_decoded(cli, tmp_path):
     output = tmp_path / "records.jsonl"
-    flags = (*EVALUATE, "--limit", 1, "--output", output)
+    flags = (*EVALUATE, "--demo-task", "captions", "--limit", 1, "--output", output)
     ballast = b"x" * 100_000_000
     assert len(ballast) < json.loads(cli(*flags, "--json")[1])["peak_memory_bytes"] < 100e9
     first, second = read_jsonl(output)

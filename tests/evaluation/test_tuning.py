@@ -100,7 +100,7 @@ def test_the_ladder_has_each_speed_up_with_and_without_lown():
     assert not any("dual" in label for label in default_ladder(demo_samples(1), 16))
 
 
-def test_the_flags_can_be_pasted_and_a_rerun_resumes(cli, demo, tmp_path):
+def test_the_flags_can_be_pasted_and_a_rerun_resumes(cli, bundled, tmp_path):
     output = tmp_path / "records.jsonl"
     flags = (*TUNE, "--limit", 2, "--steps", 6, "--tolerance", "100%", "--output", output)
     status, out, err = cli(*flags)
@@ -117,15 +117,15 @@ def test_the_flags_can_be_pasted_and_a_rerun_resumes(cli, demo, tmp_path):
     samples[0].request.images[0].save(tmp_path / "scene.png")
     pasted = shlex.split(printed["flags"])
     generated = cli("generate", *TUNE[1:], "--image", tmp_path / "scene.png", "--json", *pasted)
-    ((measured,),) = compare(demo, samples, [printed["setting"]]).answers
+    ((measured,),) = compare(bundled, samples, [printed["setting"]]).answers
     assert json.loads(generated[1])["cost"]["executed_flops"] == measured.cost["executed_flops"]
 
 
-def test_awkward_options_survive_a_shell(cli, demo):
+def test_awkward_options_survive_a_shell(cli, bundled):
     options = {"steps": 3, "stop": ["a cross", "-"], "draft": [9, 2], "prefix_lm": True}
     pasted = shlex.split(as_flags(options))
     printed = json.loads(cli("generate", "What?", *TUNE[1:], "--json", *pasted)[1])
-    assert printed["tokens"] == answer(demo, lown.Request("What?", **options)).tokens
+    assert printed["tokens"] == answer(bundled, lown.Request("What?", **options)).tokens
     assert as_flags({"stop": [], "suffix": "-it's"}) == "--no-stop --suffix='-it'\"'\"'s'"
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from lown.evaluation import compare, demo_samples
 from lown.files.records import read_records
+from support.first_demo import FIRST_DEMO
 from support.helpers import (
     answer,
     demo_request,
@@ -23,7 +24,7 @@ from support.stored_records import STORED, read_csv
 
 def command(folder, *extra):
     files = ("--input", folder / "requests.jsonl", "--output", folder / "answers.jsonl")
-    return ("generate", "--model", "demo", "--device", "cpu", "--steps", 8, *files, *extra)
+    return ("generate", "--model", FIRST_DEMO, "--device", "cpu", "--steps", 8, *files, *extra)
 
 
 def texts(folder):
@@ -214,7 +215,9 @@ def test_a_rank_with_no_others_does_everything(cli, demo, tmp_path, monkeypatch,
         monkeypatch.setenv(name, value)
     assert "2 of 2 requests" in cli(*command(tmp_path))[2]
     assert (tmp_path / "answers.jsonl").read_text() == left
-    status, out, _ = cli("evaluate", "--model", "demo", "--steps", 2, "--limit", 1)
+    status, out, _ = cli(
+        "evaluate", "--model", FIRST_DEMO, "--demo-task", "captions", "--steps", 2, "--limit", 1
+    )
     assert status == 0 and "baseline" in out
 
 

@@ -17,6 +17,7 @@ from lown.evaluation import Sample, read_samples
 from lown.vision.images import read_image
 from support import data_forms
 from support.data_forms import png_bytes, write_tar, write_tsv
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, read_jsonl, scene, write_jsonl
 from support.stand_ins import write_data_set
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the data's field")
 ROWS = [{"question": PROMPT, "image": png_bytes(scene(i)), "answer": f"No. {i}"} for i in range(3)]
 BASE64 = [base64.b64encode(row["image"]).decode() for row in ROWS]
 INSTRUCTION = "Answer with the option's letter from the given choices directly."
-DEMO = ("--model", "demo", "--device", "cpu", "--steps", 2)
+DEMO = ("--model", FIRST_DEMO, "--device", "cpu", "--steps", 2)
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +82,7 @@ def test_a_folder_of_pictures_takes_a_prompt(cli, tmp_path):
     assert status == 0 and json.loads(out)["samples"] == 3 and "1 .tar" in err
     (tmp_path / "backup.tar").unlink()
     assert "need a prompt, as in --prompt" in cli("tune", *DEMO, "--data", tmp_path)[2]
-    assert "need --data" in cli("tune", *DEMO, "--prompt", PROMPT)[2]
+    assert "need --data" in cli("tune", "--model", "demo", "--prompt", PROMPT)[2]
 
 
 def test_a_folder_in_the_hubs_layout_has_splits_and_subsets(tmp_path):

@@ -14,6 +14,7 @@ from lown.files.folders import list_media
 from lown.files.outputs import write_atomically
 from lown.files.walking import find_files
 from support.documents import THUMBNAIL, pdf, tiff
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, read_jsonl, scene
 from support.stored_records import read_csv
 
@@ -46,7 +47,7 @@ def output(tmp_path):
 @pytest.fixture
 def caption(cli, photos, output):
     def run(*extra, prompt=PROMPT, output=("--output", output)):
-        model = ("--model", "demo", "--device", "cpu", "--steps", 8)
+        model = ("--model", FIRST_DEMO, "--device", "cpu", "--steps", 8)
         return cli("generate", prompt, *model, "--input", photos, *output, *extra)
 
     return run

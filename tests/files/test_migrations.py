@@ -8,16 +8,18 @@ import pytest
 import torch
 
 from support.editing import rewrite
+from support.first_demo import FIRST_DEMO
 from support.helpers import read_jsonl, write_jsonl
 from support.stored_records import STORED, read_csv
 
-DEMO = ("--model", "demo", "--device", "cpu")
+DEMO = ("--model", FIRST_DEMO, "--device", "cpu")
 SHORT = (*DEMO, "--gen-length", 8)
 SAMPLED = (*SHORT, "--steps", 2, "--temperature", 0.5)
 PAPERS_RULE = ("--accept", "all")
+ONE_SCENE = ("--demo-task", "captions", "--limit", 1)
 UNDER_THE_PAPERS_RULE = {
     "answers": ("generate", *DEMO, "--steps", 8, "--input", "requests.jsonl"),
-    "evaluation": ("evaluate", *DEMO, "--steps", 2, "--limit", 1),
+    "evaluation": ("evaluate", *DEMO, "--steps", 2, *ONE_SCENE),
     "folder.677a586": ("generate", "What?", *SAMPLED, "--input", "*.png"),
 }
 for release in ("49acc08", "677a586", "1da96d3"):
@@ -52,13 +54,21 @@ def test_the_papers_rule_resumes_with_its_flag_and_the_refusal_names_it(cli, nam
         ("accept", (*CAPTION, "--accept", "factor:1")),
         ("baseline", (*CAPTION, "--policy", "baseline")),
         ("baseline", (*CAPTION, "--policy", "baseline", *PAPERS_RULE)),
-        ("evaluation-accept", ("evaluate", *SHORT, "--limit", 1)),
-        ("evaluation-accept", ("evaluate", *SHORT, "--limit", 1, "--accept", "factor:1")),
+        ("evaluation-accept", ("evaluate", *SHORT, *ONE_SCENE)),
+        ("evaluation-accept", ("evaluate", *SHORT, *ONE_SCENE, "--accept", "factor:1")),
     ],
 )
 def test_answers_that_the_new_default_does_not_change_need_no_flag(cli, name, command):
     output = f"{name}.1da96d3.jsonl"
     assert cli(*command, "--output", output)[0] == 0 and is_unchanged(output)
+
+
+@pytest.mark.parametrize("name", ["answers.49acc08", "answers.1da96d3", "evaluation.677a586"])
+def test_the_first_demos_answers_are_not_taken_for_its_successors(cli, name):
+    output = f"{name}.jsonl"
+    command = (*UNDER_THE_PAPERS_RULE[name], *PAPERS_RULE, "--output", output)
+    status, _, err = cli(*command, "--model", "demo")
+    assert status == 2 and "written by the first demo model" in err and is_unchanged(output)
 
 
 def test_answers_under_factor_1_are_not_taken_for_the_papers(cli):

@@ -6,11 +6,12 @@ import os
 import pytest
 
 from lown.files.outputs import write_csv, write_text
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, read_jsonl, scene
 from support.stored_records import read_csv
 
-DEMO = ("--model", "demo", "--device", "cpu")
-EVALUATE = ("evaluate", *DEMO, "--limit", 1, "--gen-length", 2)
+DEMO = ("--model", FIRST_DEMO, "--device", "cpu")
+EVALUATE = ("evaluate", *DEMO, "--demo-task", "captions", "--limit", 1, "--gen-length", 2)
 SCENES = (6, 4, 0)  # of one, two and three shapes, each of which takes 15 tokens
 
 
@@ -131,6 +132,6 @@ def test_an_evaluation_counts_its_cut_answers_and_lengthens_them(cli, tmp_path):
 def test_a_single_answer_that_is_cut_says_so(cli):
     assert (
         "cut at its limit of tokens: raise --max-tokens"
-        in cli("generate", *DEMO, "--max-tokens", 3)[2]
+        in cli("generate", "--model", "demo", "--max-tokens", 3)[2]
     )
-    assert "cut" not in cli("generate", *DEMO)[2]
+    assert "cut" not in cli("generate", "--model", "demo")[2]

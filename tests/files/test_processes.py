@@ -3,9 +3,10 @@
 import json
 import shutil
 
+from support.first_demo import FIRST_DEMO
 from support.helpers import read_jsonl, scene, torchrun, write_jsonl, write_requests
 
-DEMO = ("--model", "demo", "--device", "cpu", "--steps", 8)
+DEMO = ("--model", FIRST_DEMO, "--device", "cpu", "--steps", 8)
 
 
 def rows_of(printed):
@@ -40,7 +41,7 @@ def test_two_processes_do_as_one(cli, tmp_path):
     unrecorded = ("evaluate", *DEMO, "--json", "--data", damaged / requests.name, "--limit", 4)
 
     sampled = ("--limit", 5, "--temperature", 0.5, "--policy", "lown", "--policy", "random")
-    evaluate = ("evaluate", *DEMO, "--json", *sampled, "--output")
+    evaluate = ("evaluate", *DEMO, "--demo-task", "captions", "--json", *sampled, "--output")
     expected = [cli(*unrecorded)[1], cli(*evaluate, tmp_path / "whole.jsonl")[1]]
     records = read_jsonl(tmp_path / "whole.jsonl")
     assert len(records) == 15 and {"versions", "settings", "options", "score"} <= set(records[0])

@@ -7,10 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from lown.demo import CHECKPOINT, PROMPT
+from lown.demo import PROMPT
 from lown.files import journal
 from lown.files.records import read_records
 from support.editing import edit_json, rewrite
+from support.first_demo import FIRST_DEMO
 from support.helpers import scene, write_jsonl
 from support.stand_ins import ask_plugin
 
@@ -26,7 +27,7 @@ class Setup:
         for index in range(3):
             scene(index).save(self.data / f"{index}.png")
         self.rows = [{"id": index, "prompt": PROMPT, "image": f"{index}.png"} for index in (0, 1)]
-        self.model = shutil.copytree(CHECKPOINT, folder / "model")
+        self.model = shutil.copytree(FIRST_DEMO, folder / "model")
         self.options = {"device": "cpu", "steps": 1, "gen_length": 4}
         self.limit = None
         self.output = folder / "records.jsonl"
@@ -188,10 +189,10 @@ def base(setup):
 
 
 def commit(setup):
-    setup.fixture("hub").push("someone/toy", CHECKPOINT)
+    setup.fixture("hub").push("someone/toy", FIRST_DEMO)
     setup.model = "someone/toy"
     yield "earlier commit"
-    setup.fixture("hub").push("someone/toy", CHECKPOINT)
+    setup.fixture("hub").push("someone/toy", FIRST_DEMO)
 
 
 def locked(setup):

@@ -13,6 +13,7 @@ from lown.engine.planning import make_plan
 from lown.files.entries import read_entries
 from lown.formats import cache
 from support.byte_tokenizer import load_byte_tokenizer
+from support.first_demo import FIRST_DEMO
 from tests.formats.tokens import KINDS, compile_for, make_tokens
 
 COLOURS = ["red", "blue"]
@@ -136,7 +137,17 @@ def test_a_rows_fingerprint_follows_the_order_of_its_schemas_keys(tmp_path):
 def test_resuming_notices_a_changed_format(cli, tmp_path):
     rows, records = tmp_path / "rows.jsonl", tmp_path / "records.jsonl"
     rows.write_text('{"prompt": "red"}\n')
-    command = ["generate", "--model", "demo", "--input", rows, "--output", records, "--steps", 1]
+    command = [
+        "generate",
+        "--model",
+        FIRST_DEMO,
+        "--input",
+        rows,
+        "--output",
+        records,
+        "--steps",
+        1,
+    ]
     assert cli(*command, "--one-of", json.dumps(COLOURS))[0] == 0
     assert json.loads(records.read_text())["settings"]["one_of"] == COLOURS
     assert cli(*command, "--one-of", json.dumps(COLOURS))[0] == 0

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import lown
+from support.first_demo import FIRST_DEMO
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +18,6 @@ def exact_float32(monkeypatch):
 @pytest.fixture
 def model():
     """The demo model with no graph captured yet. A fast path that gives up fails the test."""
-    loaded = lown.load("demo", "cuda", "float32")
+    loaded = lown.load(FIRST_DEMO, "cuda", "float32")
     assert set(loaded.fast_paths.values()) == {"in use"}
     return loaded

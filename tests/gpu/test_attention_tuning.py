@@ -16,6 +16,7 @@ from lown.layers.batch import whole_sequences
 from lown_kernels import attend_batch, tune_attention
 from lown_kernels.backends import triton_kernels
 from lown_kernels.reference import attention as reference
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request
 
 pytestmark = pytest.mark.gpu
@@ -160,7 +161,7 @@ def test_cudnn_takes_each_whole_span_but_not_the_logit_rows(card):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_loading_tunes_the_tower_which_then_runs_the_choice(card, demo, kernel):
     card.favourite = kernel
-    vision = lown.load("demo", "cuda", "float16").parts.vision
+    vision = lown.load(FIRST_DEMO, "cuda", "float16").parts.vision
     timings = card.timings
     card.calls.clear()
     pixels = torch.randn(2, 3, 128, 128, generator=torch.Generator().manual_seed(0))
@@ -173,7 +174,7 @@ def test_loading_tunes_the_tower_which_then_runs_the_choice(card, demo, kernel):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_long_forward_runs_the_choice(card, demo, kernel):
     card.favourite = kernel
-    model = lown.load("demo", "cuda", "float16")
+    model = lown.load(FIRST_DEMO, "cuda", "float16")
     model.parts.vision.attention.choices[1].clear()  # so that only the language model is counted
     request = demo_request(gen_length=2, steps=1, policy="baseline", stop=[])
     card.calls.clear()
@@ -186,7 +187,7 @@ def test_a_long_forward_runs_the_choice(card, demo, kernel):
 def test_a_forward_that_fills_a_cache_does_not_repay_a_plan(card, demo):
     card.favourite = "cudnn"
     card.planning_ms = 2.0 * demo.parts.transformer.config.num_layers
-    model = lown.load("demo", "cuda", "float16")
+    model = lown.load(FIRST_DEMO, "cuda", "float16")
     model.parts.vision.attention.choices[1].clear()
     for cache, uses_cudnn in (("prefix", False), (None, True)):
         card.calls.clear()
@@ -195,7 +196,7 @@ def test_a_forward_that_fills_a_cache_does_not_repay_a_plan(card, demo):
 
 
 def test_the_reference_backend_is_not_tuned(card):
-    lown.load("demo", "cuda", "float16", "reference")
+    lown.load(FIRST_DEMO, "cuda", "float16", "reference")
     assert card.timings == 0
 
 

@@ -16,11 +16,14 @@ from lown.models.loading import FAMILIES
 from lown_kernels import attend
 from lown_kernels.backends import triton_kernels
 from support import cases, toy_family
+from support.first_demo import FIRST_DEMO
 from support.gpu import ON_THE_FAST_PATHS, assert_as_on_the_cpu, needs_dry_run, sync_mode
 from support.helpers import (
     answer,
     demo_request,
+    describes_the_picture,
     forwards_of,
+    has_the_facts,
     one_layer,
     predict_view,
     python,
@@ -59,7 +62,7 @@ def mixes():
 
 @pytest.mark.parametrize(("first", "graphs"), list(mixes()))
 def test_random_mixes_of_options(demo, graphs, first):
-    model = lown.load("demo", "cuda", "float32", cuda_graphs=graphs)
+    model = lown.load(FIRST_DEMO, "cuda", "float32", cuda_graphs=graphs)
     requests = ragged_requests()[first::14]
     assert_as_on_the_cpu(model.generate_batch(requests, 4), demo, requests)
     assert (model.fast_paths["cuda_graphs"] == "in use") == graphs
@@ -86,7 +89,7 @@ def test_a_family_with_biases_grouped_heads_and_shifted_logits(tmp_path, monkeyp
     "dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.exhaustive)]
 )
 def test_a_16_bit_decode_synchronises_only_for_its_one_read(monkeypatch, dtype):
-    model, download = one_layer(lown.load("demo", "cuda", dtype, "triton")), transfer.download
+    model, download = one_layer(lown.load(FIRST_DEMO, "cuda", dtype, "triton")), transfer.download
 
     def allowed_download(tensor):
         # Tokens, confidences and what to unmask. A format adds its logprobs and its states.
@@ -108,14 +111,14 @@ def test_a_16_bit_decode_synchronises_only_for_its_one_read(monkeypatch, dtype):
 
 
 def test_a_float16_decode_describes_the_picture():
-    model = lown.load("demo", "cuda", "float16")
-    assert "purple square" in answer(model, demo_request(steps=2, policy="baseline")).text
+    model = lown.load(FIRST_DEMO, "cuda", "float16")
+    assert has_the_facts(answer(model, demo_request(steps=2, policy="baseline")).text)
 
 
 @pytest.mark.parametrize("compile", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_a_cached_decode_through_triton_and_the_views(demo, compile):
     request = demo_request(cache="dual", gen_length=8, block_length=4, steps=4)
-    result = answer(lown.load("demo", "cuda", "float32", "triton", compile=compile), request)
+    result = answer(lown.load(FIRST_DEMO, "cuda", "float32", "triton", compile=compile), request)
     assert steps_of(result) == steps_of(answer(demo, request))
     assert any(step.cached for step in result.trace)
 
@@ -138,7 +141,7 @@ def test_torchs_16_bit_attention_against_float32(dtype, heads, head_dim):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_forwards_against_float32(demo, dtype):
-    model, request = lown.load("demo", "cuda", dtype), demo_request(cache="prefix")
+    model, request = lown.load(FIRST_DEMO, "cuda", dtype), demo_request(cache="prefix")
     on_gpu, on_cpu = forwards_of(model.parts, request), forwards_of(demo.parts, request)
     for view in ("full", "text", "full", "text"):  # the second of each is cached
         _, scores = predict_view(on_gpu, view)
@@ -148,7 +151,7 @@ def test_16_bit_forwards_against_float32(demo, dtype):
 def test_zoo_scores_in_16_bits_against_float32(demo):
     torch.manual_seed(0)
     features = torch.randn(1, 50, 64).half()
-    scores = lown.load("demo", "cuda", "float16").parts.vision.sensitivity()(features.cuda())
+    scores = lown.load(FIRST_DEMO, "cuda", "float16").parts.vision.sensitivity()(features.cuda())
     expected = demo.parts.vision.sensitivity()(features)
     torch.testing.assert_close(scores.cpu(), expected, rtol=1e-3, atol=0)
 
@@ -177,7 +180,7 @@ def test_local_rank_with_one_visible_gpu(monkeypatch):
     if torch.cuda.device_count() > 1:
         pytest.skip("needs exactly one GPU")
     monkeypatch.setenv("LOCAL_RANK", "3")
-    assert lown.load("demo").device == torch.device("cuda", 0)
+    assert lown.load(FIRST_DEMO).device == torch.device("cuda", 0)
 
 
 def test_with_no_c_compiler_the_reference_runs(demo, tmp_path):
@@ -185,7 +188,7 @@ def test_with_no_c_compiler_the_reference_runs(demo, tmp_path):
     done = python(
         "-m", "lown", "generate", "--model", "demo", "--dtype", "float32", env=environment
     )
-    assert done.returncode == 0 and "purple square" in done.stdout, done.stderr
+    assert done.returncode == 0 and describes_the_picture(done.stdout), done.stderr
     assert (
         done.stderr.count("needs a C compiler") == 1 and "(reference backend, cuda" in done.stderr
     )
@@ -200,7 +203,8 @@ def test_bfloat16_on_a_card_before_sm_80(tiny_folder):
         "print(model.generate(PROMPT, [PICTURE]).text)"
     )
     done = python("-c", program, tiny_folder("lavida"), env=os.environ | {"DRY_CUDA_SM": "75"})
-    assert done.stdout.startswith("torch.float16\n") and "purple square" in done.stdout, done.stderr
+    dtype, _, caption = done.stdout.partition("\n")
+    assert dtype == "torch.float16" and describes_the_picture(caption), done.stderr
 
 
 def test_attend_is_skipped_at_once_on_sm_75(monkeypatch):
@@ -209,7 +213,7 @@ def test_attend_is_skipped_at_once_on_sm_75(monkeypatch):
         triton_kernels(), "launch_attention", lambda *_: pytest.fail("it was tried")
     )
     monkeypatch.setattr(warm_up, "checked_kernels", warm_up.checked_kernels.__wrapped__)
-    fast_paths = lown.load("demo", "cuda", "float16").fast_paths
+    fast_paths = lown.load(FIRST_DEMO, "cuda", "float16").fast_paths
     assert "sm_80 or later, and this card is sm_75" in fast_paths["attend"]
     assert "sm_75" in fast_paths["cuda_graphs"] and fast_paths["swiglu"] == "in use"
 
@@ -220,7 +224,7 @@ def test_no_request_waits_for_the_compiler(quantize):
     program = f"""
 import lown, triton
 from lown.demo import PICTURE
-model = lown.load("demo", quantize={quantize!r})
+model = lown.load({str(FIRST_DEMO)!r}, quantize={quantize!r})
 triton.knobs.runtime.jit_cache_hook = lambda fn, **_: print(fn.name)
 model.generate("What?", [PICTURE], gen_length=2, accept="factor:1", cache="prefix", stop=[])
 model.generate("What?", gen_length=70, steps=1, temperature=1.0)
@@ -235,7 +239,7 @@ model.generate("What?", gen_length=1, confidence="entropy", policy="baseline", s
 
 def test_graphs_need_the_triton_backend():
     with pytest.raises(ValueError, match="cuda_graphs needs the backend 'triton'"):
-        lown.load("demo", "cuda", backend="reference", cuda_graphs=True)
-    model = lown.load("demo", "cuda", backend="reference")
+        lown.load(FIRST_DEMO, "cuda", backend="reference", cuda_graphs=True)
+    model = lown.load(FIRST_DEMO, "cuda", backend="reference")
     assert "the backend is reference" in model.fast_paths["cuda_graphs"]
     assert answer(model, replace(demo_request(), steps=4)).text

@@ -19,6 +19,7 @@ from lown.engine import arena, buckets, graphs
 from lown.engine.picture_cache import picture_cache
 from lown.engine.runner import Runner
 from support.churn import Churn, watch_the_arena
+from support.first_demo import FIRST_DEMO
 from support.gpu import (
     ON_THE_FAST_PATHS,
     assert_as_on_the_cpu,
@@ -42,7 +43,7 @@ def model(model, monkeypatch):
 
 @pytest.fixture(scope="module")
 def demo():
-    return one_layer(lown.load("demo", "cpu"))
+    return one_layer(lown.load(FIRST_DEMO, "cpu"))
 
 
 @pytest.mark.parametrize("make", [short, cached])
@@ -100,7 +101,7 @@ def test_a_prepared_forward_gives_the_cpus_logits(model, demo):
 def test_accept_and_parallel_take_no_further_launch():
     import dry_cuda
 
-    eager = one_layer(lown.load("demo", "cuda", "float32", cuda_graphs=False))
+    eager = one_layer(lown.load(FIRST_DEMO, "cuda", "float32", cuda_graphs=False))
     launches = []
     for accept, parallel in (("all", None), ("factor:1", "factor:1")):
         engine = lown.Engine(eager)
@@ -381,7 +382,7 @@ def test_a_warm_iteration_is_an_upload_a_replay_and_a_read(model, make, batch):
     [(short, 1, 0), (short, 8, 1), (cached, 1, 1), (cached, 8, 1)],
 )
 def test_launches_a_layer_without_graphs(make, batch, steps_before):
-    model = lown.load("demo", "cuda", "float16", cuda_graphs=False)
+    model = lown.load(FIRST_DEMO, "cuda", "float16", cuda_graphs=False)
     picture_cache(model.parts).capacity_bytes = 0  # so that both counts include any encoding
     requests = [make(index) for index in range(batch)]
     with_four = len(events_of_a_step(model, requests, steps_before).launches)
@@ -395,7 +396,7 @@ def test_launches_a_layer_without_graphs(make, batch, steps_before):
 def test_a_long_pass_takes_one_launch_a_layer_where_attend_is_chosen(monkeypatch, kernel, launches):
     import dry_cuda
 
-    model = lown.load("demo", "cuda", "float16")
+    model = lown.load(FIRST_DEMO, "cuda", "float16")
     monkeypatch.setattr(model.parts.transformer.long_attention, "kernel", lambda *_: kernel)
     with (
         dry_cuda.values(False),

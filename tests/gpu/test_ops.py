@@ -10,6 +10,7 @@ from lown_kernels import certify_and_select, predict
 from lown_kernels.backends import triton_kernels
 from lown_kernels.ops import prediction, selection
 from lown_kernels.plans import Plan, Plans
+from support.first_demo import FIRST_DEMO
 from support.gpu import needs_dry_run, sync_mode
 from support.step import full_step
 
@@ -143,7 +144,7 @@ def test_a_plan_serves_only_calls_with_its_signature(planned):
 
 
 def test_the_engines_selection_runs_from_a_plan(planned, monkeypatch):
-    model = lown.load("demo", "cuda", cuda_graphs=False)
+    model = lown.load(FIRST_DEMO, "cuda", cuda_graphs=False)
     first = model.generate("What is here?", gen_length=3, stop=[])
     planned.clear()
     monkeypatch.delattr(selection, "_checked")  # which any call with no plan needs

@@ -10,6 +10,7 @@ import lown
 from lown.layers.precisions import QUANTIZED_LAYERS
 from lown.models.loading import FAMILIES
 from support.checkpoints import load_tiny
+from support.first_demo import FIRST_DEMO
 from support.gpu import ON_THE_FAST_PATHS, cached, events_of_a_step, needs_dry_run, short
 from support.helpers import answer, demo_request, steps_of
 from support.weights import logits
@@ -26,7 +27,7 @@ def test_a_quantised_model_keeps_every_fast_path(demo, quantize, error):
         pytest.skip("the dry run cannot compute bitsandbytes' CUDA kernels")
     if quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs sm_89")
-    model = lown.load("demo", "cuda", quantize=quantize)
+    model = lown.load(FIRST_DEMO, "cuda", quantize=quantize)
     dense = logits(demo)
     assert (logits(model).cpu() - dense).norm() < error * dense.norm()
     answer(model, demo_request(gen_length=6, policy="period:99", stop=[]))
@@ -45,8 +46,8 @@ def test_w8a8_gives_every_family_the_cpus_weights_and_logits(family, tiny_folder
 
 def test_w8a8_gives_the_same_tokens_in_a_batch_under_graphs():
     requests = [cached(0, 4), short(0, 4)]
-    model = lown.load("demo", "cuda", "float32", quantize="w8a8")
-    eager = lown.load("demo", "cuda", "float32", quantize="w8a8", cuda_graphs=False)
+    model = lown.load(FIRST_DEMO, "cuda", "float32", quantize="w8a8")
+    eager = lown.load(FIRST_DEMO, "cuda", "float32", quantize="w8a8", cuda_graphs=False)
     alone = [answer(eager, request) for request in requests]
     assert [*map(steps_of, model.generate_batch(requests))] == [*map(steps_of, alone)]
     assert model.graphs.captures == 1
@@ -55,7 +56,7 @@ def test_w8a8_gives_the_same_tokens_in_a_batch_under_graphs():
 @needs_dry_run
 @pytest.mark.parametrize("quantize", ["w8a8", "fp8"])
 def test_only_attentions_output_takes_a_launch_to_round(quantize):
-    model = lown.load("demo", "cuda", quantize=quantize, cuda_graphs=False)
+    model = lown.load(FIRST_DEMO, "cuda", quantize=quantize, cuda_graphs=False)
     names = [event.short_name for event in events_of_a_step(model, [short(0)], 1).launches]
     first, second = [index for index, name in enumerate(names) if name == "rotary_kernel"][:2]
     assert second - first == 10 and names[first:second].count("quantize_rows_kernel") == 1
@@ -76,7 +77,7 @@ def test_under_fp8_the_tower_keeps_the_familys_dtype():
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs sm_89")
     for dtype, tower_dtype in ((None, torch.float16), ("bfloat16", torch.bfloat16)):
-        model = lown.load("demo", "cuda", dtype, "reference", quantize="fp8")
+        model = lown.load(FIRST_DEMO, "cuda", dtype, "reference", quantize="fp8")
         assert (model.dtype, model.parts.vision.newline.dtype) == (torch.bfloat16, tower_dtype)
         assert "purple" in answer(model, demo_request(steps=1, policy="baseline")).text
 
@@ -86,7 +87,9 @@ def test_an_adapter_merges_as_on_the_cpu(tmp_path, demo):
     name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
     factors = {name.format("A"): torch.randn(2, 64), name.format("B"): torch.randn(64, 2)}
     save_file(factors, tmp_path / "adapter_model.safetensors")
-    models = [lown.load("demo", device, "float32", adapter=tmp_path) for device in ("cuda", "cpu")]
+    models = [
+        lown.load(FIRST_DEMO, device, "float32", adapter=tmp_path) for device in ("cuda", "cpu")
+    ]
     on_gpu, on_cpu, base = (m.parts.transformer.blocks[0].qkv.weight.cpu() for m in (*models, demo))
     torch.testing.assert_close(on_gpu, on_cpu)
     assert not torch.equal(on_gpu, base)
@@ -96,4 +99,4 @@ def test_weights_that_cannot_fit_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (10**5, 10**9))
     monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
     with pytest.raises(OSError, match=r"cuda:0 has 0\.1 MB free.*quantize=int4"):
-        lown.load("demo", "cuda")
+        lown.load(FIRST_DEMO, "cuda")

@@ -8,6 +8,7 @@ import torch
 
 import lown
 from lown_kernels import BackendError, W8A8Linear, tune_w8a8, w8a8_choices
+from support.first_demo import FIRST_DEMO
 
 pytestmark = pytest.mark.gpu
 tuner = pytest.importorskip("lown_kernels.gpu.tuner")
@@ -234,7 +235,7 @@ def test_it_is_an_error_if_nothing_runs(card, monkeypatch, shape):
 def test_loading_tunes_every_matmul_and_info_shows_the_ratio(card, cli, monkeypatch):
     from lown.cli import info
 
-    model = lown.load("demo", "cuda", quantize="w8a8")
+    model = lown.load(FIRST_DEMO, "cuda", quantize="w8a8")
     timings = card.timings
     assert timings and model.generate("What?", gen_length=2).tokens and card.timings == timings
     monkeypatch.setattr(info, "_LLADA_V_SIZES", model.parts.transformer.config.layer_sizes)

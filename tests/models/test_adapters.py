@@ -14,11 +14,11 @@ from torch import nn
 import lown
 from lown.checkpoints import checkpoint
 from lown.checkpoints.opening import adapter_digest
-from lown.demo import CHECKPOINT
-from lown.models.loading import FAMILIES
+from lown.models.loading import FAMILIES, NAMED_FOLDERS
 from lown.vision.siglip import TOWER
 from support import checkpoints
 from support.checkpoints import load_tiny
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, read_jsonl, write_requests
 from support.weights import TOKEN_IDS, logits, weights
 
@@ -104,7 +104,7 @@ def trained(tmp_path_factory):
     """Holds "adapter" for the demo model, on every kind of layer, and peft's "merged"."""
     folder = tmp_path_factory.mktemp("trained")
     targets = ["q_proj", "up_proj", "embed_tokens", "lm_head", "patch_embedding", "mm_projector.0"]
-    train_with_peft(CHECKPOINT, folder, r=3, lora_alpha=5, target_modules=targets)
+    train_with_peft(FIRST_DEMO, folder, r=3, lora_alpha=5, target_modules=targets)
     return folder
 
 
@@ -129,7 +129,7 @@ def change_tensors(adapter, changes):
 def test_embeddings_convolutions_and_the_tower_merge_in_pieces(trained, monkeypatch):
     expected = lown.load(trained / "merged", "cpu")
     monkeypatch.setattr(checkpoint, "_ELEMENTS_AT_ONCE", 1000)
-    assert_same_model(lown.load("demo", "cpu", adapter=trained / "adapter"), expected)
+    assert_same_model(lown.load(FIRST_DEMO, "cpu", adapter=trained / "adapter"), expected)
 
 
 @pytest.mark.parametrize(
@@ -143,19 +143,22 @@ def test_embeddings_convolutions_and_the_tower_merge_in_pieces(trained, monkeypa
 )
 def test_the_merge_is_in_float32_and_comes_before_any_rounding(trained, options, monkeypatch):
     monkeypatch.setattr("lown.layers.quantized._ELEMENTS_AT_ONCE", 1000)
-    ours = lown.load("demo", "cpu", adapter=trained / "adapter", **options).parts.transformer
+    ours = lown.load(FIRST_DEMO, "cpu", adapter=trained / "adapter", **options).parts.transformer
     theirs = lown.load(trained / "merged", "cpu", **options).parts.transformer
     for mine, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
         # Only a sum that falls on a rounding boundary may differ.
         assert (~torch.isclose(mine.float(), expected.float())).float().mean() < 0.002
 
 
-@pytest.mark.parametrize("base", ["demo", str(CHECKPOINT), "../model"])
-def test_an_adapters_folder_loads_on_the_base_that_it_names(trained, adapter, demo_copy, base):
+@pytest.mark.parametrize("base", ["demo", str(FIRST_DEMO), "../model"])
+def test_an_adapters_folder_loads_on_the_base_that_it_names(
+    trained, adapter, demo_copy, base, monkeypatch
+):
+    monkeypatch.setitem(NAMED_FOLDERS, "demo", FIRST_DEMO)
     configure(adapter, base_model_name_or_path=base)
     model = lown.load(adapter, "cpu")
     assert_same_model(model, lown.load(trained / "merged", "cpu"))
-    assert adapter_digest(adapter, None) == adapter_digest("demo", adapter) == model.adapter
+    assert adapter_digest(adapter, None) == adapter_digest(FIRST_DEMO, adapter) == model.adapter
     assert adapter_digest(demo_copy, None) is None
 
 
@@ -184,13 +187,13 @@ def test_llavas_pickle_is_refused_with_a_command_that_converts_it(
     projector = torch.randn(64, 128)[:, ::2]
     torch.save({f"base_model.model.{PROJECTOR}": projector}, folder / "non_lora_trainables.bin")
     with pytest.raises(ValueError, match=r"non_lora_trainables\.bin.*never loaded") as caught:
-        lown.load("demo", "cpu", adapter=folder)
+        lown.load(FIRST_DEMO, "cpu", adapter=folder)
     command = str(caught.value).partition("convert it with: python")[2]
     _, program, *paths = shlex.split(command)
     monkeypatch.setattr(sys, "argv", ["-c", *paths])
     exec(program, {})
     (folder / "config.json").write_text(json.dumps({"image_aspect_ratio": "square"}))
-    model = lown.load("demo", "cpu", adapter=folder)
+    model = lown.load(FIRST_DEMO, "cpu", adapter=folder)
     assert torch.equal(weights(model)[PROJECTOR], projector)
     assert demo.parts.vision.tiling.single_image_mode == "pad"
     assert model.parts.vision.tiling.single_image_mode == "square"
@@ -201,17 +204,19 @@ def test_llavas_pickle_is_refused_with_a_command_that_converts_it(
 )
 def test_a_projector_alone_is_named_and_loads_as_an_adapter(tmp_path, file):
     projector = torch.randn(64, 64)
-    shutil.copy(CHECKPOINT / "config.json", tmp_path)
+    shutil.copy(FIRST_DEMO / "config.json", tmp_path)
     save_file({PROJECTOR: projector}, tmp_path / file)
     with pytest.raises(ValueError, match=r"a projector alone.*`adapter`"):
         lown.load(tmp_path, "cpu")
     (tmp_path / file).rename(tmp_path / "mm_projector.safetensors")
-    assert torch.equal(weights(lown.load("demo", "cpu", adapter=tmp_path))[PROJECTOR], projector)
+    assert torch.equal(
+        weights(lown.load(FIRST_DEMO, "cpu", adapter=tmp_path))[PROJECTOR], projector
+    )
 
 
 def test_weights_saved_from_inside_pefts_wrapper_are_named(tmp_path):
-    stored = load_file(CHECKPOINT / "model.safetensors")
-    config = json.loads((CHECKPOINT / "config.json").read_text())
+    stored = load_file(FIRST_DEMO / "model.safetensors")
+    config = json.loads((FIRST_DEMO / "config.json").read_text())
     wrapped = {f"base_model.model.{name}": tensor for name, tensor in stored.items()}
     with pytest.raises(ValueError, match=r"peft's wrapper.*base_model\.model.*merge_and_unload"):
         lown.load(checkpoints.write_checkpoint(tmp_path, config, wrapped), "cpu")
@@ -220,17 +225,17 @@ def test_weights_saved_from_inside_pefts_wrapper_are_named(tmp_path):
 def test_a_fine_tune_that_added_tokens_brings_its_tokenizer(tmp_path, demo):
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(FIRST_DEMO / "tokenizer.json"))
     tokenizer.add_tokens(["<box>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    shutil.copy(CHECKPOINT / "tokenizer_config.json", tmp_path)
+    shutil.copy(FIRST_DEMO / "tokenizer_config.json", tmp_path)
     grown = {
         f"base_model.model.{name}": nn.functional.pad(weights(demo)[name], (0, 0, 0, 1))
         for name in ("lm_head.weight", "model.embed_tokens.weight")
     }
     save_file(grown, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    model = lown.load("demo", "cpu", adapter=tmp_path)
+    model = lown.load(FIRST_DEMO, "cpu", adapter=tmp_path)
     assert model.tokenizer.encode("<box>") == [demo.tokenizer.size]
     assert logits(model).shape[1] == demo.tokenizer.size + 1
     assert answer(model, demo_request()).text == answer(demo, demo_request()).text
@@ -260,7 +265,7 @@ def test_a_fine_tune_that_added_tokens_brings_its_tokenizer(tmp_path, demo):
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(adapter, options):
     configure(adapter, **options)
     with pytest.raises(ValueError, match=rf"adapter_config\.json: .*{next(iter(options))}"):
-        lown.load("demo", "cpu", adapter=adapter)
+        lown.load(FIRST_DEMO, "cpu", adapter=adapter)
 
 
 @pytest.mark.parametrize(
@@ -278,7 +283,7 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(adapter, options):
 def test_a_tensor_that_does_not_fit_is_named(adapter, changes, message):
     change_tensors(adapter, changes)
     with pytest.raises(ValueError, match=rf"adapter_model\.safetensors: .*{re.escape(message)}"):
-        lown.load("demo", "cpu", adapter=adapter)
+        lown.load(FIRST_DEMO, "cpu", adapter=adapter)
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
@@ -288,26 +293,26 @@ def test_a_damaged_adapter_is_named(adapter, name, damage):
     if damage == "missing":
         (adapter / name).unlink()
     with pytest.raises((ValueError, OSError), match=name):
-        lown.load("demo", "cpu", adapter=adapter)
+        lown.load(FIRST_DEMO, "cpu", adapter=adapter)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [(CHECKPOINT, "not an adapter"), ("absent", "an adapter is a folder"), (["a"], "must be a")],
+    [(FIRST_DEMO, "not an adapter"), ("absent", "an adapter is a folder"), (["a"], "must be a")],
 )
 def test_what_is_no_adapter_is_refused(name, message):
     with pytest.raises((ValueError, OSError), match=message):
-        lown.load("demo", "cpu", adapter=name)
+        lown.load(FIRST_DEMO, "cpu", adapter=name)
 
 
 def test_a_resume_needs_the_same_adapter_and_quantisation(cli, tmp_path, adapter):
     output = tmp_path / "answers.jsonl"
-    command = ["generate", "--model", "demo", "--device", "cpu", "--gen-length", 2]
+    command = ["generate", "--model", FIRST_DEMO, "--device", "cpu", "--gen-length", 2]
     command += ["--input", write_requests(tmp_path, 1), "--output", output]
     assert cli(*command, "--adapter", adapter, "--quantize", "int8")[0] == 0
     (record,) = read_jsonl(output)
     assert record["settings"]["quantize"] == "int8"
-    assert record["settings"]["adapter"] == lown.load("demo", "cpu", adapter=adapter).adapter
+    assert record["settings"]["adapter"] == lown.load(FIRST_DEMO, "cpu", adapter=adapter).adapter
 
     moved = adapter.rename(tmp_path / "moved")
     assert cli(*command, "--adapter", moved, "--quantize", "int8")[0] == 0
@@ -326,8 +331,8 @@ def test_the_logits_are_those_of_transformers_llama_under_peft(tmp_path):
     peft = pytest.importorskip("peft")
     import transformers
 
-    config = json.loads((CHECKPOINT / "config.json").read_text())
-    stored = load_file(CHECKPOINT / "model.safetensors")
+    config = json.loads((FIRST_DEMO / "config.json").read_text())
+    stored = load_file(FIRST_DEMO / "model.safetensors")
     keys = [*vars(FAMILIES["llada-v"].config_keys).values(), "rope_theta", "rms_norm_eps"]
     sizes = {key: config[key] for key in keys} | {"vocab_size": len(stored["lm_head.weight"])}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
@@ -339,5 +344,5 @@ def test_the_logits_are_those_of_transformers_llama_under_peft(tmp_path):
     wrapped.save_pretrained(tmp_path)
     no_mask = torch.zeros(1, 1, len(TOKEN_IDS), len(TOKEN_IDS))
     expected = wrapped.merge_and_unload()(TOKEN_IDS[None], attention_mask=no_mask).logits[0]
-    actual = logits(lown.load("demo", "cpu", adapter=tmp_path))
+    actual = logits(lown.load(FIRST_DEMO, "cpu", adapter=tmp_path))
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)

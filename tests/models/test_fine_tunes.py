@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 
 import lown
 from lown.cli.checkpoint import checkpoint_report
-from lown.demo import CHECKPOINT
 from lown.engine.planning import make_plan
 from lown.models import llada
 from lown.models.loading import open_model
@@ -22,6 +21,7 @@ from lown.vision.siglip import NEWLINE, TOWER
 from support.byte_tokenizer import write_byte_tokenizer
 from support.checkpoints import read
 from support.editing import edit_json, rewrite, stored_tensors
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, encoded, scene
 from support.weights import logits, weights
 
@@ -103,12 +103,14 @@ def test_the_flags_that_a_refusal_names_get_round_it(demo_copy, cli):
 
 
 def test_an_option_that_does_nothing_is_not_silent():
-    assert "did you mean 'image_aspect_ratio'" in refusal("demo", config={"aspect_ratio": "pad"})
+    assert "did you mean 'image_aspect_ratio'" in refusal(
+        FIRST_DEMO, config={"aspect_ratio": "pad"}
+    )
     with pytest.warns(UserWarning, match="vocab_size has no effect"):
-        lown.load("demo", "cpu", config={"vocab_size": 50})
+        lown.load(FIRST_DEMO, "cpu", config={"vocab_size": 50})
     with pytest.warns(UserWarning, match="'score.*' matches no tensor"):
-        lown.load("demo", "cpu", ignore_tensors=["score.*"])
-    assert "check ignore_tensors" in refusal("demo", ignore_tensors=["model.norm.*"])
+        lown.load(FIRST_DEMO, "cpu", ignore_tensors=["score.*"])
+    assert "check ignore_tensors" in refusal(FIRST_DEMO, ignore_tensors=["model.norm.*"])
 
 
 def test_a_subfolder_and_a_missing_tokenizer_are_named(demo_copy, demo, tmp_path):
@@ -116,10 +118,10 @@ def test_a_subfolder_and_a_missing_tokenizer_are_named(demo_copy, demo, tmp_path
     assert "subfolder='model'" in refusal(tmp_path)
     assert "subfolder='model'" in refusal(tmp_path, subfolder="modle")
     assert "tokenizer=" in refusal(demo_copy)
-    assert "has no tokenizer.json" in refusal("demo", tokenizer=demo_copy)
+    assert "has no tokenizer.json" in refusal(FIRST_DEMO, tokenizer=demo_copy)
     with pytest.raises(ValueError, match="tokenizer="):
         lown.load(demo_copy, "cpu", config={"mask_token_id": demo.mask_id}).generate("What?")
-    model = lown.load(tmp_path, "cpu", subfolder="model", tokenizer=CHECKPOINT)
+    model = lown.load(tmp_path, "cpu", subfolder="model", tokenizer=FIRST_DEMO)
     assert answer(model, demo_request()).text == answer(demo, demo_request()).text
 
 
@@ -211,7 +213,7 @@ def test_a_lora_saved_inside_torchs_wrappers_is_merged(tmp_path, demo, module):
     tensors = {f"{module}.lora_{letter}.weight": t for letter, t in factors.items()}
     adapter = write_adapter(tmp_path / "lora", tensors, alpha_pattern={"_orig_mod.mlp.up_proj": 3})
     name = "model.layers.1.mlp.up_proj.weight"
-    merged = weights(lown.load("demo", "cpu", adapter=adapter))[name]
+    merged = weights(lown.load(FIRST_DEMO, "cpu", adapter=adapter))[name]
     assert torch.equal(merged, weights(demo)[name] + 3)
 
 
@@ -231,7 +233,7 @@ def test_an_adapter_that_diverged_is_refused(tmp_path, name, value):
     }
     tensors["model.norm.weight"] = torch.ones(64)
     tensors[name][-1] = float(value)
-    message = refusal("demo", adapter=write_adapter(tmp_path / "lora", tensors))
+    message = refusal(FIRST_DEMO, adapter=write_adapter(tmp_path / "lora", tensors))
     assert f"{name} holds NaN or infinity" in message
 
 
@@ -253,7 +255,7 @@ def test_a_projectors_folder_from_pretraining_loads_as_an_adapter(tmp_path, demo
     save_file(projector, tmp_path / "mm_projector.safetensors")
     config = {"mm_patch_merge_type": "flat", "image_aspect_ratio": "square"}
     edit_json(tmp_path / "config.json", **config, image_grid_pinpoints=None)
-    assert len(features(lown.load("demo", "cpu", adapter=tmp_path))) == 256
+    assert len(features(lown.load(FIRST_DEMO, "cpu", adapter=tmp_path))) == 256
 
 
 @pytest.mark.parametrize(
@@ -346,24 +348,24 @@ def test_an_adapters_template_needs_no_vocabulary_beside_it(tmp_path, demo, file
     template = "red {{ messages[-1].content }}"
     content = template if file.endswith("jinja") else json.dumps({"chat_template": template})
     (adapter / file).write_text(content)
-    plan = make_plan(lown.load("demo", "cpu", adapter=adapter).parts, lown.Request("blue"))
+    plan = make_plan(lown.load(FIRST_DEMO, "cpu", adapter=adapter).parts, lown.Request("blue"))
     assert plan.prompt_ids.tolist() == demo.tokenizer.encode("red blue")
 
 
 def test_an_object_in_the_config_option_keeps_the_stored_keys_that_it_does_not_name():
-    model = lown.load("demo", "cpu", config={"vision_config": {"layer_norm_eps": 0.01}})
+    model = lown.load(FIRST_DEMO, "cpu", config={"vision_config": {"layer_norm_eps": 0.01}})
     assert (model.parts.vision.config.norm_eps, model.parts.vision.config.num_heads) == (0.01, 2)
 
 
 def test_an_adapters_added_tokens_need_no_vocabulary_beside_them(tmp_path):
     adapter = write_adapter(tmp_path / "lora", {"model.norm.weight": torch.ones(64)})
     edit_json(adapter / "added_tokens.json", **{"<box>": 49})
-    assert lown.load("demo", "cpu", adapter=adapter).tokenizer.token_id("<box>") == 49
+    assert lown.load(FIRST_DEMO, "cpu", adapter=adapter).tokenizer.token_id("<box>") == 49
 
 
 def test_the_opening_of_the_next_turn_is_not_taken_for_a_stop():
     template = "{% for m in messages %}{{ m.content }}{% endfor %}<|start_header_id|>assistant"
-    family = lown.load("demo", "cpu", config={"chat_template": template}).parts.family
+    family = lown.load(FIRST_DEMO, "cpu", config={"chat_template": template}).parts.family
     assert family.stops == (llada.END_OF_TURN,) and llada.START_HEADER in family.banned
 
 

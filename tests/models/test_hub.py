@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 import lown
-from lown.demo import CHECKPOINT
 from lown.models.identity import model_digest
 from lown.models.options import LoadOptions
 from support.editing import edit_json, rewrite
+from support.first_demo import FIRST_DEMO
 
 UP = "model.layers.1.mlp.up_proj"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -69,7 +69,7 @@ def test_only_what_is_read_is_downloaded_and_a_second_load_is_silent(
 
 
 def test_a_single_file_on_the_hub_comes_before_an_index(hub, sharded):
-    shutil.copy(CHECKPOINT / "model.safetensors", sharded)
+    shutil.copy(FIRST_DEMO / "model.safetensors", sharded)
     hub.push("someone/toy", sharded)
     lown.load("someone/toy", "cpu")
     assert downloaded_weights(hub) == ["model.safetensors"]
@@ -174,7 +174,7 @@ def test_a_needed_file_that_is_not_cached_is_named(hub, sharded, file):
 
 
 def test_what_the_hub_lacks_is_named(hub):
-    hub.push("someone/toy", CHECKPOINT)
+    hub.push("someone/toy", FIRST_DEMO)
     with pytest.raises(OSError, match=r"someone/absent: .*no such model.*HF_TOKEN"):
         lown.load("someone/absent")
     with pytest.raises(OSError, match="no such revision"):
@@ -185,14 +185,14 @@ def test_what_the_hub_lacks_is_named(hub):
 
 
 def test_a_gated_model_asks_for_a_token(hub):
-    hub.push("someone/toy", CHECKPOINT)
+    hub.push("someone/toy", FIRST_DEMO)
     hub.is_gated = True
     with pytest.raises(OSError, match=r"someone/toy: .*gated.*HF_TOKEN"):
         lown.load("someone/toy")
 
 
 def test_a_subfolder_and_a_tokenizer_come_from_the_hub(hub, sharded, tmp_path, demo):
-    hub.push("someone/words", CHECKPOINT)
+    hub.push("someone/words", FIRST_DEMO)
     (sharded / "tokenizer.json").unlink()
     hub.push("someone/run", shutil.copytree(sharded, tmp_path / "run" / "stage [2]").parent)
     with pytest.raises(OSError, match=r"subfolder='stage \[2\]'"):
@@ -204,33 +204,33 @@ def test_a_subfolder_and_a_tokenizer_come_from_the_hub(hub, sharded, tmp_path, d
 
 
 def test_an_adapter_and_its_base_come_from_the_hub(hub, lora, demo):
-    hub.push("someone/toy", CHECKPOINT)
+    hub.push("someone/toy", FIRST_DEMO)
     add_files(lora, "checkpoint-9/adapter_model.safetensors", "training_args.bin")
     hub.push("someone/lora", lora)
     expected = gate_up(demo) + torch.tensor([0] * 128 + [2] * 128)[:, None]
     assert torch.equal(gate_up(lown.load("someone/lora", "cpu")), expected)
     hub.go_offline()
-    assert torch.equal(gate_up(lown.load("demo", "cpu", adapter="someone/lora")), expected)
+    assert torch.equal(gate_up(lown.load(FIRST_DEMO, "cpu", adapter="someone/lora")), expected)
 
 
 def test_a_pickle_that_stays_on_the_hub_is_not_overlooked(hub, lora):
     add_files(lora, "non_lora_trainables.bin")
     hub.push("someone/lora", lora)
     with pytest.raises(ValueError, match=r"non_lora_trainables\.bin.*hf download.*convert"):
-        lown.load("demo", "cpu", adapter="someone/lora")
+        lown.load(FIRST_DEMO, "cpu", adapter="someone/lora")
 
 
 def test_an_adapter_is_refused_if_the_hub_cannot_say_whether_it_has_a_projector(
     hub, lora, monkeypatch
 ):
-    shutil.copy(CHECKPOINT / "config.json", lora)
+    shutil.copy(FIRST_DEMO / "config.json", lora)
     hub.push("someone/lora", lora)
-    lown.load("demo", "cpu", adapter="someone/lora")
+    lown.load(FIRST_DEMO, "cpu", adapter="someone/lora")
     hub.go_offline()
     monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", None)  # an older client has none
     with pytest.raises(OSError, match=r"could not be asked.*non_lora_trainables") as caught:
-        lown.load("demo", "cpu", adapter="someone/lora")
-    assert lown.load("demo", "cpu", adapter=str(caught.value).rpartition(": ")[2]).adapter
+        lown.load(FIRST_DEMO, "cpu", adapter="someone/lora")
+    assert lown.load(FIRST_DEMO, "cpu", adapter=str(caught.value).rpartition(": ")[2]).adapter
 
 
 def test_an_adapter_beside_weights_is_refused_before_they_download(hub, lora):

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 import lown
-from lown.demo import CHECKPOINT
 from lown.files.migrations import weights_digest
 from lown.models import identity
 from lown.models.identity import model_digest
 from lown.models.options import LOAD_OPTIONS, LoadOptions, read_load_option
 from support.editing import edit_json
+from support.first_demo import FIRST_DEMO
 
 UP = "base_model.model.model.layers.1.mlp.up_proj"
 
@@ -76,7 +76,7 @@ def test_the_digest_changes_with_all_that_decides_an_answer(demo_copy, tmp_path)
     edit_json(lora / "adapter_config.json", **config, base_model_name_or_path=str(demo_copy))
     factors = {f"{UP}.lora_A.weight": torch.ones(1, 64), f"{UP}.lora_B.weight": torch.ones(128, 1)}
     save_file(factors, lora / "adapter_model.safetensors")
-    other_tokenizer = shutil.copytree(CHECKPOINT, tmp_path / "tokenizer")
+    other_tokenizer = shutil.copytree(FIRST_DEMO, tmp_path / "tokenizer")
 
     changes = [
         lambda: None,

@@ -8,12 +8,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lown
-from lown.demo import CHECKPOINT
 from lown.models.loading import FAMILIES
 from lown.vision.siglip import TOWER
 from support import cases
 from support.byte_tokenizer import write_byte_tokenizer
 from support.editing import rewrite
+from support.first_demo import FIRST_DEMO
 from support.helpers import answer, demo_request, embedded_prompt, scene, sequence_of
 
 INDEX = "model.safetensors.index.json"
@@ -169,7 +169,7 @@ def test_a_torchvision_for_another_torch_is_named(monkeypatch):
 
     monkeypatch.setitem(FAMILIES, "llada-v", replace(FAMILIES["llada-v"], make_vision=make_vision))
     with pytest.raises(ValueError, match=r"^torchvision cannot be imported.*::nms.*uninstall it"):
-        lown.load("demo", "cpu")
+        lown.load(FIRST_DEMO, "cpu")
 
 
 def test_nan_logits_suggest_another_dtype(demo_copy):
@@ -199,7 +199,7 @@ def test_nan_logits_suggest_another_dtype(demo_copy):
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
-        lown.load("demo", **options)
+        lown.load(FIRST_DEMO, **options)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_bad_options(options, message):
     ],
 )
 def test_a_training_runs_own_name_tells_its_family(tmp_path, path, family):
-    assert lown.load(shutil.copytree(CHECKPOINT, tmp_path / path), "cpu").family == family
+    assert lown.load(shutil.copytree(FIRST_DEMO, tmp_path / path), "cpu").family == family
 
 
 def test_a_fine_tune_is_of_the_family_that_it_was_trained_from(demo_copy):

@@ -1,4 +1,3 @@
-import re
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +12,8 @@ from lown.layers import quantized
 from lown.layers.precisions import QUANTIZED_LAYERS, check_quantize, device_problem
 from lown.models.loading import FAMILIES
 from support.checkpoints import load_tiny
-from support.helpers import answer, demo_request, scene, steps_of
+from support.first_demo import FIRST_DEMO
+from support.helpers import answer, demo_request, has_the_facts, scene, steps_of
 from support.weights import Stored, logits
 
 CPU = torch.device("cpu")
@@ -80,7 +80,7 @@ def test_every_family_stays_near_its_dense_logits(family, tiny, tiny_folder):
 
 @pytest.mark.parametrize(("quantize", "share"), [("int8", 0.27), ("int4", 0.15), ("w8a8", 0.27)])
 def test_only_the_blocks_shrink_and_the_demo_still_answers(demo, quantize, share):
-    model = lown.load("demo", "cpu", quantize=quantize)
+    model = lown.load(FIRST_DEMO, "cpu", quantize=quantize)
     assert (model.quantize, demo.quantize) == (quantize, None)
 
     def block_bytes(each):
@@ -98,15 +98,14 @@ def test_only_the_blocks_shrink_and_the_demo_still_answers(demo, quantize, share
     requests = [demo_request(0), demo_request(1, cache="prefix")]
     alone = [answer(model, request) for request in requests]
     # The demo has several ways to say each fact, and rounding may choose another.
-    facts = r"purple square .* top right .* yellow circle .* bottom left .* blue triangle"
-    assert re.search(facts, alone[0].text)
+    assert has_the_facts(alone[0].text)
     assert [*map(steps_of, model.generate_batch(requests))] == [*map(steps_of, alone)]
 
 
 def test_w8a8_batches_caches_and_prunes_with_no_extra(monkeypatch):
     for library in ("torchao", "bitsandbytes"):
         monkeypatch.setitem(sys.modules, library, None)
-    model = lown.load("demo", "cpu", quantize="w8a8")
+    model = lown.load(FIRST_DEMO, "cpu", quantize="w8a8")
     requests = [
         demo_request(0, cache="dual", block_length=16, accept="factor:1"),
         demo_request(0, prune="redvtp:0.9", accept="factor:1"),
@@ -122,7 +121,7 @@ def test_w8a8_gives_the_same_logits_when_compiled(monkeypatch):
     torch.compiler.reset()
     logits_of = []
     for compile in (False, True):
-        model = lown.load("demo", "cpu", quantize="w8a8", compile=compile)
+        model = lown.load(FIRST_DEMO, "cpu", quantize="w8a8", compile=compile)
         logits_of.append(model.prepare("What?", scene(0))([model.mask_id] * 5, True))
     assert torch.equal(*logits_of)
 
@@ -159,7 +158,7 @@ def test_fp8_on_sm_89_names_the_torch_that_it_needs(monkeypatch):
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_a_quantised_block_compiles_as_one_graph(quantize):
-    block = lown.load("demo", "cpu", "bfloat16", quantize=quantize).parts.transformer.blocks[0]
+    block = lown.load(FIRST_DEMO, "cpu", "bfloat16", quantize=quantize).parts.transformer.blocks[0]
     states = torch.randn(7, 64, dtype=torch.bfloat16)
     compiled = torch.compile(block.gate_up, fullgraph=True, backend="eager")
     assert torch.equal(compiled(states), block.gate_up(states))
@@ -198,13 +197,13 @@ def test_a_bad_precision_is_refused_before_the_model_is_looked_for(quantize, mes
 def test_a_missing_library_names_the_extra(quantize, library, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ValueError, match=rf"{library}.*pip install .\.\[quantize\]"):
-        lown.load("demo", "cpu", quantize=quantize)
+        lown.load(FIRST_DEMO, "cpu", quantize=quantize)
 
 
 def test_a_library_that_computes_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr("bitsandbytes.matmul_4bit", lambda x, *_, **__: x.new_zeros(len(x), 64))
     with pytest.raises(ValueError, match="bitsandbytes gave a wrong matmul"):
-        lown.load("demo", "cpu", quantize="int4")
+        lown.load(FIRST_DEMO, "cpu", quantize="int4")
 
 
 def test_int4_does_not_let_its_library_ask_the_hub_for_a_kernel(tmp_path, monkeypatch, caplog):
@@ -219,10 +218,10 @@ def test_int4_does_not_let_its_library_ask_the_hub_for_a_kernel(tmp_path, monkey
     )
     requests = []
     kernels = SimpleNamespace(get_kernel=lambda: requests.append("a kernel"))
-    lown.load("demo", "cpu", quantize="int4")  # imports the real library
+    lown.load(FIRST_DEMO, "cpu", quantize="int4")  # imports the real library
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "kernels", kernels)
     monkeypatch.setattr(QUANTIZED_LAYERS["int4"], "library", "asks_the_hub")
-    lown.load("demo", "cpu", quantize="int4")
+    lown.load(FIRST_DEMO, "cpu", quantize="int4")
     assert sys.modules.pop("asks_the_hub") and sys.modules["kernels"] is kernels
     assert not requests and not caplog.records

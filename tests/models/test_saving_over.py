@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 import lown
 from lown.checkpoints import files
 from lown.checkpoints.checkpoint import Checkpoint
-from lown.demo import CHECKPOINT
 from lown.models import identity
 from support.editing import edit_json, rewrite, stored_tensors
+from support.first_demo import FIRST_DEMO
 from support.weights import weights
 
 NORM = "model.norm.weight"
@@ -24,13 +24,13 @@ def test_a_newer_single_file_comes_before_an_index(demo_copy, demo, keeps_shards
     if not keeps_shards:
         for shard in demo_copy.glob("model-*"):
             shard.unlink()
-    shutil.copy(CHECKPOINT / files.WEIGHTS, demo_copy)
+    shutil.copy(FIRST_DEMO / files.WEIGHTS, demo_copy)
     torch.testing.assert_close(weights(lown.load(demo_copy, "cpu")), weights(demo), rtol=0, atol=0)
 
 
 def test_an_older_single_file_beside_shards_is_refused(demo_copy):
     rewrite(demo_copy, shards=2)
-    os.utime(shutil.copy(CHECKPOINT / files.WEIGHTS, demo_copy), (0, 0))
+    os.utime(shutil.copy(FIRST_DEMO / files.WEIGHTS, demo_copy), (0, 0))
     with pytest.raises(ValueError, match="also newer shards"):
         lown.load(demo_copy, "cpu")
 
@@ -60,7 +60,7 @@ SAVES = {
     "new values": lambda folder: rewrite(folder, tensors={NORM: torch.zeros(64)}, shards=2),
     "a missing tensor": lambda folder: rewrite(folder, tensors={NORM: None}, shards=2),
     "one shard in place": lambda folder: os.utime(next(folder.glob("model-*")), (0, 0)),
-    "a single file": lambda folder: shutil.copy(CHECKPOINT / files.WEIGHTS, folder),
+    "a single file": lambda folder: shutil.copy(FIRST_DEMO / files.WEIGHTS, folder),
     "the config": lambda folder: edit_json(folder / files.CONFIG, rope_theta=5.0),
 }
 
@@ -79,7 +79,7 @@ def test_so_is_a_save_of_the_adapter(tmp_path, monkeypatch):
     new_weights = {NORM: torch.zeros(64, dtype=torch.float16)}
     save_before(monkeypatch, Checkpoint, "copy_into", lambda: save_file(new_weights, path))
     with pytest.raises(OSError, match=f"{path.name}: the file changed"):
-        lown.load("demo", "cpu", adapter=tmp_path)
+        lown.load(FIRST_DEMO, "cpu", adapter=tmp_path)
 
 
 def test_so_is_a_save_between_the_weights_and_their_digest(demo_copy, monkeypatch):

@@ -5,9 +5,18 @@ import pytest
 
 import lown
 from support.byte_model import write_byte_model
+from support.first_demo import FIRST_DEMO
 
 for _library in ("fastapi", "uvicorn", "prometheus_client", "httpx", "openai"):
     pytest.importorskip(_library)
+
+
+@pytest.fixture(scope="session")
+def demo():
+    """The first demo model, under the name for which the playground offers its examples."""
+    model = lown.load(FIRST_DEMO, "cpu")
+    model.name = "demo"
+    return model
 
 
 @pytest.fixture

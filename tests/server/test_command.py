@@ -32,7 +32,7 @@ def is_refused(server):
     return False
 
 
-def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
+def test_a_real_process_from_its_flags_to_sigterm(bundled, tmp_path):
     flags = (
         "--batch-size=1",
         "--policy=baseline",
@@ -40,7 +40,7 @@ def test_a_real_process_from_its_flags_to_sigterm(demo, tmp_path):
         "--max-image-pixels=20000",
         "--allow-origin=https://App.example:443/",
     )
-    expected = answer(demo, demo_request(policy="baseline", gen_length=24)).text
+    expected = answer(bundled, demo_request(policy="baseline", gen_length=24)).text
     with in_a_process(tmp_path / "log", *flags, key="s3cret") as server:
         error_of(server.http.get("/v1/models", headers={"Authorization": ""}), 401)
         from_a_page = server.http.get("/v1/models", headers={"Origin": "https://app.example"})
