@@ -22,7 +22,7 @@ ORDER = [
         "formats",
         "vision",
     ),
-    *("decoding", "models", "request", "engine", "integrations", "model", "demo", "files"),
+    *("decoding", "models", "request", "engine", "integrations", "model", "files", "demo"),
     *("evaluation", "server", "cli"),
 ]
 ENTRY_POINTS = ["__init__", "__main__"]

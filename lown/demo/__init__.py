@@ -6,7 +6,7 @@ from lown.demo.scenes import COLOURS, SHAPES
 from lown.models.loading import DEMO_CHECKPOINT
 
 CHECKPOINT = DEMO_CHECKPOINT
-PICTURE = Path(__file__).parent / "scene.png"
+PICTURE = Path(__file__).parent / "scene.png"  # the first unseen scene that has three shapes
 PROMPT = "Describe the image."
 LIST_PROMPT = "List the shapes as JSON."
 EXAMPLE_QUESTIONS = (

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from lown.demo import PROMPT, scenes
+from lown.demo import questions
 from lown.layers.transformer import Transformer
 from lown.models import llada
 from lown.models.llada_v import LLADA_V
@@ -15,7 +15,8 @@ from lown.vision.siglip import TOWER, SiglipEncoder
 
 GEN_LENGTH = 48
 MAX_PROMPT_TOKENS = 16384
-PROMPTS = (PROMPT, "Describe this picture.", "What is in the image?", "What do you see?")
+# The model never writes these unless a schema other than its own asks for them.
+_OTHER_JSON_MARKS = '{}[]":,'
 SPECIAL_TOKENS = llada.CHAT_TOKENS
 # LLaDA-V's template, less the system message, which would be most of this model's text.
 DEMO_TEMPLATE = llada.CHAT.template.replace(
@@ -24,16 +25,30 @@ DEMO_TEMPLATE = llada.CHAT.template.replace(
 
 
 def make_tokenizer() -> Tokenizer:
-    """Return a tokenizer with one token for each word of the demo. Others become `<unk>`."""
-    splitter = pre_tokenizers.Whitespace()
-    texts = [*PROMPTS, *scenes.COLOURS, *scenes.SHAPES, *scenes.CORNERS, "user assistant"]
-    texts += [wording.replace("{}", "") for wording in scenes.WORDINGS]
-    words = {word for text in texts for word, _ in splitter.pre_tokenize_str(text.lower())}
+    """Return a tokenizer with one token for each word of the demo. Others become `<unk>`.
+
+    A token holds the space before it, so that JSON comes back as it was written.
+    """
+    # Case is ignored, except in the letter of a choice.
+    capitals = [
+        normalizers.Replace(Regex(rf"\b{letter.lower()}(?=\.|$)"), letter) for letter in "ABCD"
+    ]
+    spaces = [normalizers.Replace(Regex(r"\s+"), "▁"), normalizers.Prepend("▁")]
+    normalizer = normalizers.Sequence(
+        [normalizers.Strip(), normalizers.Lowercase(), *capitals, *spaces]
+    )
+    splitter = pre_tokenizers.Split(Regex(r"▁?\w+|▁?[^\w▁]+"), "isolated")
+
+    words = set(_OTHER_JSON_MARKS)
+    for text in [*questions.sample_texts(), "user assistant"]:
+        words.update(word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
     vocabulary = {token: i for i, token in enumerate([*SPECIAL_TOKENS, "<unk>", *sorted(words)])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = splitter
-    tokenizer.decoder = decoders.WordPiece(cleanup=True)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
     return tokenizer
 

@@ -6,6 +6,7 @@ Format 1 differs from format 2 in these ways:
 - Its first records lack fields that were added later.
 - It told a folder's model by the setting `weights`, before there was a `digest`.
 - It had one record for a file of several pages.
+- The name "demo" stood for the first demo model.
 """
 
 import functools
@@ -33,6 +34,7 @@ _ADDED_FIELDS: Record = {
     "conditions": {},
     "peak_memory_bytes": None,
 }
+_FIRST_DEMO_DIGEST = "cdf3cb90471d8f77"
 _GIVE_ACCEPT_ALL = (
     "its answers follow the paper's rule, which was the default then. To resume it, give "
     "--accept all (accept=all in Python or in lmms-eval's --model_args), or else use another "
@@ -104,12 +106,23 @@ class Upgrader:
 
     def _upgraded_settings(self, record: Record, older: Format1) -> dict[str, Any]:
         settings = _without(record["settings"], "weights")
+        if settings["model"] == "demo":
+            settings["digest"] = settings.get("digest") or _FIRST_DEMO_DIGEST
+            self._refuse_the_new_demo()
         if record["kind"] != "answer":  # there the fingerprint covers the rule
             return _without(settings, "accept")
         rule_now = self._settings.get("accept")
         if older.followed_papers_rule and rule_now not in (None, ACCEPT_ALL):
             raise ValueError(f"{self._path} is from an earlier lown: {_GIVE_ACCEPT_ALL}")
         return {"accept": rule_now} | settings
+
+    def _refuse_the_new_demo(self) -> None:
+        if self._settings["model"] == "demo":
+            raise ValueError(
+                f"{self._path} was written by the first demo model, which another has replaced: "
+                "use another output file, or give that model's folder, which is "
+                "tests/data/first_demo in lown's source"
+            )
 
     def _refuse_other_weights(self, stored: Mapping[str, Any]) -> None:
         if stored.get("digest") or not stored.get("weights"):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -31,7 +32,14 @@ from lown.text.messages import Media
 from lown.vision.encoder import ImageOptions
 from lown.vision.sources import HeldImage
 
-SCENES = (11, 1, 2, 12, 0)  # indices in the test split, with one, two and three shapes among them
+
+def _first_unseen(num_shapes: int, count: int) -> list[int]:
+    indices = (i for i in itertools.count() if len(make_scene("test", 0, i).figures) == num_shapes)
+    return list(itertools.islice(indices, count))
+
+
+# Indices in the test split, chosen by their numbers of shapes, however the model does on them.
+SCENES = (*_first_unseen(3, 2), *_first_unseen(2, 2), *_first_unseen(1, 1))
 _STATIC = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
