@@ -51,14 +51,11 @@ bench-models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.scaling
 
-PARALLEL := parallel=factor:1
-ADDITIONS := fast $(PARALLEL) cache=prefix cache=dual,block_length=16 prune=redvtp:0.5 prune=zoo:0.33
 TABLE_ROWS := baseline baseline,steps=T/2 baseline,steps=T/4 baseline,steps=1 \
-	lown lown,max_tokens=1024 lown,accept=all lown,accept=threshold:0.9 \
-	routing routing+order period:2 period:6 random \
-	$(foreach addition,$(ADDITIONS),baseline,$(addition) lown,$(addition)) lown,accept=all,fast
-FIGURE_ROWS := baseline baseline,steps=T/4 lown lown,accept=all lown,$(PARALLEL) lown,cache=prefix \
-	lown,fast baseline,fast
+	lown lown,accept=all random lown,parallel=factor:1 lown,cache=prefix lown,fast baseline,fast \
+	lown,prune=redvtp:0.5 lown,prune=zoo:0.33
+FIGURE_ROWS := baseline baseline,steps=T/4 baseline,steps=1 lown lown,accept=all lown,fast \
+	baseline,fast lown,prune=redvtp:0.5
 EVALUATE := $(BIN)/lown evaluate --model demo --seed 0
 demo-tables: $(VENV)/.installed
 	mkdir -p reports && rm -f reports/demo.jsonl

@@ -17,7 +17,7 @@ from lown.cli.terminal import print_answer, printable, wrapped
 from lown.demo import PICTURE
 from lown.evaluation import demo_samples
 from lown.text.tokenizer import Tokenizer
-from support.helpers import answer, python
+from support.helpers import answer, describes_the_picture, python
 
 DEMO = ("generate", "--model", "demo", "--device", "cpu")
 
@@ -25,8 +25,8 @@ DEMO = ("generate", "--model", "demo", "--device", "cpu")
 def test_the_demo_needs_nothing_else(cli):
     status, out, err = cli(*DEMO)
     assert status == 0
-    assert re.fullmatch(r".*purple square.*green circle.*black cross.*\n", out)
-    assert "only describes its own scenes" in err and "steps that read the image: " in err
+    assert describes_the_picture(out) and out.count("\n") == 1
+    assert "knows only its own scenes" in err and "steps that read the image: " in err
     assert re.fullmatch(
         r"It took \d+ forwards, of which \d+ read the image: [\d.]+ GFLOPs in [\d.]+ s "
         r"\(cpp backend, cpu\)",
@@ -34,7 +34,7 @@ def test_the_demo_needs_nothing_else(cli):
     )
 
 
-def test_json_is_the_python_result(cli, demo):
+def test_json_is_the_python_result(cli, bundled):
     flags = (
         "--steps",
         12,
@@ -50,7 +50,7 @@ def test_json_is_the_python_result(cli, demo):
         "9,2",
     )
     _, out, _ = cli(*DEMO, "What do you see?", "--image", PICTURE, *flags, "--json")
-    expected = demo.generate(
+    expected = bundled.generate(
         "What do you see?",
         [PICTURE],
         steps=12,
@@ -86,7 +86,7 @@ def test_the_answer_fills_in_on_a_terminal():
     frames = on_a_terminal(*DEMO).split("\r\x1b[2K")  # which starts to erase one
     blanks = [frame.count("_") for frame in frames[1:-1]]
     assert len(set(blanks)) > 5 and blanks == sorted(blanks, reverse=True)
-    assert "\x1b[1;33m purple\x1b[0m" in frames[-1]
+    assert re.search(r"\x1b\[1;33m \w[\w. ]*\x1b\[0m", frames[-1])
 
 
 @pytest.mark.parametrize(
@@ -111,18 +111,22 @@ def test_no_color_leaves_out_every_style(monkeypatch, capsys, no_color, line):
     assert capsys.readouterr().out == line
 
 
-def test_the_demo_shows_three_decoders_on_the_first_unseen_scene(cli, demo):
+def test_the_demo_shows_three_decoders_on_the_first_unseen_scene(cli, bundled):
     status, out, err = cli("demo", "--device", "cpu")
     assert status == 0 and err.startswith("Loading") and "Legend" in out and "###" in out
     request = demo_samples(1)[0].request
     settings = ({}, {"fast": True}, {"policy": "baseline"})
-    results = [answer(demo, replace(request, **options)) for options in settings]
-    for section, result in zip(out.split("\n\n")[-4:-1], results, strict=True):
+    results = [answer(bundled, replace(request, **options)) for options in settings]
+    for section, result in zip(out.split("\n\n")[-5:-2], results, strict=True):
         _, text, cost, _ = section.splitlines()
         share = result.cost.executed_flops / results[-1].cost.executed_flops
         assert text.strip() == result.text
         assert cost.startswith(f"  {result.cost.full_forwards} FULL + {result.cost.text_forwards} ")
         assert (f"({share:.2f} of the baseline's)" in cost) == (result is not results[-1])
+    _, *lines = out.split("\n\n")[-2].splitlines()
+    assert len(lines) == 4
+    for prompt, line in zip(lines[::2], lines[1::2], strict=True):
+        assert line == f"  {bundled.generate(prompt, request.images).text} (right)"
 
 
 @pytest.mark.filterwarnings("ignore:lown is running its slower")
@@ -240,6 +244,6 @@ def test_info_tries_each_backend(cli, monkeypatch):
 
 def test_without_the_extension_everything_still_runs(cli, without_extension):
     status, out, err = cli(*DEMO)
-    assert status == 0 and "purple square" in out
+    assert status == 0 and describes_the_picture(out)
     assert err.count("warning") == 1 and "(reference backend, cpu)" in err
     assert "cpp: backend 'cpp' cannot run: no compiler" in cli("info", "--device", "cpu")[1]

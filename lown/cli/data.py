@@ -8,6 +8,7 @@ from lown.cli.arguments import request_options
 from lown.cli.terminal import note
 from lown.errors import collect_notices
 from lown.evaluation import Sample, demo_samples, read_samples
+from lown.evaluation.samples import DEMO_TASKS
 from lown.files.choices import ANSWER_FORMS
 from lown.files.entries import Selection
 
@@ -49,6 +50,11 @@ def add_data_arguments(parser: argparse.ArgumentParser, demo_scenes: int = 100) 
     group = parser.add_argument_group("data")
     group.add_argument("--data", help=f"{INPUT_FORMS} (default for demo: unseen scenes)")
     group.add_argument(
+        "--demo-task",
+        choices=DEMO_TASKS,
+        help="in place of --data, ask this about the demo's scenes",
+    )
+    group.add_argument(
         "--prompt",
         help='the question, for the samples that have none; or "{question} Answer briefly.", to '
         "add to their own",
@@ -70,11 +76,13 @@ def add_data_arguments(parser: argparse.ArgumentParser, demo_scenes: int = 100) 
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def load_samples(args: argparse.Namespace) -> list[Sample]:
+def load_samples(args: argparse.Namespace, usual_task: str = "captions") -> list[Sample]:
     """Return the samples of --data, or else the demo model's scenes."""
     options = request_options(args)
     selection = read_selection(args)
     if args.data is not None:
+        if args.demo_task:
+            raise ValueError("give --data or --demo-task, not both")
         if args.prompt is not None:
             options["prompt"] = args.prompt
         with printing_notices():
@@ -87,11 +95,12 @@ def load_samples(args: argparse.Namespace) -> list[Sample]:
                 answer_as=args.answer_as,
                 **options,
             )
-    if args.model != "demo":
+    if args.model != "demo" and not args.demo_task:
         raise ValueError("give --data: only the demo model has scenes of its own")
     if args.prompt is not None or args.answer_as or selection.needs_rows:
         raise ValueError("--prompt, --split, --subset, --column and --answer-as need --data")
-    return demo_samples(selection.limit or args.demo_scenes, args.data_seed, **options)
+    count = selection.limit or args.demo_scenes
+    return demo_samples(count, args.data_seed, task=args.demo_task or usual_task, **options)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""Caption one scene with the bundled toy model: by default, with --fast, and by the baseline."""
+"""Caption one scene with the bundled toy model in three ways, and ask questions about it."""
 
 import argparse
+import random
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ from lown import demo
 from lown.cli import drawing, terminal
 from lown.cli.terminal import has_colour, is_terminal, note, print_paragraph, printable
 from lown.decoding.result import Result, Step
+from lown.demo import questions
 from lown.demo.scenes import Scene, grammar_score, make_scene
 from lown.errors import check_integer, check_number
 from lown.model import Model
@@ -65,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
             f"  {scene.fact_score(result.text or ''):.0%} of the facts are right, and "
             f"{grammar_score(result.text or ''):.0%} of the sentences keep to one wording."
         )
+    _ask_questions(model, scene, picture, args.scene)
     print()
     print_paragraph(
         f"That was one scene, on {model.device} with the {model.backend} backend. "
@@ -116,6 +119,18 @@ def _decode_and_show(
                 show(response, trace)
     terminal.print_answer(terminal.spans(model, result.tokens, result.trace), "  ")
     return result
+
+
+def _ask_questions(model: Model, scene: Scene, picture: Image.Image, number: int) -> None:
+    print()
+    print_paragraph("It also answers questions, here with no flags.")
+    rng = random.Random(number)
+    for ask in (questions.short_answer, questions.json_list):
+        question = ask(scene, rng)
+        answer = model.generate(question.prompt, [picture]).text
+        verdict = "right" if answer in question.answers else "wrong"
+        print_paragraph(f"  {question.prompt}")
+        print_paragraph(f"  {answer} ({verdict})")
 
 
 def _print_cost(result: Result, baseline: Result | None) -> None:

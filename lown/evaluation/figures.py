@@ -1,6 +1,6 @@
 """The report's two figures, as SVG."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -54,7 +54,9 @@ def _rectangle(x: float, y: float, width: float, height: float, fill: str, extra
     return f'<rect {place} fill="{fill}" {extra}/>'
 
 
-def score_against_flops(comparison: Comparison) -> str:
+def score_against_flops(
+    comparison: Comparison, other_tasks: Mapping[str, Comparison] | None = None
+) -> str:
     """Return a chart with a line for each setting, the costliest first, so none hides another."""
     rows = sorted(comparison.with_baseline().rows, key=lambda row: -row.relative_flops)
     panels = [
@@ -63,6 +65,12 @@ def score_against_flops(comparison: Comparison) -> str:
     ]
     if all(row.grammar is not None for row in rows):
         panels.append(_Panel("grammar", "higher is better", [row.grammar or 0.0 for row in rows]))
+    for title, other in (other_tasks or {}).items():
+        # The baseline may be a row of one comparison, and added to another under its own name.
+        assert other.baseline is not None
+        by_setting = {row.policy: row for row in other.rows}
+        scores = [by_setting.get(row.policy, other.baseline).score for row in rows]
+        panels.append(_Panel(title, "higher is better", scores))
     labels = [_shortened(row.policy) for row in rows]
     colours = [_ACCENT if row.policy.startswith("lown") else _MUTED for row in rows]
     labels_width = 24 + _CHARACTER_WIDTH * max(map(len, labels))

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 
 from lown import demo
@@ -41,11 +41,14 @@ section th { width: 16rem; overflow-wrap: anywhere }
 """
 
 
-def render_report(model: Model, comparison: Comparison) -> str:
+def render_report(
+    model: Model, comparison: Comparison, other_tasks: Mapping[str, Comparison] | None = None
+) -> str:
     """Return the page. For its map, this measures image dependence on the first few samples."""
     comparison = comparison.with_baseline()
-    header, *rows = comparison_cells(comparison)
-    table = _table_row("th", header) + "".join(_table_row("td", row) for row in rows)
+    tables = [_table(comparison)]
+    for title, other in (other_tasks or {}).items():
+        tables.append(f"<h2>On {title}</h2>{_table(other.with_baseline())}")
     mapped = [
         REFERENCE.applied_to(sample.request, model.parts.gen_length)
         for sample in comparison.samples[:_SAMPLES_MAPPED]
@@ -69,8 +72,8 @@ def render_report(model: Model, comparison: Comparison) -> str:
 <h1>{escape(comparison.model)} on {len(comparison.samples)} samples</h1>{"".join(notices)}
 <p>The baseline reads the image at every step, and uses no speed-up. {LEGEND}
 {escape(peak_memory_line(comparison))} {left_out_line(comparison)}</p>
-<div class="wide"><table>{table}</table></div>
-<h2>Cost and score</h2>{score_against_flops(comparison)}
+{"".join(tables)}
+<h2>Cost and score</h2>{score_against_flops(comparison, other_tasks)}
 <h2>Settings</h2>{_settings(model, comparison)}
 <h2>Where the image matters</h2>
 <p>Along the baseline's path on the first {len(mapped)} samples, removing the image changes a
@@ -81,6 +84,12 @@ two views, with and without the image, predict different tokens.</p>{disagreemen
 {shown}
 </body></html>
 """
+
+
+def _table(comparison: Comparison) -> str:
+    header, *rows = comparison_cells(comparison)
+    table = _table_row("th", header) + "".join(_table_row("td", row) for row in rows)
+    return f'<div class="wide"><table>{table}</table></div>'
 
 
 def _table_row(tag: str, cells: Sequence[str]) -> str:

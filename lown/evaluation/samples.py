@@ -2,20 +2,24 @@
 
 import numbers
 import os
+import random
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lown import demo
+from lown.demo import questions
 from lown.demo.scenes import Scene, make_scene
 from lown.engine.media import as_list, is_list, lift_untrusted_media, media_paths
-from lown.errors import INPUT_ERRORS, check_integer, collect_notices
+from lown.errors import INPUT_ERRORS, check_choice, check_integer, collect_notices
 from lown.files.entries import Selection, read_entries
 from lown.request import Request
 from lown.vision import video
 from lown.vision.sources import hold_pages
 
+# What the demo model is asked about its scenes, and the title of each task's figures.
+DEMO_TASKS = {"captions": "captions", "short": "short answers", "lists": "lists in JSON"}
 MAX_DEMO_SCENES = 20_000  # each is drawn at once, and takes 64 kB
 
 
@@ -50,21 +54,34 @@ def _as_texts(answers: Any) -> tuple[str, ...]:
     return tuple(filter(None, map(str, answers)))
 
 
-def demo_samples(count: int = 100, seed: int = 0, **options: Any) -> list[Sample]:
-    """Return scenes from a stream that the demo model was not trained on."""
-    scenes = [
-        make_scene("test", seed, i)
-        for i in range(check_integer("limit", count, 1, MAX_DEMO_SCENES))
-    ]
-    return [
-        Sample(
-            index,
-            Request(demo.PROMPT, [scene.draw()], **options),
-            scene=scene,
-            fingerprint=f"scene {seed}/{index}",
-        )
-        for index, scene in enumerate(scenes)
-    ]
+def demo_samples(
+    count: int = 100, seed: int = 0, *, task: str = "captions", **options: Any
+) -> list[Sample]:
+    """Return scenes from a stream that the demo model was not trained on.
+
+    The `task` "short" asks for a word or a letter, and "lists" for the shapes as JSON.
+    """
+    count = check_integer("limit", count, 1, MAX_DEMO_SCENES)
+    check_choice("task", task, DEMO_TASKS)
+    return [_demo_sample(task, seed, index, options) for index in range(count)]
+
+
+def _demo_sample(task: str, seed: int, index: int, options: Mapping[str, Any]) -> Sample:
+    scene = make_scene("test", seed, index)
+    name = f"scene {seed}/{index}"
+    if task == "captions":
+        request = Request(demo.PROMPT, [scene.draw()], **options)
+        return Sample(index, request, scene=scene, fingerprint=name)
+
+    if task == "lists":
+        ask = questions.json_list
+    else:
+        ask = questions.lettered_choice if index % 2 else questions.short_answer
+    question = ask(scene, random.Random(f"{task}/{seed}/{index}"))
+    request = Request(question.prompt, [scene.draw()], **options)
+    return Sample(
+        f"{task}-{index}", request, question.answers, fingerprint=name, choices=question.choices
+    )
 
 
 def read_samples(

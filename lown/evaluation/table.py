@@ -1,8 +1,9 @@
 """A comparison as a table of text cells, for the terminal, the docs and the report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lown.evaluation.comparison import Comparison, Row
+from lown.evaluation.samples import DEMO_TASKS
 
 LEGEND = (
     "Executed FLOPs and time are shares of what the baseline spent on the same samples. FULL and "
@@ -11,19 +12,33 @@ LEGEND = (
 _LAST_COLUMNS = ["of baseline (95% interval)", "executed FLOPs", "time", "FULL", "TEXT-ONLY"]
 
 
-def comparison_cells(comparison: Comparison) -> list[list[str]]:
-    """Return the header, and then a row for each setting."""
+def comparison_cells(
+    comparison: Comparison, other_tasks: Mapping[str, Comparison] | None = None
+) -> list[list[str]]:
+    """Return the header, and then a row for each setting.
+
+    Each other task has the same settings, and adds their scores and FLOPs as the last columns.
+    """
     header = ["setting", comparison.metric]
     if any(row.grammar is not None for row in comparison.rows):
         header.append("grammar")
     if any(row.unpicked is not None for row in comparison.rows):
         header.append("picked none")
-    return [header + _LAST_COLUMNS, *map(_row_cells, comparison.rows)]
+    header += _LAST_COLUMNS
+    rows = [_row_cells(row) for row in comparison.rows]
+    for title, other in (other_tasks or {}).items():
+        header += [title, f"{title}: executed FLOPs"]
+        for cells, row in zip(rows, other.rows, strict=True):
+            cells += [f"{row.score:.3f}", f"{row.relative_flops:.3f}"]
+    return [header, *rows]
 
 
 def is_comparison_header(header: Sequence[str]) -> bool:
     """Return whether these are the columns of `comparison_cells`, under any metric."""
-    after_metric = [name for name in header[2:] if name not in ("grammar", "picked none")]
+    optional = ("grammar", "picked none", *DEMO_TASKS.values())
+    after_metric = [
+        name for name in header[2:] if name.removesuffix(": executed FLOPs") not in optional
+    ]
     return header[0] == "setting" and after_metric == _LAST_COLUMNS
 
 
