@@ -68,7 +68,7 @@ PRECISIONS := --dtype=float32 --dtype=bfloat16 --dtype=float16 --quantize=w8a8 -
 demo-precisions: $(VENV)/.quantize
 	for precision in $(PRECISIONS); do \
 		echo $$precision; \
-		$(EVALUATE) --limit 100 --policy baseline --policy lown $$precision || exit; \
+		$(EVALUATE) --limit 100 --demo-task captions --policy baseline --policy lown $$precision || exit; \
 	done
 
 # Uses PYTHON's own torch, Triton and build tools, and installs nothing.
