@@ -64,7 +64,7 @@ demo-tables: $(VENV)/.installed
 	$(EVALUATE) --limit 300 $(addprefix --policy ,$(FIGURE_ROWS)) \
 		--output reports/demo.jsonl --figure docs/demo.svg > /dev/null
 
-PRECISIONS := --dtype=float32 --dtype=bfloat16 --dtype=float16 --quantize=w8a8 --quantize=int8 --quantize=int4
+PRECISIONS := --dtype=float32 --dtype=bfloat16 --quantize=w8a8 --quantize=int8 --quantize=int4
 demo-precisions: $(VENV)/.quantize
 	for precision in $(PRECISIONS); do \
 		echo $$precision; \

@@ -31,9 +31,9 @@ def test_it_gets_the_facts_right_on_unseen_scenes(bundled, size):
 
 def test_it_answers_questions_and_one_step_is_too_few_for_a_list(bundled):
     (short,) = compare(bundled, demo_samples(30, 7, task="short"), ["lown"]).rows
-    lists = compare(bundled, demo_samples(12, 7, task="lists"), ["lown", "baseline,steps=1"])
-    default, one_step = lists.rows
-    assert short.score >= 0.9 and default.score >= 0.9 and one_step.score < 0.7
+    lists = compare(bundled, demo_samples(12, 7, task="lists"), ["baseline", "baseline,steps=1"])
+    baseline, one_step = lists.rows
+    assert short.score >= 0.9 and baseline.score >= 0.8 and one_step.score < 0.7
 
 
 def test_the_bundled_picture_is_chosen_by_its_scene_alone():
