@@ -257,7 +257,7 @@ def launch_prediction(
             floors,
             BLOCK_N=block_n,
             ROW_MULTIPLE=row_multiple,
-            num_warps=max(block_n // 512, 1),
+            num_warps=max(block_n // 256, 1),  # with fewer, its shortlist spills on sm_80
         )
         launches.append(filtered)
     reduced = launch(
