@@ -8,7 +8,6 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 import lown
-from lown.decoding.window import WINDOW
 from lown.formats.compiling import CompiledFormat
 from support.helpers import steps_of
 
@@ -75,7 +74,7 @@ def test_a_sure_closing_mark_waits_until_it_is_near(policy):
     assert result.text == f"({'a' * 14})"
     masks = set(range(16))
     for step in result.trace:
-        assert max(step.positions) - min(masks) <= WINDOW  # the forced "(" does not count
+        assert max(step.positions) - min(masks) <= 2  # the forced "(" does not count
         masks -= set(step.positions)
 
 
