@@ -4,23 +4,17 @@ import random
 import pytest
 import torch
 
-from lown_kernels import Automaton, AutomatonBatch, extension, predict, predict_constrained
+from lown_kernels import Automaton, AutomatonBatch, predict, predict_constrained
 from lown_kernels.reference.noise import gumbel
 from support.automata import Language, automaton_of
-from support.backends import TRITON, device_of, on
+from support.backends import device_of, on
+from tests.kernels.test_prediction import backend
 
+__all__ = ["backend"]
 INF, NAN = math.inf, math.nan
 MASK = 10**6
 # The interpreter computes with numpy, which warns of the NaNs that these tests want.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture(params=["reference", *extension.native.instruction_sets(), TRITON])
-def backend(request, monkeypatch):
-    if request.param in ("reference", "triton"):
-        return request.param
-    monkeypatch.setattr(extension, "instruction_set", request.param)
-    return "cpp"
 
 
 def run(backend, logits, automata, response=None, **options):
